@@ -1,0 +1,66 @@
+"""What every config model shares."""
+
+import re
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from .errors import suggest
+
+T = TypeVar("T")
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(rule)
+        return value
+
+    return AfterValidator(check)
+
+
+Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+"""An optional field that is left out of the JSON when unset, since verifiers refuses some nulls."""
+
+Name = Annotated[str, _matching(r"[A-Za-z0-9_-]{1,100}", "use 1 to 100 letters, digits, '_' or '-'")]
+VariableName = Annotated[
+    str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "give the name of an environment variable, such as MY_KEY, not its value")
+]
+Seconds = Annotated[float, Field(gt=0)]
+
+
+class Config(BaseModel):
+    """A strict table: an unknown key is an error that names the nearest valid one."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True, defer_build=True)
+    misplaced: ClassVar[dict[str, str]] = {}
+    """Hints for keys that people put in this table but that belong in another."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if cls.model_config.get("extra") != "forbid" or not isinstance(data, dict):
+            return data
+        errors = [
+            InitErrorDetails(
+                type=PydanticCustomError(
+                    "extra_forbidden",
+                    "unknown key; {hint}",
+                    {"hint": cls.misplaced.get(key) or suggest(key, cls.model_fields)},
+                ),
+                loc=(key,),
+                input=None,
+            )
+            for key in data
+            if key not in cls.model_fields
+        ]
+        if errors:
+            raise ValidationError.from_exception_data(cls.__name__, errors)
+        return data
+
+
+class Loose(Config):
+    """A table that keeps keys it does not know, in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")

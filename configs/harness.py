@@ -1,0 +1,89 @@
+"""Which program is the agent."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from .base import Config, Loose, Omitted, Seconds, VariableName
+from .plugins import load_plugin
+
+
+class EndOfTurn(Config):
+    """The metadata event with which an agent says that its turn is really over."""
+
+    namespace: str
+    match: dict[str, Any] = {}
+    """Fields that the event must have, with these values."""
+    unless: Omitted[dict[str, Any]] = None
+    """Fields of an event that says that no such event will follow."""
+
+
+class MetadataConfig(Config):
+    grace: Annotated[float, Field(ge=0)] = 1.0
+    """The longest that a turn stays open for updates after the prompt's response."""
+    settle: Annotated[float, Field(ge=0)] = 0.05
+    """The silence that ends that wait, once the turn has metadata."""
+    end_of_turn: Omitted[EndOfTurn] = None
+    max_bytes: Annotated[int, Field(gt=0)] = 16 * 2**20
+
+
+class HarnessConfig(Config):
+    """The keys of every harness. A plugin subclasses this to add its own."""
+
+    misplaced: ClassVar[dict[str, str]] = {
+        "runtime": "the runtime belongs to the seat: move it to env.agent.runtime",
+        "model": "the model belongs to the seat: move it to env.agent.model",
+    }
+
+    id: str
+    env: dict[VariableName, str] = {}
+    forward_env: list[VariableName] = []
+    """Passed on from the worker's environment. The values are never recorded."""
+    mounts: list[str] = []
+    """Host paths that an isolating runtime shows to the agent, read-only."""
+    metadata: MetadataConfig = MetadataConfig()
+
+
+class AcpHarnessConfig(HarnessConfig):
+    id: str = "acp"
+    command: Annotated[list[str], Field(min_length=1)]
+
+
+class CommandHarnessConfig(HarnessConfig):
+    id: str = "command"
+    command: Annotated[list[str], Field(min_length=1)]
+
+
+class BashHarnessConfig(HarnessConfig):
+    id: str = "bash"
+    metadata: MetadataConfig = MetadataConfig(grace=0)
+    tool_timeout: Seconds = 600
+    """How long one shell command may run."""
+
+
+class WireHarnessConfig(Loose):
+    """Any harness's config, read without its plugin."""
+
+    id: str = "bash"
+    env: dict[str, str] = {}
+    forward_env: list[str] = []
+
+
+BUILT_IN: dict[str, type[HarnessConfig]] = {
+    "acp": AcpHarnessConfig,
+    "command": CommandHarnessConfig,
+    "bash": BashHarnessConfig,
+}
+
+
+def narrow_harness(value: Any) -> Any:
+    """Validate a table with the model of the harness that it names."""
+    if isinstance(value, WireHarnessConfig):
+        value = value.model_dump()
+    if not isinstance(value, dict):
+        return value
+    if "id" not in value and "command" in value:
+        raise ValueError('a command needs an id: id = "acp" for an ACP agent, id = "command" for a one-shot program')
+    name = str(value.get("id", "bash"))
+    config_type = BUILT_IN.get(name) or load_plugin("harness", name, BUILT_IN).config_type
+    return config_type.model_validate({**value, "id": name})

@@ -1,0 +1,144 @@
+"""Reads a TOML file and the command line's overrides into a validated config."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from .base import Config
+from .errors import UsageError, suggest
+from .rewards import ScoringConfig
+from .run import RunConfig
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+EXAMPLES = Path(__file__).parent / "examples"
+CONFIG_DIR = "{config_dir}"
+MAX_FILE_BYTES = 2**20
+
+
+def find_config(source: str | Path) -> Path:
+    """The absolute path of a config file, or of the shipped example of that name."""
+    examples = {path.stem: path for path in sorted(EXAMPLES.glob("*.toml"))}
+    if Path(source).is_file():
+        return Path(source).resolve()
+    if str(source) in examples:
+        return examples[str(source)]
+    raise UsageError(
+        f"{source} is not a file; give a TOML file's path or, for a shipped example, {suggest(str(source), examples)}"
+    )
+
+
+def load_config(source: str | Path, overrides: Mapping[str, str] | None = None) -> RunConfig:
+    """Load a run's config. Overrides map dotted keys to values as typed on the command line."""
+    path = find_config(source)
+    table = {"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | _read_table(path)
+    config = _validate(RunConfig, table, overrides or {}, path)
+    base = Path.cwd() if "taskset.path" in (overrides or {}) else path.parent
+    config.taskset.path = str((base / Path(config.taskset.path).expanduser()).resolve())
+    return config
+
+
+def load_scoring(source: str | Path) -> ScoringConfig:
+    """Load the rewards and metrics alone, so that the rest of the file needs no plugin, or may be absent."""
+    path = find_config(source)
+    table = {
+        key: value
+        for key, value in _read_table(path).items()
+        if key in ScoringConfig.model_fields or key not in RunConfig.model_fields
+    }
+    return _validate(ScoringConfig, table, {}, path)
+
+
+def read_reward_sources(scoring: ScoringConfig, config_dir: Path) -> dict[str, str]:
+    """The text of each reward file, by its path as the config gives it."""
+    return {
+        function.file: _read_text(config_dir / function.file, f"{key}.fn: ")
+        for key, function in scoring.functions().items()
+        if function.file
+    }
+
+
+def replace_text(value: Any, old: str, new: str) -> Any:
+    """Replace text in every string value of a nested table."""
+    if isinstance(value, dict):
+        return {key: replace_text(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [replace_text(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
+
+
+def describe(errors: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's errors, one a line, each under its dotted key."""
+    lines = []
+    for error in errors:
+        message = "this key is required" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")
+        if error["type"] in ("model_type", "dict_type"):
+            message = "this must be a table of keys and values"
+        lines.append(f"{_dotted(error)}: {message}".removeprefix(": "))
+    return "\n  ".join(lines)
+
+
+def _dotted(error: Mapping[str, Any]) -> str:
+    return ".".join(map(str, error["loc"]))
+
+
+def _read_text(path: Path, context: str = "") -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{context}{path} is over the limit of 1 MiB; is it the right file?")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{context}cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{context}{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _read_table(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(_read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    # The config travels as JSON, so TOML's dates become text here, once.
+    return json.loads(json.dumps(table, default=str))
+
+
+def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> ConfigT:
+    for key, text in overrides.items():
+        _assign(table, key, _parse_value(text))
+    try:
+        return model.model_validate(replace_text(table, CONFIG_DIR, str(path.parent)))
+    except ValidationError as error:
+        errors = error.errors()
+    # `--name 2024` reads as a number; where text is wanted, take it as typed.
+    textual = {_dotted(error) for error in errors if error["type"] == "string_type"} & set(overrides)
+    if not textual:
+        raise UsageError(f"{path}:\n  {describe(errors)}")
+    for key in textual:
+        _assign(table, key, overrides[key])
+    return _validate(model, table, {key: text for key, text in overrides.items() if key not in textual}, path)
+
+
+def _parse_value(text: str) -> Any:
+    if text == "null":
+        return None
+    try:
+        return json.loads(json.dumps(tomllib.loads(f"value = {text}")["value"]))
+    except (tomllib.TOMLDecodeError, TypeError):
+        return text
+
+
+def _assign(table: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise UsageError(f"--{key}: {parent!r} is not a table, so it has no keys to override")
+    if value is None:
+        table.pop(last, None)
+    else:
+        table[last] = value

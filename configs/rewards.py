@@ -1,0 +1,153 @@
+"""Rewards and metrics, and the arguments of the built-in ones."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from .agent import Endpoint, SamplingConfig
+from .base import Config, Omitted, Seconds, VariableName
+from .errors import suggest
+
+
+class NoArgs(Config):
+    pass
+
+
+class FieldArgs(Config):
+    field: str = "answer"
+    """The task's column that holds the right answer."""
+
+
+class NumericArgs(FieldArgs):
+    tolerance: Annotated[float, Field(ge=0)] = 0
+
+
+class TextArgs(FieldArgs):
+    ignore_case: bool = False
+
+
+def _check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return pattern
+
+
+class RegexArgs(Config):
+    pattern: Annotated[str, AfterValidator(_check_pattern)]
+    field: Omitted[str] = None
+    """If set, the last match (its first group, if it has one) must equal this column."""
+
+
+class Criterion(Config):
+    criterion: Annotated[str, Field(min_length=1)]
+    weight: Annotated[float, Field(gt=0)] = 1.0
+
+
+def _criterion_table(value: Any) -> Any:
+    return {"criterion": value} if isinstance(value, str) else value
+
+
+class JudgeArgs(Config):
+    model: str
+    base_url: Endpoint
+    api_key_var: Omitted[VariableName] = None
+    field: Omitted[str] = None
+    """The task's column that holds the reference answer."""
+    rubric: list[Annotated[Criterion, BeforeValidator(_criterion_table)]] = []
+    sampling: SamplingConfig = SamplingConfig()
+    concurrency: PositiveInt = 16
+    """Requests in flight from one scorer."""
+    retries: Annotated[int, Field(ge=0)] = 4
+    timeout: Seconds = 120
+
+    @model_validator(mode="after")
+    def _needs_a_standard(self) -> Self:
+        if not self.field and not self.rubric:
+            raise ValueError("a judge needs `field` (the column with the reference answer), `rubric`, or both")
+        return self
+
+
+JUDGE_DELIVERY_ARGS = ("base_url", "api_key_var", "concurrency", "retries", "timeout")
+"""They decide how a judge is reached, not what it says."""
+
+PRIME_AGENT_GUARDS = (
+    "spawned_and_finished",
+    "child_failed",
+    "autonomous_continued",
+    "gate_attempted",
+    "gate_failed",
+    "goal_progressed",
+    "refinement_applied",
+    "goal_or_refinement",
+    "subagent_tokens",
+    "compactions",
+)
+
+BUILT_IN_ARGS: dict[str, type[Config]] = {
+    "exact": TextArgs,
+    "contains": TextArgs,
+    "numeric": NumericArgs,
+    "regex": RegexArgs,
+    "verify": NoArgs,
+    "judge": JudgeArgs,
+    **{f"prime_agent.{guard}": NoArgs for guard in PRIME_AGENT_GUARDS},
+}
+
+
+class MetricConfig(Config):
+    fn: str
+    """A built-in's name, "package.module:function" or "file.py:function"."""
+    args: dict[str, Any] = Field(default={}, validate_default=True)
+
+    @field_validator("fn")
+    @classmethod
+    def _check_fn(cls, fn: str) -> str:
+        module, _, function = fn.rpartition(":")
+        if fn not in BUILT_IN_ARGS and not (module and function.isidentifier()):
+            raise ValueError(
+                f'{fn!r} is not built in; name your own as "file.py:function" or "package.module:function", '
+                f"or {suggest(fn, BUILT_IN_ARGS)}"
+            )
+        return fn
+
+    @field_validator("args")
+    @classmethod
+    def _resolve_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        args_type = BUILT_IN_ARGS.get(info.data.get("fn", ""))
+        return args_type.model_validate(args).model_dump() if args_type else args
+
+    @property
+    def file(self) -> str | None:
+        """The path of the file that defines the function, if it travels with the run."""
+        module = self.fn.rpartition(":")[0]
+        return module if module.endswith(".py") else None
+
+    @property
+    def column(self) -> str | None:
+        """The column that a built-in reads from every task."""
+        return self.args.get("field") if self.fn in BUILT_IN_ARGS else None
+
+
+class RewardConfig(MetricConfig):
+    weight: float = 1.0
+
+
+class ScoringConfig(Config):
+    rewards: dict[str, RewardConfig] = {}
+    metrics: dict[str, MetricConfig] = {}
+
+    def functions(self) -> dict[str, MetricConfig]:
+        """Rewards and metrics, by their key in the config."""
+        rewards = {f"rewards.{name}": reward for name, reward in self.rewards.items()}
+        return rewards | {f"metrics.{name}": metric for name, metric in self.metrics.items()}

@@ -1,0 +1,75 @@
+"""A task as the trace records it, and as a session worker receives it."""
+
+from typing import Any
+
+from pydantic import Field
+
+from ..configs.base import Omitted
+from ..configs.errors import suggest
+from .record import Record
+
+# verifiers gives these keys of `task.data` a type, and refuses a record that breaks it.
+_TEXT_KEYS = {"name", "description", "workdir", "agent_user"}
+_OTHER_KEYS = {
+    *("idx", "skills", "network_allow", "network_block"),
+    *("artifacts", "artifact_max_bytes", "timeout", "resources"),
+}
+
+
+class WireTaskData(Record):
+    """What the agent is given, beside the row's own columns. `data["column"]` reads a column."""
+
+    id: Omitted[str] = None
+    prompt: Any = ""
+    system_prompt: Omitted[str] = None
+    followups: list[str] = Field(default=[], exclude_if=lambda value: not value)
+    files: dict[str, str] = Field(default={}, exclude_if=lambda value: not value)
+    image: Omitted[str] = None
+    columns: dict[str, Any] = Field(default={}, exclude_if=lambda value: not value)
+    """The row's values for columns whose names are taken."""
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any], given: dict[str, Any]) -> "WireTaskData":
+        """Join a row and what was made from it, losing no column."""
+        plain, displaced = {}, {}
+        for name, value in row.items():
+            if name in cls.model_fields:
+                if not value or value != given.get(name):
+                    displaced[name] = value
+            elif name in _OTHER_KEYS or (name in _TEXT_KEYS and not isinstance(value, str)):
+                displaced[name] = value
+            else:
+                plain[name] = value
+        return cls.model_validate({**plain, **given, "columns": displaced})
+
+    def row(self) -> dict[str, Any]:
+        """Every column by its own name, over what was made from the row."""
+        data = self.model_dump()
+        displaced = data.pop("columns", {})
+        return data | displaced
+
+    def get(self, column: str, default: Any = None) -> Any:
+        return self.row().get(column, default)
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.row()
+
+    def __getitem__(self, column: str) -> Any:
+        row = self.row()
+        if column not in row:
+            raise KeyError(f"the task has no column {column!r}; {suggest(column, row)}")
+        return row[column]
+
+
+class TaskInfo(Record):
+    type: str = "Task"
+    key: str = ""
+    """The task's id."""
+    hash: str = ""
+    data: WireTaskData = Field(default_factory=WireTaskData)
+
+
+class Task(Record):
+    info: TaskInfo
+    hidden_files: dict[str, str] = {}
+    """Written for the verify command. They never enter the trace."""

@@ -1,0 +1,166 @@
+"""The record of one rollout."""
+
+import uuid
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import Field, field_validator
+
+from ..configs.agent import AgentConfig, WireAgentConfig
+from ..configs.base import Omitted
+from .encoding import encode
+from .messages import Error, ModelCall, Node, Span, Usage
+from .record import Record
+from .task import TaskInfo
+
+TRACE_VERSION = 3
+CANCELLED = "cancelled"
+
+AgentConfigT = TypeVar("AgentConfigT")
+Status = Literal["scored", "error", "cancelled"]
+
+
+class MissingAcpMeta(RuntimeError):
+    """The agent reported nothing on a matter, which is not the same as reporting a failure."""
+
+
+def status_of(ok: bool, stop_condition: str | None) -> Status:
+    return "scored" if ok else "cancelled" if stop_condition == CANCELLED else "error"
+
+
+class RolloutInfo(Record):
+    run: str = ""
+    run_uid: str = ""
+    id: str = ""
+    group: str = ""
+    group_size: int = 1
+    index: int = 0
+    attempt: int = 1
+    revision: int = 1
+    seats: int = 1
+    policy_version: int | None = None
+
+
+class RuntimeInfo(Record):
+    """The box: the runtime's resolved config, and which resource it was."""
+
+    type: str
+    id: Omitted[str] = None
+    borrowed: bool = False
+
+
+class AgentInfo(Record, Generic[AgentConfigT]):
+    name: str = "agent"
+    trainable: bool = True
+    config: AgentConfigT
+    runtime: RuntimeInfo | None = None
+
+
+class Turn(Record):
+    prompt: str
+    reply: str = ""
+    stop_reason: str | None = None
+    meta: dict[str, list[int]] = Field(default={}, exclude_if=lambda value: not value)
+    """For each namespace, indexes into `info.acp_meta`."""
+
+
+class Reward(Record):
+    score: float
+    weight: float = 1.0
+
+
+class Timing(Record):
+    start: float = 0.0
+    boot: Span = Field(default_factory=Span)
+    setup: Span = Field(default_factory=Span)
+    agent: Span = Field(default_factory=Span)
+    finalize: Span = Field(default_factory=Span)
+    scoring: Span = Field(default_factory=Span)
+
+
+class BaseTrace(Record, Generic[AgentConfigT]):
+    version: int = TRACE_VERSION
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    ok: bool = False
+    """Whether the work was judged."""
+    is_completed: bool = False
+    """Whether the agent's work came to an end that can be judged."""
+    is_timeout: bool = False
+    stop_condition: str | None = None
+    rollout: RolloutInfo = Field(default_factory=RolloutInfo)
+    task: TaskInfo
+    agent: AgentInfo[AgentConfigT]
+    turns: list[Turn] = []
+    root_reply: Omitted[str] = None
+    """The last reply again, where verifiers looks for it."""
+    tools: list[dict[str, Any]] = []
+    nodes: list[Node] = []
+    calls: list[ModelCall] = []
+    reward: float | None = None
+    rewards: dict[str, Reward] = {}
+    metrics: dict[str, float] = {}
+    extra_usage: list[Usage] = []
+    """What judges used."""
+    info: dict[str, Any] = {}
+    errors: list[Error] = []
+    """Oldest first, those of earlier attempts included."""
+    timing: Timing = Field(default_factory=Timing)
+
+    @field_validator("version")
+    @classmethod
+    def _refuse_newer(cls, version: int) -> int:
+        if version > TRACE_VERSION:
+            raise ValueError(f"trace version {version} is newer than this rollstream reads; upgrade it")
+        return version
+
+    @property
+    def status(self) -> Status:
+        return status_of(self.ok, self.stop_condition)
+
+    @property
+    def runtime(self) -> RuntimeInfo | None:
+        return self.agent.runtime
+
+    @property
+    def last_reply(self) -> str:
+        return self.turns[-1].reply if self.turns else self.root_reply or ""
+
+    @property
+    def usage(self) -> Usage:
+        """The sum over the agent's model calls."""
+        counted = [call.usage for call in self.calls if call.usage]
+        return Usage(
+            prompt_tokens=sum(usage.prompt_tokens for usage in counted),
+            completion_tokens=sum(usage.completion_tokens for usage in counted),
+            cached_input_tokens=sum(usage.cached_input_tokens or 0 for usage in counted) or None,
+            reasoning_tokens=sum(usage.reasoning_tokens or 0 for usage in counted) or None,
+        )
+
+    def meta(self, namespace: str, turn: int | None = None) -> list[Any]:
+        """A namespace's events in wire order: all of them, or those of `turns[turn]`."""
+        events = self.info.get("acp_meta", {}).get(namespace, [])
+        if turn is not None:
+            reached = -len(self.turns) <= turn < len(self.turns)
+            events = [events[index] for index in self.turns[turn].meta.get(namespace, [])] if reached else []
+        if not events:
+            where = "" if turn is None else f" in turn {turn}"
+            raise MissingAcpMeta(
+                f"the agent sent no {namespace!r} metadata{where}; "
+                "if it reports late, raise harness.metadata.grace or set harness.metadata.end_of_turn"
+            )
+        return list(events)
+
+    def mark_cancelled(self, reason: str) -> None:
+        self.stop_condition = CANCELLED
+        self.errors.append(Error(type="Cancelled", message=reason, stage="session"))
+
+    def to_json(self) -> bytes:
+        """One line of `traces.jsonl`, without its newline."""
+        return encode(self.model_dump())
+
+
+class Trace(BaseTrace[AgentConfig]):
+    """The strict read: the harness and the runtime get their own config types, so their plugins must be installed."""
+
+
+class WireTrace(BaseTrace[WireAgentConfig]):
+    """The loose read: any record, with no plugin."""

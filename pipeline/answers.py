@@ -1,0 +1,64 @@
+"""Reads the right answers from a task, and numbers from text."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from ..configs.errors import suggest
+from ..configs.rewards import ScoringConfig
+from ..schemas.encoding import encode
+from ..schemas.task import WireTaskData
+
+_NUMBER = re.compile(
+    r"""
+    (?P<sign> (?<![\w)]) [-\u2212] (?:\\?[$€£¥₹])? )?   # after a word or a digit, a dash is no sign
+    (?P<digits>
+        (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)?
+        | (?<![\w.]) \.\d+
+    )
+    (?P<exponent> [eE][-+]?\d{1,3} (?!\w) )?
+    """,
+    re.VERBOSE,
+)
+_SEARCHED_CHARACTERS = 2**20
+
+
+def numbers_in(text: str) -> list[Decimal]:
+    # LaTeX writes a thousands separator as {,}.
+    found = _NUMBER.findall(text[-_SEARCHED_CHARACTERS:].replace("{,}", ","))
+    return [Decimal(("-" if sign else "") + digits.replace(",", "") + exponent) for sign, digits, exponent in found]
+
+
+def expected_number(text: str) -> Decimal:
+    """The last number of a task's answer. Raises ValueError where reading it would be a guess."""
+    found = numbers_in(text)
+    if not found:
+        raise ValueError(f"{text[:60]!r} has no number in it")
+    if len(found) > 1 and not re.search(r"[^\W\d]{4}|[#=\n]", text):
+        raise ValueError(f"{text[:60]!r} is not one number; write it like -1,234.5")
+    return found[-1]
+
+
+def check_columns(data: WireTaskData, scoring: ScoringConfig) -> None:
+    """Raise ValueError if a built-in reward could not be computed for this task."""
+    row = data.row()
+    for key, function in scoring.functions().items():
+        if not (column := function.column):
+            continue
+        if column not in row:
+            raise ValueError(f"{key} needs the column {column!r} (its args.field); {suggest(column, row)}")
+        answers = accepted_answers(row[column])
+        if not answers or not all(answer.strip() for answer in answers):
+            raise ValueError(f"{key} needs an answer in the column {column!r}, which is empty here")
+        if function.fn == "numeric":
+            try:
+                for answer in answers:
+                    expected_number(answer)
+            except ValueError as error:
+                raise ValueError(f"{key}, column {column!r}: {error}") from None
+
+
+def accepted_answers(value: Any) -> list[str]:
+    """A column's value as text; a list gives several right answers."""
+    values = value if isinstance(value, list) else [value]
+    return [item if isinstance(item, str) else encode(item).decode() for item in values if item is not None]

@@ -1,0 +1,160 @@
+"""Turns rows into tasks."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..configs.errors import UsageError
+from ..configs.rewards import ScoringConfig
+from ..configs.taskset import TasksetConfig, check_workspace_path
+from ..schemas.encoding import decode, whole_characters
+from ..schemas.task import Task, TaskInfo, WireTaskData
+from .answers import check_columns
+from .rows import BadRow, Row, read_rows
+
+
+def group_of(task_id: str) -> str:
+    """The id of a task's group: its own id, or where that would not do in a key, a safe form of it."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", task_id):
+        return task_id
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', task_id)[:40]}_{hashlib.sha256(task_id.encode()).hexdigest()[:12]}"
+
+
+def _refuse_null(value: Any) -> Any:
+    if value is None:
+        raise ValueError("a value that it prints is null; fill it in, or write {{ column or '' }}")
+    return value
+
+
+_JINJA = ImmutableSandboxedEnvironment(
+    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_refuse_null
+)
+
+
+class _Template:
+    """Templates from the config, in the shape they have there: one, a list, or a table of them."""
+
+    def __init__(self, key: str, source: str | list[str] | dict[str, str]) -> None:
+        self._key = f"taskset.{key}"
+        try:
+            self._compiled = self._map(source, _JINJA.from_string)
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(f"{self._key}: line {error.lineno} of the template: {error.message}") from None
+
+    def render(self, row: Row) -> Any:
+        try:
+            return self._map(self._compiled, lambda template: template.render({"row": row, **row}))
+        except jinja2.UndefinedError as error:
+            raise ValueError(f"{self._key}: {error.message}; the row's columns are: {', '.join(row)}") from None
+        except Exception as error:
+            raise ValueError(f"{self._key}: {error}") from None
+
+    @staticmethod
+    def _map(shape: Any, change: Any) -> Any:
+        if isinstance(shape, dict):
+            return {change(path): change(text) for path, text in shape.items()}
+        return [change(item) for item in shape] if isinstance(shape, list) else change(shape)
+
+
+def _text(key: str, value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(
+            f"{key!r} must be text, not {json.dumps(value)[:60]}; build it with a template in taskset.{key}"
+        )
+    return whole_characters(str(value))
+
+
+def _followups(key: str, value: Any) -> list[str]:
+    # A CSV cell holds either a JSON list or the one follow-up.
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
+        value = _json_cell(key, value)
+    return [_text(key, item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _files(key: str, value: Any) -> dict[str, str]:
+    files = _json_cell(key, value) if isinstance(value, str) else value
+    if not isinstance(files, dict) or not all(isinstance(text, str) for text in files.values()):
+        raise ValueError(f'{key!r} must map paths to text, like {{"a.txt": "..."}}; or set taskset.files = {{}}')
+    paths = {PurePosixPath(check_workspace_path(path)) for path in files}
+    if clashes := paths & {parent for path in paths for parent in path.parents}:
+        raise ValueError(f"{key!r} has {str(min(clashes))!r} both as a file and as a folder")
+    return files
+
+
+def _json_cell(key: str, text: str) -> Any:
+    try:
+        return decode(text)
+    except ValueError:
+        raise ValueError(f"{key!r} must be JSON, with double quotes, not {text[:60]!r}") from None
+
+
+_FIELDS = {
+    "id": _text,
+    "prompt": _text,
+    "system_prompt": _text,
+    "followups": _followups,
+    "files": _files,
+    "image": _text,
+}
+
+
+class TaskSet:
+    """Iterating reads the file anew, as a stream. A bad row raises UsageError with its line."""
+
+    def __init__(self, config: TasksetConfig, scoring: ScoringConfig) -> None:
+        self._config = config
+        self._scoring = scoring
+        sources = {key: getattr(config, key) for key in _FIELDS}
+        self._templates = {key: _Template(key, source) for key, source in sources.items() if source is not None}
+        self._hidden_files = _Template("verify.files", config.verify.files if config.verify else {})
+
+    def __iter__(self) -> Iterator[Task]:
+        path = Path(self._config.path)
+        lines_by_id: dict[str, int] = {}
+        try:
+            for position, (line, row) in enumerate(itertools.islice(read_rows(path), self._config.limit)):
+                try:
+                    task = self._build(row, position)
+                except ValueError as error:
+                    raise BadRow(line, str(error)) from None
+                if (key := task.info.key) in lines_by_id:
+                    raise BadRow(
+                        line, f"the id {key!r} is also on line {lines_by_id[key]}; make ids unique, or set taskset.id"
+                    )
+                lines_by_id[key] = line
+                yield task
+        except BadRow as error:
+            raise UsageError(f"{path}, {error}") from None
+        if not lines_by_id:
+            raise UsageError(f"{path} has no tasks")
+
+    def _build(self, row: Row, position: int) -> Task:
+        given: dict[str, Any] = {}
+        for key, convert in _FIELDS.items():
+            value = self._templates[key].render(row) if key in self._templates else row.get(key)
+            if value not in (None, ""):
+                given[key] = convert(key, value)
+        if not given.get("prompt", "").strip():
+            if "prompt" in row or "prompt" in self._templates:
+                raise ValueError("the prompt is empty; fill it in or remove the row")
+            raise ValueError(
+                f"there is no 'prompt' column among {', '.join(row)[:200]}; "
+                'name one in the config, as in taskset.prompt = "{{ question }}"'
+            )
+        if "id" not in given and ("id" in row or "id" in self._templates):
+            raise ValueError("the id is empty; give every row an id, or none")
+        data = WireTaskData.from_row(row, given)
+        check_columns(data, self._scoring)
+        hidden = _files("verify.files", self._hidden_files.render(row))
+        content = json.dumps([data.model_dump(), hidden], sort_keys=True)
+        info = TaskInfo(
+            key=given.get("id", str(position)), hash=hashlib.sha256(content.encode()).hexdigest(), data=data
+        )
+        return Task(info=info, hidden_files=hidden)

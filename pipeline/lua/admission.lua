@@ -1,0 +1,73 @@
+-- Which rollouts may go from a run's backlog into the RQ queue. Every run gets the same small window and refills it
+-- at the back of the queue, so runs take turns whatever their size.
+
+local WINDOW = 8
+local FATAL_ERRORS_TO_STOP = 5
+
+-- True while every rollout that has ended met an error that no retry mends, such as a bad key.
+local function is_hopeless(run)
+  return number(run, 'fatal') >= FATAL_ERRORS_TO_STOP and number(run, 'viable') == 0
+end
+
+-- How many more rollouts may start now, and if none, why.
+local function room(run)
+  if get(run, 'stop') or is_hopeless(run) then return 0, 'stopped' end
+  if lag(run, 'completed') > number(run, 'lag_bytes') then return 0, 'the scorer is behind' end
+  if lag(run, 'traces') > number(run, 'lag_bytes') then return 0, 'the sink or a feed is behind' end
+  local cap = number(run, 'max_live')
+  if cap == 0 then return WINDOW, '' end
+  local free = cap - call('SCARD', pool_key(get(run, 'pool')))
+  return free, free > 0 and '' or 'limits.max_live is reached'
+end
+
+local function pop_queued(run, list)
+  while true do
+    local rollout = call('LPOP', key(run, list))
+    if not rollout or state_of(run, rollout) == 'queued' then return rollout end
+  end
+end
+
+local function enqueue(run, rollout, push)
+  call('SADD', key(run, 'admitted'), rollout)
+  rq.enqueue(run, rollout, push)
+end
+
+local function admit(run)
+  for _ = 1, math.min(WINDOW, (room(run))) - call('SCARD', key(run, 'admitted')) do
+    local rollout = pop_queued(run, 'backlog')
+    if not rollout then break end
+    enqueue(run, rollout, 'RPUSH')
+  end
+end
+
+local function withdraw(run, rollout)
+  rq.remove(run, rollout)
+  call('SREM', key(run, 'admitted'), rollout)
+  call('LPUSH', key(run, 'backlog'), rollout)
+end
+
+local function withdraw_all(run)
+  for _, rollout in ipairs(call('SMEMBERS', key(run, 'admitted'))) do withdraw(run, rollout) end
+end
+
+-- Puts back the jobs that left the queue without starting, as after `rq empty`.
+local function restore_window(run)
+  local queue = rq.queue_key(get(run, 'queue'))
+  for _, rollout in ipairs(call('SMEMBERS', key(run, 'admitted'))) do
+    if not call('LPOS', queue, rq.job_id(run, rollout)) then rq.enqueue(run, rollout, 'RPUSH') end
+  end
+end
+
+-- Gives a stopped run's waiting rollouts their results, a batch at a time.
+local function cancel_waiting(run, count)
+  if not get(run, 'stop') and is_hopeless(run) and number(run, 'running') == 0 and number(run, 'queued') > 0 then
+    set(run, 'stop', 'Stopped early, since every rollout failed in the same way: ' .. get(run, 'fatal_message'))
+  end
+  if not get(run, 'stop') then return end
+  withdraw_all(run)
+  for _ = 1, count - number(run, 'unscored') do
+    local rollout = pop_queued(run, 'suspects') or pop_queued(run, 'backlog')
+    if not rollout then break end
+    complete(run, rollout, '', 'cancelled')
+  end
+end

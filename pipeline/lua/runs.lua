@@ -1,0 +1,162 @@
+-- Creating, filling, stopping and inspecting a run.
+
+local function reopen(run)
+  call('SADD', RUNS, run)
+  call('ZADD', OPEN, 'NX', 0, run)
+  unset(run, 'done', 'stop', 'fatal', 'viable')
+  for _, suffix in ipairs(SUFFIXES) do
+    if suffix ~= 'holder' then call('PERSIST', key(run, suffix)) end
+  end
+end
+
+local function running_rollouts(run)
+  local rollouts = {}
+  for _, held in ipairs(call('SMEMBERS', pool_key(get(run, 'pool')))) do
+    local owner, rollout = string.match(held, '(.*):(.*)')
+    if owner == run then rollouts[#rollouts + 1] = rollout end
+  end
+  return rollouts
+end
+
+-- A resumed run may name another queue or pool while it has jobs in the old ones.
+local function apply_settings(run, settings)
+  local running = {}
+  if get(run, 'uid') then
+    withdraw_all(run)
+    running = running_rollouts(run)
+  end
+  for _, rollout in ipairs(running) do
+    call('SMOVE', pool_key(get(run, 'pool')), pool_key(settings.pool), run .. ':' .. rollout)
+    if settings.queue ~= get(run, 'queue') then rq.remove(run, rollout, note(run, rollout, 'token')) end
+  end
+  for field, value in pairs(settings) do set(run, field, value) end
+end
+
+-- Returns 0 if another run has taken the name.
+function transitions.open_run(a)
+  local run, spec = a.run, next_payload()
+  if (get(run, 'uid') or a.settings.uid) ~= a.settings.uid then return 0 end
+  reopen(run)
+  apply_settings(run, a.settings)
+  if get(run, 'spec') ~= spec then
+    set(run, 'v', VERSION, 'spec', spec)
+    add(run, 'spec_version', 1)
+  end
+  local function ensure_group(stream, group) redis.pcall('XGROUP', 'CREATE', key(run, stream), group, 0, 'MKSTREAM') end
+  ensure_group('completed', SCORERS)
+  ensure_group('traces', SINK)
+  for _, feed in ipairs(a.feeds) do ensure_group('traces', feed) end
+  for _, feed in ipairs(a.dropped_feeds) do call('XGROUP', 'DESTROY', key(run, 'traces'), feed) end
+  return 1
+end
+
+local function queue_again(run, rollout, revision)
+  set_note(run, rollout, 'revision', revision)
+  drop_notes(run, rollout, 'spent')
+  set_state(run, rollout, 'queued')
+  call('RPUSH', key(run, 'backlog'), rollout)
+end
+
+-- Brings one rollout into line with the run's folder, which wins over Redis. `stored` is its result there, if any.
+local function reconcile(run, rollout, stored)
+  local state, revision = state_of(run, rollout), revision_of(run, rollout)
+  local was_written = FINAL[state] and call('HEXISTS', key(run, 'unwritten'), rollout) == 0
+  if not stored then
+    if was_written then queue_again(run, rollout, revision + 1) end
+  elseif was_written or stored.revision >= revision then
+    if state == 'running' then release(run, rollout) end
+    if stored.revision > revision then set_note(run, rollout, 'revision', stored.revision) end
+    if stored.status ~= 'scored' then set_note(run, rollout, 'attempt', stored.attempt) end
+    record_result(run, rollout, stored, stored.trace)
+  end
+end
+
+-- Returns how many rollouts were new, or -1 if the run was cancelled or replaced meanwhile.
+function transitions.add_tasks(a)
+  local run, added = a.run, 0
+  if get(run, 'uid') ~= a.uid or get(run, 'cancel_requested') == '1' then return -1 end
+  for _, task in ipairs(a.tasks) do
+    local group, body, needed = task[1], next_payload(), false
+    call('HSET', key(run, 'hashes'), group, task[2])
+    for index = 0, number(run, 'rollouts') - 1 do
+      local rollout = group .. '-' .. index
+      local stored = a.stored and a.stored[rollout]
+      if not stored and not state_of(run, rollout) then
+        set_state(run, rollout, 'queued')
+        call('RPUSH', key(run, 'backlog'), rollout)
+        added = added + 1
+      elseif a.stored then
+        reconcile(run, rollout, stored)
+      end
+      needed = needed or state_of(run, rollout) ~= 'scored'
+    end
+    if needed then call('HSET', key(run, 'tasks'), group, body) end
+  end
+  admit(run)
+  return added
+end
+
+function transitions.cancel(a)
+  proceed_when_full()
+  if get(a.run, 'uid') ~= a.uid or get(a.run, 'done') then return end
+  set(a.run, 'stop', 'The run was cancelled.', 'cancel_requested', 1, 'total', number(a.run, 'submitted'))
+  cancel_waiting(a.run, CANCEL_BATCH)
+end
+
+-- Replaces errors and cancellations under a higher revision. Finished work is only scored again.
+function transitions.retry(a)
+  local run, retried = a.run, 0
+  if get(run, 'uid') ~= a.uid then return 0 end
+  reopen(run)
+  for _, rollout in ipairs(a.rollouts) do
+    local state, trace = state_of(run, rollout), note(run, rollout, 'rescore')
+    if state == 'error' or state == 'cancelled' then
+      retried = retried + 1
+      announce(run, rollout, 'rollout.retried', cjson.encode({type = 'Retry', message = 'a retry was requested'}))
+      if trace then
+        set_note(run, rollout, 'revision', revision_of(run, rollout) + 1)
+        complete(run, rollout, trace, '')
+      else
+        queue_again(run, rollout, revision_of(run, rollout) + 1)
+      end
+    end
+  end
+  admit(run)
+  return retried
+end
+
+-- Its workers find their tokens gone, and stop.
+function transitions.delete_run(a)
+  proceed_when_full()
+  if get(a.run, 'uid') ~= a.uid then return end
+  withdraw_all(a.run)
+  for _, rollout in ipairs(running_rollouts(a.run)) do release(a.run, rollout) end
+  for _, suffix in ipairs(SUFFIXES) do call('UNLINK', key(a.run, suffix)) end
+  call('SREM', RUNS, a.run)
+  call('ZREM', OPEN, a.run)
+end
+
+function transitions.inspect(a)
+  local run = a.run
+  if not get(run, 'uid') then return false end
+  local status = {
+    name = run, uid = get(run, 'uid'), known_version = get(run, 'v') == VERSION, done = get(run, 'done') == '1',
+    closed = not call('ZSCORE', OPEN, run), unwritten = call('HLEN', key(run, 'unwritten')),
+    holder = call('GET', key(run, 'holder')) or '', waiting_because = select(2, room(run)),
+  }
+  for _, field in ipairs({'queue', 'stop', 'home'}) do status[field] = get(run, field) or '' end
+  for _, field in ipairs({
+    'total', 'submitted', 'running', 'completed', 'scored', 'error', 'cancelled', 'reward_sum', 'rewarded',
+  }) do status[field] = number(run, field) end
+  return cjson.encode(status)
+end
+
+function transitions.list_runs()
+  local runs = {}
+  for _, run in ipairs(call('SMEMBERS', RUNS)) do
+    if get(run, 'uid') then runs[#runs + 1] = run else call('SREM', RUNS, run) end
+  end
+  return runs
+end
+
+return transitions[ARGV[1]](cjson.decode(ARGV[4]))

@@ -1,0 +1,196 @@
+-- The life of an attempt. Its token is the only key to the rollout: without it a worker can change nothing.
+
+local function holds(job) return note(job.run, job.rollout, 'token') == job.token end
+
+local function lease(run, rollout, token, duration)
+  call('ZADD', LEASES, now + duration, run .. ':' .. rollout)
+  rq.renew(run, rollout, token, now + duration)
+end
+
+local function start(run, rollout, a)
+  local attempt = bump_note(run, rollout, 'attempt')
+  local token = a.request .. attempt
+  set_note(run, rollout, 'token', token)
+  set_note(run, rollout, 'worker', a.worker)
+  set_note(run, rollout, 'seq', 0)
+  set_state(run, rollout, 'running')
+  call('SREM', key(run, 'admitted'), rollout)
+  call('SADD', pool_key(get(run, 'pool')), run .. ':' .. rollout)
+  call('ZADD', OPEN, call('HINCRBY', FLEET, 'starts', 1), run)
+  rq.start(run, rollout, a.worker)
+  lease(run, rollout, token, a.lease)
+  announce(run, rollout, 'rollout.started', cjson.encode({worker = a.worker}))
+  return {run, rollout, token}
+end
+
+local function release(run, rollout)
+  call('ZREM', LEASES, run .. ':' .. rollout)
+  call('SREM', pool_key(get(run, 'pool')), run .. ':' .. rollout)
+  rq.remove(run, rollout, note(run, rollout, 'token'))
+  drop_notes(run, rollout, 'token', 'worker')
+end
+
+local function retries_left(run, rollout)
+  return number(run, 'max_retries') - (tonumber(note(run, rollout, 'spent')) or 0)
+end
+
+local function keep_error(run, rollout, error)
+  set_note(run, rollout, 'errors', (note(run, rollout, 'errors') or '') .. error .. '\n')
+end
+
+local function requeue(run, rollout, reason)
+  set_state(run, rollout, 'queued')
+  announce(run, rollout, 'rollout.retried', reason)
+end
+
+-- An attempt whose worker was not heard from within its lease.
+local function expire(run, rollout)
+  local error = cjson.encode({
+    type = 'WorkerLost', stage = 'session', attempt = tonumber(note(run, rollout, 'attempt')),
+    message = 'worker ' .. note(run, rollout, 'worker') .. ' died, froze or lost Redis while it held this rollout',
+  })
+  release(run, rollout)
+  keep_error(run, rollout, error)
+  if retries_left(run, rollout) <= 0 then return complete(run, rollout, '', 'error') end
+  bump_note(run, rollout, 'spent')
+  requeue(run, rollout, error)
+  if retries_left(run, rollout) > 0 then return enqueue(run, rollout, 'LPUSH') end
+  -- It may be what killed its workers. Suspects start apart, so that one cannot use up the others' last attempts.
+  call('RPUSH', key(run, 'suspects'), rollout)
+end
+
+local function take_suspect(a, runs)
+  for _, run in ipairs(runs) do
+    local rollout = room(run) > 0 and pop_queued(run, 'suspects')
+    if rollout then
+      rq.enqueue(run, rollout, 'LPUSH')
+      return start(run, rollout, a)
+    end
+  end
+end
+
+-- Starts the queued job if it may start, and otherwise puts it where it belongs.
+local function take_job(a, id)
+  local run, uid, rollout = rq.parse(id)
+  if a.only and run ~= a.only then return end
+  if not run or get(run, 'uid') ~= uid then return rq.refuse(a.queue, id) end
+  if get(run, 'v') ~= VERSION then return end
+  if state_of(run, rollout) ~= 'queued' then
+    call('LREM', rq.queue_key(a.queue), 1, id)
+    if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end
+  elseif room(run) <= 0 then
+    withdraw(run, rollout)
+  else
+    local started = start(run, rollout, a)
+    admit(run)
+    return started
+  end
+end
+
+local function take_new(a)
+  local runs, waiting = {}, call('LLEN', rq.queue_key(a.queue))
+  for _, run in ipairs(open_runs(a.only)) do
+    if get(run, 'queue') == a.queue then
+      runs[#runs + 1] = run
+      waiting = waiting + number(run, 'queued')
+    end
+  end
+  if waiting == 0 and not a.job then return {suspect = '', jobs = {}} end
+  -- The first write takes memory, so that a full Redis starts nothing new.
+  call('HINCRBY', FLEET, 'starts', 0)
+  if a.job then return {suspect = '', jobs = {take_job(a, a.job)}} end
+  local suspect = a.suspect and take_suspect(a, runs) or nil
+  local jobs = {suspect}
+  for _, run in ipairs(runs) do admit(run) end
+  repeat
+    local before = #jobs
+    for _, id in ipairs(call('LRANGE', rq.queue_key(a.queue), 0, WINDOW * call('ZCARD', OPEN) + 1000)) do
+      if #jobs >= a.count then break end
+      jobs[#jobs + 1] = take_job(a, id)
+    end
+  until #jobs >= a.count or #jobs == before
+  return {suspect = suspect and suspect[2] or '', jobs = jobs}
+end
+
+-- Dequeues and starts up to `count` jobs in one step. Returns the suspect among them, if any, and the jobs.
+function transitions.take(a)
+  local remembered = call('GET', taken_key(a.worker))
+  local taken = remembered and cjson.decode(remembered)
+  if not taken or taken.request ~= a.request then
+    taken = take_new(a)
+    taken.request = a.request
+    if #taken.jobs > 0 then call('SET', taken_key(a.worker), cjson.encode(taken), 'PX', 2 * a.lease) end
+  end
+  local jobs = {}
+  for _, job in ipairs(taken.jobs) do
+    if note(job[1], job[2], 'token') == job[3] then jobs[#jobs + 1] = describe_job(job[1], job[2], job[3], true) end
+  end
+  return {taken.suspect, jobs}
+end
+
+-- Returns, for each job, 'held', 'cancelled' or 'lost'.
+function transitions.renew(a)
+  proceed_when_full()
+  local verdicts = {}
+  for i, job in ipairs(a.jobs) do
+    verdicts[i] = 'lost'
+    if holds(job) then
+      lease(job.run, job.rollout, job.token, a.lease)
+      verdicts[i] = get(job.run, 'stop') and 'cancelled' or 'held'
+    end
+  end
+  return verdicts
+end
+
+local function publish(job)
+  local held = holds(job)
+  local attempt, last = note(job.run, job.rollout, 'attempt'), tonumber(note(job.run, job.rollout, 'seq'))
+  for _, event in ipairs(job.events) do
+    local data = next_payload()
+    if held and event[1] > last then
+      last = event[1]
+      append_event(job.run, job.rollout, attempt, last, event[2], event[3], data)
+    end
+  end
+  if held and #job.events > 0 then set_note(job.run, job.rollout, 'seq', last) end
+  return held
+end
+
+function transitions.publish_events(a)
+  for _, job in ipairs(a.jobs) do publish(job) end
+end
+
+-- Ends an attempt. Returns 'completed', 'retried', or 'fenced' when the token no longer holds the rollout.
+function transitions.commit(a)
+  proceed_when_full()
+  local run, rollout, trace = a.run, a.rollout, next_payload()
+  if not publish(a) then return 'fenced' end
+  rq.count(note(run, rollout, 'worker'), not a.error)
+  release(run, rollout)
+  if a.remedy == 'retry' and retries_left(run, rollout) > 0 then
+    bump_note(run, rollout, 'spent')
+    keep_error(run, rollout, a.error)
+    requeue(run, rollout, a.error)
+    -- At the back, which gives a failing provider time to recover.
+    call('RPUSH', key(run, 'backlog'), rollout)
+    return 'retried'
+  end
+  if a.remedy == 'stop' then
+    add(run, 'fatal', 1)
+    set(run, 'fatal_message', a.message)
+  else
+    add(run, 'viable', 1)
+  end
+  announce(run, rollout, 'rollout.completed', a.outcome)
+  complete(run, rollout, trace, '')
+  return 'completed'
+end
+
+-- Gives up an attempt without spending a retry.
+function transitions.hand_back(a)
+  proceed_when_full()
+  if not publish(a) then return end
+  release(a.run, a.rollout)
+  requeue(a.run, a.rollout, cjson.encode({type = 'HandedBack', message = 'the worker was told to stop'}))
+  enqueue(a.run, a.rollout, 'LPUSH')
+end

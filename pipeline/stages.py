@@ -1,0 +1,199 @@
+"""The transitions that workers make, one class a stage. `lua/` says what each does."""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ..schemas.encoding import encode
+from ..schemas.event import Event
+from ..schemas.job import Job, Remedy
+from ..schemas.messages import Error
+from ..schemas.trace import WireTrace
+from .specs import SpecCache
+from .status import Stage, WorkerInfo
+from .store import Store
+
+DEFAULT_LEASE = 30.0
+JOB_VERSION = 1  # VERSION in lua/common.lua
+
+
+def _job(fields: Sequence[Any]) -> Job:
+    run, uid, spec_version, rollout, attempt, revision, token, task, errors = fields
+    return Job(
+        run.decode(), uid.decode(), spec_version, rollout.decode(), attempt, revision, token.decode(), task, errors
+    )
+
+
+def _claim(job: Job, events: Iterable[Event] = ()) -> dict[str, Any]:
+    headers = [(event.seq, event.type, "" if event.turn is None else event.turn) for event in events]
+    return {"run": job.run, "uid": job.uid, "rollout": job.rollout, "token": job.token, "events": headers}
+
+
+def _outcome(trace: WireTrace, failed: bool, **more: Any) -> str:
+    error = {"error": f"{trace.errors[-1].type}: {trace.errors[-1].message[:300]}"} if failed else {}
+    return encode({**more, "stop_condition": trace.stop_condition, **error}).decode()
+
+
+def result_fields(trace: WireTrace) -> dict[str, Any]:
+    """What Redis keeps of a result, so that `retry` can replace it."""
+    errors = b"".join(encode(error.model_dump()) + b"\n" for error in trace.errors)
+    return {"status": trace.status, "errors": errors.decode(), "rescore": trace.is_completed}
+
+
+class Member:
+    """One worker's place in the fleet."""
+
+    stage: Stage
+    queue: str | None = None
+
+    def __init__(self, store: Store, lease: float = DEFAULT_LEASE, only: str | None = None) -> None:
+        self.store = store.with_patience()
+        self.lease = lease
+        self.only = only
+        self.specs = SpecCache(self.store)
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self._identity = {"worker": self.name, "lease": round(lease * 1000), "only": only}
+
+    async def heartbeat(self, busy: int) -> list[str]:
+        """Show that we live, and recover the work of those who do not. Returns the runs of an unknown version."""
+        info = WorkerInfo(self.name, self.stage, socket.gethostname(), os.getpid(), busy, self.queue, self.only)
+        return [run.decode() for run in await self._transition("heartbeat", worker=info)]
+
+    async def leave(self) -> None:
+        await self._transition("leave", name=self.name)
+
+    async def _transition(self, transition: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
+        return await self.store.transition(transition, payloads, **(self._identity | arguments))
+
+
+class SessionMember(Member):
+    stage = "session"
+
+    def __init__(self, store: Store, queue: str, lease: float = DEFAULT_LEASE, only: str | None = None) -> None:
+        super().__init__(store, lease, only)
+        self.queue = queue
+
+    async def take(self, count: int, suspect: bool = True, job: str | None = None) -> tuple[list[Job], Job | None]:
+        """Start up to `count` jobs, or the one RQ job named. Returns them, and the suspect among them."""
+        request = secrets.token_hex(12)
+        suspected, found = await self._transition(
+            "take", queue=self.queue, count=count, suspect=suspect, job=job, request=request
+        )
+        jobs = [_job(fields) for fields in found]
+        return jobs, jobs[0] if jobs and jobs[0].rollout == suspected.decode() else None
+
+    async def renew(self, jobs: Sequence[Job]) -> list[Literal["held", "cancelled", "lost"]]:
+        return [verdict.decode() for verdict in await self._transition("renew", jobs=[_claim(job) for job in jobs])]
+
+    async def publish(self, batches: Mapping[Job, Sequence[Event]]) -> None:
+        payloads = [event.data for events in batches.values() for event in events]
+        claims = [_claim(job, events) for job, events in batches.items()]
+        await self._transition("publish_events", payloads, jobs=claims)
+
+    async def commit(
+        self, job: Job, events: Sequence[Event], trace: WireTrace, remedy: Remedy | None
+    ) -> Literal["completed", "retried", "fenced"]:
+        error: Error | None = trace.errors[-1] if remedy else None
+        verdict = await self._transition(
+            "commit",
+            [trace.to_json(), *(event.data for event in events)],
+            **_claim(job, events),
+            remedy=remedy,
+            error=error and encode(error.model_dump()).decode(),
+            message=error and error.message,
+            outcome=_outcome(trace, failed=error is not None),
+        )
+        return verdict.decode()
+
+    async def hand_back(self, job: Job, events: Sequence[Event]) -> None:
+        await self._transition("hand_back", [event.data for event in events], **_claim(job, events))
+
+
+@dataclass(frozen=True, eq=False)
+class Completed:
+    job: Job
+    trace: bytes
+    """Empty for a rollout that ended without a worker to write one."""
+    stop_condition: str
+    stop_reason: str
+
+
+class ScorerMember(Member):
+    stage = "scorer"
+
+    async def take(self, count: int, idle: bool) -> tuple[list[Completed], bool]:
+        """Returns the entries, and whether to take no more until they are done."""
+        alone, found = await self._transition("take_completed", count=count, idle=idle, turn=secrets.randbelow(1000))
+        entries = [Completed(_job(job), trace, stop.decode(), reason.decode()) for job, trace, stop, reason in found]
+        return entries, bool(alone)
+
+    async def renew(self, jobs: Iterable[Job], release: bool = False) -> None:
+        await self._transition("renew_completed", jobs=[_claim(job) for job in jobs], release=release)
+
+    async def publish(self, results: Sequence[tuple[Job, WireTrace]]) -> None:
+        described = [
+            _claim(job)
+            | result_fields(trace)
+            | {
+                "group_size": trace.rollout.group_size,
+                "seat": trace.agent.name,
+                "seats": trace.rollout.seats,
+                "policy_version": "" if trace.rollout.policy_version is None else trace.rollout.policy_version,
+                "reward": "" if trace.reward is None else repr(trace.reward),
+                "outcome": _outcome(trace, not trace.ok, status=trace.status, reward=trace.reward),
+            }
+            for job, trace in results
+        ]
+        await self._transition("publish_results", [trace.to_json() for _, trace in results], results=described)
+
+
+class OpenRun(NamedTuple):
+    name: str
+    uid: str
+    spec_version: int
+    holder: str
+    home: str
+    """Where its folder is; empty until a sink has made one."""
+    last_written: str
+    """ "ROLLOUT REVISION". Every copy of the file is a prefix of one sequence, so one that has this has the rest."""
+
+
+class TraceEntry(NamedTuple):
+    id: str
+    rollout: str
+    line: bytes
+
+
+class SinkMember(Member):
+    stage = "sink"
+
+    async def survey(self) -> list[OpenRun]:
+        return [
+            OpenRun(name.decode(), uid.decode(), version, holder.decode(), home.decode(), written.decode())
+            for name, uid, version, holder, home, written in await self._transition("survey")
+        ]
+
+    async def hold(self, run: OpenRun) -> bool:
+        seen = {"seen_home": run.home, "seen_written": run.last_written}
+        return bool(await self._transition("hold", run=run.name, uid=run.uid, **seen))
+
+    async def renew(self, runs: Iterable[str], release: bool = False) -> None:
+        await self._transition("renew_holds", runs=list(runs), **({"lease": 0} if release else {}))
+
+    async def take(self, run: OpenRun, home: str, count: int) -> tuple[list[TraceEntry], str]:
+        """Returns the entries to write and, when only the summary is missing, the edition to `finish`."""
+        edition, found = await self._transition("take_traces", run=run.name, uid=run.uid, home=home, count=count)
+        entries = [
+            TraceEntry(entry_id.decode(), rollout.decode(errors="replace"), line) for entry_id, rollout, line in found
+        ]
+        return entries, edition.decode()
+
+    async def acknowledge(self, run: OpenRun, entries: Sequence[TraceEntry], last_written: str | None) -> None:
+        written = [(entry.id, entry.rollout) for entry in entries]
+        await self._transition("acknowledge", run=run.name, uid=run.uid, entries=written, last_written=last_written)
+
+    async def finish(self, run: OpenRun, edition: str) -> None:
+        await self._transition("finish", run=run.name, uid=run.uid, edition=edition)

@@ -1,0 +1,133 @@
+"""What the runs and the workers are doing."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+import msgspec
+
+from ..configs.errors import UsageError
+from .keys import run_key
+from .store import Store
+
+Stage = Literal["session", "scorer", "sink"]
+
+
+class WorkerInfo(msgspec.Struct, omit_defaults=True):
+    name: str
+    stage: Stage
+    host: str
+    pid: int
+    busy: int
+    """Live sessions, traces being scored, or runs held."""
+    queue: str | None = None
+    only: str | None = None
+    """The one run that it serves, if not all."""
+
+
+class RunStatus(msgspec.Struct):
+    name: str
+    uid: str
+    known_version: bool
+    queue: str
+    total: int
+    submitted: int
+    running: int
+    completed: int
+    """Finished by the agent, and waiting for the scorer."""
+    scored: int
+    errors: int = msgspec.field(name="error")
+    cancelled: int
+    unwritten: int
+    done: bool
+    closed: bool
+    """Done, and acknowledged by every feed."""
+    stop: str
+    waiting_because: str
+    holder: str
+    home: str
+    reward_sum: float
+    rewarded: int
+
+    @property
+    def results(self) -> int:
+        return self.scored + self.errors + self.cancelled
+
+    @property
+    def queued(self) -> int:
+        return self.total - self.running - self.completed - self.results
+
+    def counts(self) -> dict[str, Any]:
+        """The public form. A rollout counts as running until it has its result, so the counts add up to the total."""
+        return {
+            "run": self.name,
+            "total": self.total,
+            "queued": self.queued,
+            "running": self.running + self.completed,
+            "scored": self.scored,
+            "errors": self.errors,
+            "cancelled": self.cancelled,
+            "done": self.done,
+            "backlog": {"session": self.queued, "scorer": self.completed, "sink": self.unwritten},
+        }
+
+    def obstacles(self, workers: list[WorkerInfo]) -> list[str]:
+        """Why the run is not moving, or will not finish."""
+        if self.done:
+            return []
+        serving = [worker for worker in workers if worker.only in (None, self.name)]
+        stages = {worker.stage for worker in serving if worker.queue in (None, self.queue)}
+        needed = {"session": self.queued + self.running > 0, "scorer": self.results < self.total, "sink": True}
+        found = [
+            f"no {stage} worker: start `rollstream worker {stage}"
+            + (f" --queue {self.queue}`" if stage == "session" else "`")
+            for stage in needed
+            if needed[stage] and stage not in stages
+        ]
+        if "sink" in stages and self.unwritten and self.home and not self.holder:
+            found.append(f"no sink holds the run: start one that has its folder, {self.home}")
+        if self.submitted < self.total:
+            found.append(f"{self.submitted} of {self.total} are submitted: if the producer has died, run it again")
+        if self.queued and self.waiting_because not in ("", "stopped"):
+            found.append(f"intake waits: {self.waiting_because}")
+        return found
+
+
+async def find_run(store: Store, run: str) -> RunStatus | None:
+    reply = await store.transition("inspect", run=run)
+    status = msgspec.json.decode(reply, type=RunStatus, strict=False) if reply else None
+    if status and not status.known_version:
+        raise UsageError(f"run {run!r} belongs to another version of rollstream; use that version, or another name")
+    return status
+
+
+async def get_run(store: Store, run: str) -> RunStatus:
+    if status := await find_run(store, run):
+        return status
+    known = ", ".join(await list_runs(store)) or "none"
+    raise UsageError(f"{store.label} has no run {run!r}; its runs are: {known}")
+
+
+async def list_runs(store: Store) -> list[str]:
+    return sorted(name.decode() for name in await store.transition("list_runs"))
+
+
+async def list_workers(store: Store) -> list[WorkerInfo]:
+    workers = [msgspec.json.decode(worker, type=WorkerInfo) for worker in await store.transition("list_workers")]
+    return sorted(workers, key=lambda worker: (worker.stage, worker.name))
+
+
+async def follow_events(store: Store, run: str) -> AsyncIterator[dict[str, str]]:
+    """The events that Redis still has, then new ones, until the run is done or gone."""
+    uid = (await get_run(store, run)).uid
+    position = "0"
+    while True:
+        status = await find_run(store, run)
+        over = status is None or status.done or status.uid != uid
+        streams: Any = {run_key(run, "events"): position}
+        block = None if over else 500
+        reply: Any = await store.attempt(lambda s=streams, b=block: store.redis.xread(s, count=1000, block=b))
+        if over and not reply:
+            return
+        for entry_id, fields in reply[0][1] if reply else []:
+            position = entry_id.decode()
+            yield {"id": position, **{name.decode(): value.decode() for name, value in fields.items()}}

@@ -1,0 +1,145 @@
+"""The connection to Redis: it runs transitions, and waits out outages."""
+
+import asyncio
+import copy
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import parse_url
+
+from ..configs.errors import UsageError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+# Each part may use what the earlier ones define.
+_PARTS = ("common", "streams", "rq", "admission", "sessions", "fleet", "scoring", "storing", "runs")
+SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
+
+RETRY_SECONDS = 0.2
+REMIND_SECONDS = 30
+SOCKET_SECONDS = 10
+# A replica that is not yet promoted, a failed save and a slow script all pass, as a restart does.
+_PASSING = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS", "OOM")
+
+
+class RedisAway(UsageError):
+    """Redis cannot serve us for now."""
+
+
+def public_url(url: str) -> str:
+    """The URL without its password, which may stand before the host or in the query."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+
+
+class Store:
+    """A client that raises RedisAway in an outage or, while it is `patient`, waits until it is over."""
+
+    def __init__(self, redis: Redis, label: str) -> None:
+        self.redis = redis
+        self.label = label
+        self.patient = False
+        self.failures = 0
+        self._sha = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
+        self._rq_prefix = os.environ.get("RQ_KEY_PREFIX", "rq")
+        self._warned_at = -float("inf")
+
+    @classmethod
+    def from_url(cls, url: str) -> Self:
+        try:
+            parts = urlsplit(url)
+            # An unescaped '/', '?' or '#' in a password would put part of it where messages show the address.
+            if parts.scheme != "unix" and "@" in parts.path + parts.fragment:
+                raise ValueError
+            options: dict[str, Any] = {"socket_timeout": SOCKET_SECONDS, **parse_url(url)}
+            options |= {"protocol": 2, "decode_responses": False, "max_connections": 32, "timeout": None}
+            pool = BlockingConnectionPool(**options)
+            pool.make_connection()
+        except (ValueError, TypeError, exceptions.RedisError):
+            raise UsageError(
+                "the Redis URL is not valid; use redis://[:PASSWORD@]HOST:PORT/DB, rediss://... or unix:///PATH, "
+                "and percent-encode the password"
+            ) from None
+        return cls(Redis.from_pool(pool), public_url(url))
+
+    @classmethod
+    def in_process(cls) -> Self:
+        import fakeredis
+
+        return cls(fakeredis.FakeAsyncRedis(server=fakeredis.FakeServer(), protocol=2), "fakeredis")
+
+    def with_patience(self) -> Self:
+        """A view of the same connections that waits out outages."""
+        store = copy.copy(self)
+        store.patient = True
+        return store
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.redis.aclose()
+
+    async def check_server(self) -> None:
+        """Refuse a server that cannot keep our promises, and warn of one that might not."""
+        info = await self.attempt(self.redis.info)
+        if info.get("cluster_enabled"):
+            raise UsageError(f"{self.label} is a Redis Cluster, which is not supported; use a standalone server")
+        version = str(info["redis_version"])
+        if tuple(map(int, version.split(".")[:2])) < (6, 2):
+            raise UsageError(f"{self.label} is Redis {version}; use 6.2 or later, or Valkey")
+        # The volatile policies take only keys with an expiry, which finished runs and sinks' holds have.
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            log.warning("Redis may evict our keys and lose work (maxmemory-policy %s); set it to noeviction", policy)
+
+    async def transition(self, name: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
+        """Run one transition of `lua/`. Arguments that are None are left out."""
+        encoded = msgspec.json.encode({key: value for key, value in arguments.items() if value is not None})
+        stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        words = (0, name, self._rq_prefix, stamp, encoded, *payloads)
+
+        async def run() -> Any:
+            try:
+                return await self.redis.execute_command("EVALSHA", self._sha, *words)
+            except exceptions.NoScriptError:
+                return await self.redis.execute_command("EVAL", SCRIPT, *words)
+
+        return await self.attempt(run)
+
+    async def attempt(self, command: Callable[[], Awaitable[T] | T]) -> T:
+        """Run a command that is safe to repeat."""
+        while True:
+            try:
+                return await command()  # type: ignore[misc]  # redis-py types its replies for both of its clients
+            except (exceptions.RedisError, OSError) as error:
+                problem = self._explain(error)
+            self.failures += 1
+            if not self.patient:
+                raise RedisAway(problem)
+            if time.monotonic() - self._warned_at > REMIND_SECONDS:
+                self._warned_at = time.monotonic()
+                log.warning("%s. Waiting for it.", problem)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _explain(self, error: Exception) -> str:
+        """Describe an outage, and raise anything else."""
+        if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
+            raise UsageError(f"Redis at {self.label} refused us ({error}); check the URL's user and password") from None
+        if isinstance(error, exceptions.OutOfMemoryError) or "OOM command not allowed" in str(error):
+            return f"Redis at {self.label} is full; raise its maxmemory"
+        if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError | OSError):
+            return f"Cannot reach Redis at {self.label} ({str(error).rstrip('.')}); check that it is running"
+        if any(f"{code} " in str(error) for code in _PASSING):
+            return f"Redis at {self.label} takes no writes ({error})"
+        raise error

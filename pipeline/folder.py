@@ -1,0 +1,107 @@
+"""A run's folder: `config.json`, `traces.jsonl`, `summary.json` and the reward sources."""
+
+import fcntl
+import itertools
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..configs.errors import UsageError
+from ..configs.loading import describe
+from ..schemas.job import RunSpec
+from .statistics import Tally
+from .tracefile import TraceFile, sync_folder
+
+FOLDER_FORMAT = 1
+
+
+class FolderBusy(UsageError):
+    """Another process holds the lock."""
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    sync_folder(path.parent)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.traces_path = path / "traces.jsonl"
+
+    @property
+    def home(self) -> str:
+        return f"{socket.gethostname()}:{self.path.resolve()}"
+
+    def find_spec(self) -> RunSpec | None:
+        """None if no run has been stored here."""
+        config_path = self.path / "config.json"
+        if not config_path.exists():
+            if self.traces_path.exists() and self.traces_path.stat().st_size:
+                raise UsageError(f"{self.path} has traces but no config.json; restore it, or move the folder away")
+            return None
+        try:
+            config = json.loads(config_path.read_bytes())
+            if config["format"] > FOLDER_FORMAT:
+                raise UsageError(f"{self.path} was written by a newer rollstream; upgrade this one")
+            del config["format"]
+            sources = {
+                name: (self.path / "rewards" / Path(stored).name).read_text(encoding="utf-8")
+                for name, stored in config.pop("reward_files").items()
+            }
+            facts = {key: config.pop(key) for key in ("uid", "config_dir", "tasks")}
+            return RunSpec.model_validate({"config": config, "sources": sources, **facts})
+        except ValidationError as error:
+            problem = describe(error.errors())
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            problem = f"{type(error).__name__}: {error}"
+        raise UsageError(f"{config_path} does not describe a run ({problem}); restore it, or move the folder away")
+
+    def read_spec(self) -> RunSpec:
+        if spec := self.find_spec():
+            return spec
+        runs = ", ".join(str(config.parent) for config in sorted(self.path.glob("*/config.json")))
+        raise UsageError(f"{self.path} is not a run's folder; give DIR/RUN, such as {runs or 'runs/demo'}")
+
+    def write_spec(self, spec: RunSpec) -> None:
+        stored = {name: f"rewards/{number}-{Path(name).name}" for number, name in enumerate(spec.sources, 1)}
+        for name, text in spec.sources.items():
+            (self.path / "rewards").mkdir(exist_ok=True)
+            _replace(self.path / stored[name], text)
+        facts = {"uid": spec.uid, "config_dir": spec.config_dir, "tasks": spec.tasks, "reward_files": stored}
+        self._write_json("config.json", {"format": FOLDER_FORMAT, **facts, **spec.config.model_dump()})
+
+    def write_summary(self, traces: TraceFile) -> None:
+        tally = Tally()
+        for result in traces.results.values():
+            tally.add(result.task_key, result.status, result.reward, result.full_marks)
+        self._write_json("summary.json", tally.summary())
+
+    def move_aside(self) -> Path:
+        """Keep the folder under the first free name of the form RUN.1, which no run can have."""
+        names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
+        return self.path.rename(next(name for name in names if not name.exists()))
+
+    @contextmanager
+    def lock(self, name: str = "write") -> Iterator[None]:
+        """Exclusive among processes, and gone with its holder. Raises FolderBusy instead of waiting."""
+        with (self.path / f".{name}.lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FolderBusy(f"another rollstream is using {self.path}; wait for it, or stop it") from None
+            yield
+
+    def _write_json(self, name: str, value: Any) -> None:
+        _replace(self.path / name, json.dumps(value, indent=2, ensure_ascii=False) + "\n")

@@ -1,0 +1,232 @@
+"""Puts a run into Redis. Ids are deterministic, so running it again adds only what is missing."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..configs.errors import UsageError
+from ..configs.loading import read_reward_sources
+from ..configs.run import RunConfig, WireRunConfig
+from ..schemas.encoding import encode
+from ..schemas.job import RunSpec
+from ..schemas.trace import WireTrace
+from .control import scan_hash
+from .folder import FolderBusy, RunFolder
+from .keys import run_key
+from .specs import fetch_spec
+from .stages import result_fields
+from .status import RunStatus, find_run
+from .store import Store
+from .taskset import TaskSet, group_of
+from .tracefile import TraceFile
+
+log = logging.getLogger(__name__)
+
+BATCH_ROLLOUTS = 500
+BATCH_BYTES = 4 * 2**20
+START_OVER = "use another name, or --fresh to start over"
+
+
+class Plan:
+    """A run whose every task has been read and checked, with nothing yet enqueued."""
+
+    def __init__(self, config: RunConfig, config_dir: Path) -> None:
+        sources = read_reward_sources(config, config_dir)
+        self.tasks = TaskSet(config.taskset, config)
+        self.hashes = {task.info.key: task.info.hash for task in self.tasks}
+        self.spec = RunSpec(
+            uid=uuid.uuid4().hex,
+            config=WireRunConfig.model_validate(config.model_dump()),
+            config_dir=str(config_dir),
+            sources=sources,
+            tasks=len(self.hashes),
+        )
+
+    @property
+    def total(self) -> int:
+        return self.spec.tasks * self.spec.config.rollouts
+
+    def continue_from(self, earlier: RunSpec, task_hashes: Iterable[tuple[str, str]], where: str) -> None:
+        """Take over an earlier run's identity, unless its results would not mean the same as ours."""
+        changes = earlier.changed_settings(self.spec)
+        for key, digest in task_hashes:
+            if self.hashes.get(key) != digest and len(changes) < 10:
+                change = f"task {key!r} was {'edited' if key in self.hashes else 'removed'}"
+                changes += [change] if change not in changes else []
+        if self.spec.config.rollouts < earlier.config.rollouts:
+            changes.append(f"rollouts went down from {earlier.config.rollouts} to {self.spec.config.rollouts}")
+        if changes:
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise UsageError(f"run {earlier.name!r} in {where} cannot go on after these changes; {START_OVER}:{listed}")
+        self.spec.uid = earlier.uid
+
+
+@dataclass(frozen=True)
+class Submission:
+    added: int
+    reused: int
+    """Results that were there already."""
+
+
+async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fresh: bool = False) -> Submission:
+    """Add what Redis and the folder lack. A folder that is given must exist, and becomes the run's home."""
+    status = await find_run(store, plan.spec.name)
+    if folder is None:
+        earlier = await _join_redis(store, plan, status, replace=fresh)
+        if status and status.done and earlier == plan.spec:
+            return Submission(0, status.results)
+        await _open(store, plan, earlier, {})
+        return Submission(await _add_tasks(store, plan, None), status.results if status and earlier else 0)
+
+    # While we hold the lock no sink writes, so what the file lacks is really lacking.
+    async with _write_lock(folder):
+        stored = folder.find_spec()
+        with closing(TraceFile(folder.traces_path, (stored or plan.spec).uid)) as traces:
+            traces.catch_up()
+            # A folder with no result has nothing to protect, as after a mistake in the config.
+            if stored and (traces.results or (status and status.uid == stored.uid)):
+                hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
+                plan.continue_from(stored, hashes, str(folder.path))
+            replace = fresh or _is_another_run(status, plan, folder, has_results=bool(traces.results))
+            earlier = await _join_redis(store, plan, status, replace)
+            folder.write_spec(plan.spec)
+            await _open(store, plan, earlier, _folder_settings(folder, traces))
+            return Submission(await _add_tasks(store, plan, traces), len(traces.results))
+
+
+@asynccontextmanager
+async def _write_lock(folder: RunFolder) -> AsyncIterator[None]:
+    with ExitStack() as stack:
+        for tries_left in reversed(range(300)):
+            try:
+                stack.enter_context(folder.lock())
+                break
+            except FolderBusy:
+                if not tries_left:
+                    raise
+                await asyncio.sleep(0.1)
+        yield
+
+
+def _is_another_run(status: RunStatus | None, plan: Plan, folder: RunFolder, has_results: bool) -> bool:
+    """Whether Redis has a finished namesake to replace. Raises if it has an unfinished one."""
+    if not status:
+        return False
+    if status.uid == plan.spec.uid:
+        if status.holder and status.home != folder.home:
+            raise UsageError(f"a sink is writing run {status.name!r} to {status.home}; stop it, or resume there")
+        return False
+    if not status.home and not has_results:
+        return False
+    if status.closed:
+        return True
+    raise UsageError(
+        f"Redis has another unfinished run named {status.name!r}, with results in {status.home or 'no folder yet'}; "
+        f"resume with that folder, or {START_OVER}"
+    )
+
+
+async def _join_redis(store: Store, plan: Plan, status: RunStatus | None, replace: bool) -> RunSpec | None:
+    """Continue the run that Redis has under this name, and return its spec; or delete it."""
+    if status and replace:
+        await store.transition("delete_run", run=status.name, uid=status.uid)
+    earlier = await fetch_spec(store, status.name, status.uid) if status and not replace else None
+    if earlier:
+        hashes = []
+        async for page in scan_hash(store, run_key(earlier.name, "hashes")):
+            for value in page.values():
+                digest, _, key = value.decode().partition(" ")
+                if plan.hashes.get(key) != digest:
+                    hashes.append((key, digest))
+        plan.continue_from(earlier, hashes, "Redis")
+    return earlier
+
+
+def _folder_settings(folder: RunFolder, traces: TraceFile) -> dict[str, Any]:
+    rewards = [result.reward for result in traces.results.values() if result.reward is not None]
+    last = next(reversed(traces.results), None)
+    return {
+        "home": folder.home,
+        "last_written": f"{last} {traces.results[last].revision}" if last else "",
+        "reward_sum": sum(rewards),
+        "rewarded": len(rewards),
+    }
+
+
+async def _open(store: Store, plan: Plan, earlier: RunSpec | None, folder_settings: dict[str, Any]) -> None:
+    config, limits = plan.spec.config, plan.spec.config.limits
+    settings = {
+        "uid": plan.spec.uid,
+        "total": plan.total,
+        "rollouts": config.rollouts,
+        "queue": config.queue,
+        "max_retries": config.env.agent.retries.max_retries,
+        "max_live": limits.max_live or 0,
+        "pool": limits.pool or f".{config.name}",
+        "lag_bytes": limits.lag_bytes,
+        "tail_bytes": limits.tail_bytes,
+        "mark_bytes": max(1, min(limits.lag_bytes, limits.tail_bytes) // 8, limits.lag_bytes // 256),
+        "cancel_requested": 0,
+        **folder_settings,
+    }
+    dropped = [feed for feed in (earlier.config.feeds if earlier else []) if feed not in config.feeds]
+    arguments = {"run": config.name, "settings": settings, "feeds": config.feeds, "dropped_feeds": dropped}
+    if not await store.transition("open_run", [encode(plan.spec.model_dump())], **arguments):
+        raise UsageError(f"another producer has just started a run named {config.name!r}; run this again to join it")
+
+
+@dataclass
+class _Batch:
+    tasks: list[tuple[str, str]]
+    bodies: list[bytes]
+    stored: dict[str, dict[str, Any]]
+    size: int = 0
+
+
+def _stored_result(traces: TraceFile, rollout: str) -> dict[str, Any]:
+    result = traces.results[rollout]
+    if result.status == "scored":
+        return {"status": result.status, "revision": result.revision}
+    line = traces.line(rollout)
+    trace = WireTrace.model_validate_json(line)
+    kept = {"trace": line.decode().strip()} if trace.is_completed else {}
+    return result_fields(trace) | kept | {"revision": result.revision, "attempt": trace.rollout.attempt}
+
+
+def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[_Batch]:
+    rollouts = plan.spec.config.rollouts
+    batch, count = _Batch([], [], {}), 0
+    for count, task in enumerate(plan.tasks, 1):
+        if plan.hashes.get(task.info.key) != task.info.hash:
+            raise UsageError(f"{plan.spec.config.taskset.path} changed while it was read; run this again")
+        group = group_of(task.info.key)
+        batch.tasks.append((group, f"{task.info.hash} {task.info.key}"))
+        batch.bodies.append(encode(task.model_dump()))
+        batch.size += len(batch.bodies[-1])
+        for rollout in (f"{group}-{index}" for index in range(rollouts)):
+            if traces and rollout in traces.results:
+                batch.stored[rollout] = _stored_result(traces, rollout)
+                batch.size += len(batch.stored[rollout].get("trace", ""))
+        if count == plan.spec.tasks or len(batch.tasks) * rollouts >= BATCH_ROLLOUTS or batch.size >= BATCH_BYTES:
+            yield batch
+            batch = _Batch([], [], {})
+    if count != plan.spec.tasks:
+        raise UsageError(f"{plan.spec.config.taskset.path} changed while it was read; run this again")
+
+
+async def _add_tasks(store: Store, plan: Plan, traces: TraceFile | None) -> int:
+    added = 0
+    for batch in _batches(plan, traces):
+        stored = batch.stored if traces else None
+        arguments = {"run": plan.spec.name, "uid": plan.spec.uid, "tasks": batch.tasks, "stored": stored}
+        new = await store.transition("add_tasks", batch.bodies, **arguments)
+        if new < 0:
+            log.warning("Run %s was cancelled or replaced while it was submitted", plan.spec.name)
+            break
+        added += new
+    return added

@@ -1,0 +1,155 @@
+"""Reads a run's folder, as a stream, into the figures of `rollstream report`."""
+
+import statistics
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from ..configs.errors import UsageError, suggest
+from ..schemas.encoding import encode
+from .folder import RunFolder
+from .statistics import ByTask, Tally, estimate, interval
+from .tracefile import Outline, read_traces
+
+MAX_SPLITS = 1000
+NO_VALUE = "(none)"
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_input_tokens: int = 0
+
+
+class _Call(msgspec.Struct):
+    usage: _Usage | None = None
+
+
+class _Error(msgspec.Struct):
+    type: str
+    message: str
+
+
+class _Span(msgspec.Struct):
+    start: float = 0.0
+    end: float = 0.0
+
+
+class _Details(Outline, kw_only=True):
+    calls: list[_Call] = []
+    extra_usage: list[_Usage] = []
+    metrics: dict[str, float] = {}
+    errors: list[_Error] = []
+    timing: dict[str, float | _Span] = {}
+
+
+def _tokens(usages: Iterable[_Usage]) -> Counter[str]:
+    tokens: Counter[str] = Counter()
+    for usage in usages:
+        tokens["input"] += usage.prompt_tokens + usage.cached_input_tokens
+        tokens["cached"] += usage.cached_input_tokens
+        tokens["output"] += usage.completion_tokens
+    return tokens
+
+
+def _spread(seconds: "array[float]") -> dict[str, float]:
+    ordered = sorted(seconds)
+    p95 = ordered[-(-len(ordered) * 95 // 100) - 1]
+    return {"mean": statistics.fmean(ordered), "median": statistics.median(ordered), "p95": p95, "max": ordered[-1]}
+
+
+class Report:
+    def __init__(self, folder: RunFolder, by: str | None = None) -> None:
+        self.spec = folder.read_spec()
+        self.tally = Tally()
+        self.task_hashes: dict[str, int] = {}
+        self._by = by
+        self._splits: dict[str, Tally] = defaultdict(Tally)
+        self._columns: set[str] = set()
+        self._scores: dict[str, dict[str, ByTask]] = {"rewards": defaultdict(ByTask), "metrics": defaultdict(ByTask)}
+        self._causes: dict[str, dict[str, Any]] = {}
+        self._stops: Counter[str] = Counter()
+        self._tokens: Counter[str] = Counter()
+        self._judge_tokens: Counter[str] = Counter()
+        self._seconds: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        for trace, _ in read_traces(folder.traces_path, self.spec.uid, _Details):
+            self._add(trace)
+        if by and self._columns and by not in self._columns:
+            raise UsageError(f"--by: no task has the column {by!r}; {suggest(by, sorted(self._columns))}")
+
+    def figures(self) -> dict[str, Any]:
+        details = self.tally.details()
+        figures = {
+            "run": self.spec.name,
+            **details,
+            "unfinished": max(0, self.spec.tasks * self.spec.config.rollouts - details["rollouts"]),
+            **{kind: {name: s.estimate() for name, s in scores.items()} for kind, scores in self._scores.items()},
+            "errors_by_cause": sorted(self._causes.values(), key=lambda cause: -cause["count"]),
+            "stop_conditions": dict(self._stops.most_common()),
+            "tokens": {kind: self._tokens[kind] for kind in ("input", "cached", "output")},
+            "judge_tokens": {kind: self._judge_tokens[kind] for kind in ("input", "cached", "output")},
+            "seconds": {phase: _spread(seconds) for phase, seconds in self._seconds.items()},
+        }
+        if self._by:
+            splits = {value: self._splits[value].details() for value in sorted(self._splits)}
+            figures["by"] = {"column": self._by, "values": splits}
+        return figures
+
+    def _add(self, trace: _Details) -> None:
+        task = trace.task.key
+        self.task_hashes[task] = hash(trace.task.hash)
+        for tally in (self.tally, self._split_of(trace)) if self._by else (self.tally,):
+            tally.add(task, trace.status, trace.reward, trace.full_marks)
+        if trace.ok:
+            self._stops[trace.stop_condition or NO_VALUE] += 1
+            for name, reward in trace.rewards.items():
+                self._scores["rewards"][name].add(task, reward.score)
+            for name, value in trace.metrics.items():
+                self._scores["metrics"][name].add(task, value)
+        elif trace.errors:
+            error = trace.errors[-1]
+            example = {"type": error.type, "count": 0, "rollout": trace.rollout.id, "example": error.message}
+            self._causes.setdefault(error.type, example)["count"] += 1
+        self._tokens.update(_tokens(call.usage for call in trace.calls if call.usage))
+        if trace.extra_usage:
+            self._judge_tokens.update(_tokens(trace.extra_usage))
+        for phase, span in trace.timing.items():
+            if isinstance(span, _Span) and span.end:
+                self._seconds[phase].append(span.end - span.start)
+
+    def _split_of(self, trace: _Details) -> Tally:
+        row = msgspec.json.decode(trace.task.data)
+        row |= row.pop("columns", {})
+        self._columns.update(row)
+        value = row.get(self._by)
+        label = NO_VALUE if value in (None, "") else value if isinstance(value, str) else encode(value).decode()
+        if label not in self._splits and len(self._splits) >= MAX_SPLITS:
+            raise UsageError(f"--by: the column {self._by!r} has over {MAX_SPLITS} values; choose a coarser one")
+        return self._splits[label]
+
+
+def compare(first: Report, second: Report) -> dict[str, Any]:
+    """The second run against the first, paired over the tasks that both have a reward for."""
+    before, after = first.tally.rewards.means(), second.tally.rewards.means()
+    paired = [task for task in before if task in after]
+    if not paired:
+        raise UsageError("the runs have no scored task in common; tasks are paired by their ids")
+    differences = [after[task] - before[task] for task in paired]
+    changed = [
+        {"task": task, "first": before[task], "second": after[task]}
+        for task in sorted(paired, key=lambda task: (after[task] - before[task], task))
+        if abs(after[task] - before[task]) > 1e-12
+    ]
+    return {
+        "runs": [{"run": report.spec.name, **report.tally.summary()} for report in (first, second)],
+        "paired_tasks": len(paired),
+        "unpaired_tasks": len(first.task_hashes.keys() | second.task_hashes.keys()) - len(paired),
+        "edited_tasks": sum(first.task_hashes[task] != second.task_hashes[task] for task in paired),
+        "paired_means": [statistics.fmean(means[task] for task in paired) for means in (before, after)],
+        "difference": estimate(differences) | {"interval": interval(differences)},
+        "changed": changed,
+        "settings_changed": first.spec.changed_settings(second.spec),
+    }

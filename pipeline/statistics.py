@@ -1,0 +1,149 @@
+"""Statistics over a run. The task is the unit: its rollouts are not independent of each other."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..schemas.trace import Status
+
+
+def estimate(values: Sequence[float]) -> dict[str, float | None]:
+    """The mean and its standard error, each null where there are too few values."""
+    mean = statistics.fmean(values) if values else None
+    stderr = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return {"mean": mean, "stderr": stderr}
+
+
+def interval(values: Sequence[float]) -> list[float] | None:
+    """Student's 95% confidence interval for the mean."""
+    mean, stderr = estimate(values).values()
+    if mean is None or stderr is None:
+        return None
+    reach = t_critical(len(values) - 1) * stderr
+    return [mean - reach, mean + reach]
+
+
+def t_critical(degrees: int) -> float:
+    """The 97.5th percentile of Student's t."""
+    if degrees > 2000:
+        z = statistics.NormalDist().inv_cdf(0.975)
+        return z + (z**3 + z) / (4 * degrees)
+    # With t = sqrt(degrees) * tan(angle), the density is proportional to cos(angle) ** (degrees - 1).
+    low, high = 0.0, math.pi / 2
+    for _ in range(50):
+        angle = (low + high) / 2
+        if _cosine_integral(degrees - 1, angle) < 0.95 * _cosine_integral(degrees - 1, math.pi / 2):
+            low = angle
+        else:
+            high = angle
+    return math.sqrt(degrees) * math.tan(low)
+
+
+def _cosine_integral(power: int, end: float) -> float:
+    """The integral of cos ** power from 0 to `end`, by the reduction formula."""
+    sine, cosine = math.sin(end), math.cos(end)
+    total = sine if power % 2 else end
+    for n in range(2 + power % 2, power + 1, 2):
+        total = (cosine ** (n - 1) * sine + (n - 1) * total) / n
+    return total
+
+
+def pass_at_k(rollouts: int, passes: int, k: int) -> float:
+    """The chance that any of k rollouts, drawn without replacement, passes."""
+    return 1 - math.comb(rollouts - passes, k) / math.comb(rollouts, k)
+
+
+def pass_all_k(rollouts: int, passes: int, k: int) -> float:
+    """The chance that all k pass."""
+    return math.comb(passes, k) / math.comb(rollouts, k)
+
+
+class ByTask:
+    """Values, averaged by task first."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, list[float]] = defaultdict(list)
+
+    def add(self, task: str, value: float) -> None:
+        self.values[task].append(value)
+
+    def means(self) -> dict[str, float]:
+        return {task: statistics.fmean(values) for task, values in self.values.items()}
+
+    def estimate(self) -> dict[str, float | None]:
+        return estimate(list(self.means().values()))
+
+
+class Tally:
+    """The results of a run, or of a part of one."""
+
+    def __init__(self) -> None:
+        self.rewards = ByTask()
+        self._statuses: Counter[Status] = Counter()
+        self._unjudged: Counter[str] = Counter()
+        self._full_marks = 0.0
+
+    def add(self, task: str, status: Status, reward: float | None, full_marks: float) -> None:
+        self._statuses[status] += 1
+        if status != "scored":
+            self._unjudged[task] += 1
+        elif reward is not None:
+            self.rewards.add(task, reward)
+            self._full_marks = full_marks
+
+    def summary(self) -> dict[str, Any]:
+        """The content of `summary.json`."""
+        return {
+            "rollouts": self._statuses.total(),
+            "scored": self._statuses["scored"],
+            "errors": self._statuses["error"],
+            "cancelled": self._statuses["cancelled"],
+            "reward": self.rewards.estimate(),
+            "pass_at_k": self._over_k(pass_at_k),
+        }
+
+    def details(self) -> dict[str, Any]:
+        return self.summary() | {
+            "tasks": len(self.rewards.values.keys() | self._unjudged.keys()),
+            "reward_interval": interval(list(self.rewards.means().values())),
+            "reward_range": self._possible_range(),
+            "pass_all_k": self._over_k(pass_all_k),
+            "tasks_at_k": {
+                str(k): sum(len(values) >= k for values in self.rewards.values.values()) for k in self._sizes()
+            },
+        }
+
+    def _sizes(self) -> list[int]:
+        """The k to report. A pass is full marks, which has no meaning where rewards go beyond them."""
+        groups = self.rewards.values.values()
+        if self._full_marks <= 0 or max(map(max, groups)) > self._full_marks * (1 + 1e-9):
+            return []
+        most = max(map(len, groups))
+        return [k for k in range(1, most + 1) if k <= 10 or k.bit_count() == 1 or k in (100, most)]
+
+    def _over_k(self, chance: Callable[[int, int, int], float]) -> dict[str, float]:
+        threshold = self._full_marks * (1 - 1e-9)
+        outcomes = Counter(
+            (len(values), sum(value >= threshold for value in values)) for values in self.rewards.values.values()
+        )
+        result = {}
+        for k in self._sizes():
+            eligible = {outcome: tasks for outcome, tasks in outcomes.items() if outcome[0] >= k}
+            result[str(k)] = statistics.fmean([chance(*outcome, k) for outcome in eligible], list(eligible.values()))
+        return result
+
+    def _possible_range(self) -> list[float] | None:
+        """The mean if every rollout without a reward had got the worst, and the best."""
+        known = self.rewards.values
+        if not known:
+            return None
+        worst, best = min(0.0, *map(min, known.values())), max(self._full_marks, *map(max, known.values()))
+        return [
+            statistics.fmean(
+                statistics.fmean([*known.get(task, ()), *[filler] * self._unjudged[task]])
+                for task in known.keys() | self._unjudged.keys()
+            )
+            for filler in (worst, best)
+        ]

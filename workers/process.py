@@ -1,0 +1,157 @@
+"""A live child process with two-way pipes."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar, cast
+
+from .estate import estate
+from .reaper import kill_group
+
+T = TypeVar("T")
+Receiver = Callable[[bytes], None]
+
+# After an exit, how long output may still arrive through a pipe that a descendant keeps open.
+LAST_WORDS_SECONDS = 0.05
+KILL_SECONDS = 5
+
+
+async def within(seconds: float | None, future: "asyncio.Future[Any]") -> bool:
+    """Whether the future finishes in time. It is not cancelled if it does not."""
+    if not future.done():
+        await asyncio.wait([future], timeout=seconds)
+    return future.done()
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Await clean-up that a cancellation must not cut short. The cancellation follows when it is done."""
+    task = asyncio.ensure_future(work)
+    cancelled = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        task.exception()
+        raise cancelled
+    return task.result()
+
+
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with code {status}"
+
+
+class Tail:
+    """Keeps the end of an output."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._data = b""
+
+    def __call__(self, data: bytes) -> None:
+        self._data = (self._data + data)[-self._size :]
+
+    def __str__(self) -> str:
+        return self._data.decode(errors="replace")
+
+
+class Process(asyncio.SubprocessProtocol):
+    """Output is pushed to the receivers as it comes. The process leads a group of its own, which dies with us."""
+
+    def __init__(self, on_stdout: Receiver, on_stderr: Receiver) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._receivers = {1: on_stdout, 2: on_stderr}
+        self._closed = False
+        self.exited: asyncio.Future[int] = self._loop.create_future()
+        """The exit status, once the output has been delivered. A descendant that holds a pipe does not delay it."""
+        self.stdout_closed: asyncio.Future[None] = self._loop.create_future()
+
+    @classmethod
+    async def spawn(
+        cls, argv: Sequence[str], env: Mapping[str, str], cwd: str | None, on_stdout: Receiver, on_stderr: Receiver
+    ) -> Self:
+        process = cls(on_stdout, on_stderr)
+        estate()
+        spawning = process._loop.subprocess_exec(lambda: process, *argv, env=env, cwd=cwd, start_new_session=True)
+        try:
+            await to_the_end(spawning)
+        except asyncio.CancelledError:
+            if hasattr(process, "pid"):
+                await to_the_end(process.close())
+            raise
+        return process
+
+    @property
+    def unread_input(self) -> int:
+        return self._stdin.get_write_buffer_size()
+
+    def write(self, data: bytes) -> None:
+        if not self._stdin.is_closing():
+            self._stdin.write(data)
+
+    def close_stdin(self) -> None:
+        self._stdin.close()
+
+    def send_signal(self, number: int) -> None:
+        """Signal the program alone, not what it started."""
+        if self._transport.get_returncode() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    async def stop(self, patience: float) -> None:
+        """End the program: by the end of its input, then by SIGTERM, then by SIGKILL."""
+        self.close_stdin()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if await within(patience, self.exited):
+                return
+            self.send_signal(number)
+        await within(KILL_SECONDS, self.exited)
+
+    async def close(self) -> None:
+        """Kill the whole group and release the pipes."""
+        if self._closed:
+            return
+        self._closed = True
+        # Once the leader has been reaped, a process with its id is a stranger, and our group is empty.
+        if self._transport.get_returncode() is None or not _exists(self.pid):
+            kill_group(self.pid)
+        await within(KILL_SECONDS, self.exited)
+        estate().release(self.pid)
+        if self._stdin.get_write_buffer_size():
+            self._stdin.abort()
+        self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        self._stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
+        self.pid = self._transport.get_pid()
+        estate().adopt(self.pid)
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if not self.exited.done():
+            self._receivers[fd](data)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self.stdout_closed.set_result(None)
+
+    def process_exited(self) -> None:
+        # The extra hop lets data that was read in the timer's own iteration be delivered first.
+        self._loop.call_later(LAST_WORDS_SECONDS, self._loop.call_soon, self.connection_lost, None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.exited.done():
+            self.exited.set_result(cast(int, self._transport.get_returncode()))
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True

@@ -1,0 +1,77 @@
+"""Runs programs on the worker's host, as its user. It tidies up after them, but protects nothing from them."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...configs.runtime import RuntimeConfig, SubprocessConfig
+from ..estate import estate
+from ..failures import NotInstalled
+from ..process import Process, Receiver
+from ..reaper import remove_tree
+from . import host_files
+from .base import Runtime
+from .namespace import Namespace, unshare_command
+
+
+class SubprocessRuntime(Runtime):
+    config_type = SubprocessConfig
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        super().__init__(config)
+        self._root: Path | None = None
+        self._namespace: Namespace | None = None
+        self._processes: list[Process] = []
+
+    async def start(self) -> None:
+        self._root = root = Path(tempfile.mkdtemp(prefix="box-", dir=estate().scratch))
+        for name in ("workspace", "home", "tmp"):
+            (root / name).mkdir()
+        self.id, self.workspace, self.home = root.name, str(root / "workspace"), str(root / "home")
+        self._env = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "HOME": self.home,
+            "TMPDIR": str(root / "tmp"),
+            "LANG": "C.UTF-8",
+        }
+
+    async def open_process(
+        self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
+    ) -> Process:
+        env = {**self._env, **env}
+        # An agent may have removed its own workspace, and its work must still be judged.
+        host_files.write_files(Path(self.workspace), {})
+        if not shutil.which(str(Path(self.workspace, argv[0])) if "/" in argv[0] else argv[0], path=env["PATH"]):
+            raise NotInstalled(
+                f"{argv[0]!r} is not an executable program on this worker; install it, or give its full path "
+                "({config_dir} stands for the config's folder). Each word of a command is an item of its list"
+            )
+        if not self._namespace and (command := unshare_command()):
+            self._namespace = await Namespace.create(command)
+        spawn = self._namespace.spawn if self._namespace else Process.spawn
+        self._processes.append(await spawn(argv, env, self.workspace, on_stdout, on_stderr))
+        return self._processes[-1]
+
+    async def write_files(self, folder: str, files: Mapping[str, str]) -> None:
+        await asyncio.to_thread(host_files.write_files, Path(folder), files)
+
+    async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
+        return await asyncio.to_thread(host_files.collect, Path(self.workspace), globs, max_bytes, exclude)
+
+    async def end_processes(self) -> None:
+        if self._namespace:
+            await self._namespace.close()
+            self._namespace = None
+        for process in self._processes:
+            await process.close()
+        self._processes.clear()
+
+    async def close(self) -> None:
+        await self.end_processes()
+        if root := self._root:
+            self._root = None
+            await asyncio.to_thread(remove_tree, str(root))

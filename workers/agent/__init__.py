@@ -1,0 +1,1 @@
+"""The `bash` agent. It runs as a program of its own, on the standard library alone."""

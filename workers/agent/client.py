@@ -1,0 +1,52 @@
+"""The ACP client on our stdin and stdout. All waiting happens here, so a cancel is seen at once, without threads."""
+
+import json
+import os
+import select
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+
+class Cancelled(Exception):
+    """The client cancelled the turn, or went away."""
+
+
+class Client:
+    def __init__(self) -> None:
+        self._unread = b""
+        self._requests: list[dict[str, Any]] = []
+        self._cancelled = self._gone = False
+
+    def send(self, **message: Any) -> None:
+        sys.stdout.write(json.dumps({"jsonrpc": "2.0", **message}) + "\n")
+        sys.stdout.flush()
+
+    def requests(self) -> Iterator[dict[str, Any]]:
+        while self._requests or not self._gone:
+            if self._requests:
+                yield self._requests.pop(0)
+            else:
+                self._read()
+
+    def wait_for(self, descriptor: int, timeout: float | None = None) -> bool:
+        """Whether the descriptor became readable in time. Raises Cancelled."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not (self._cancelled or self._gone):
+            remaining = None if deadline is None else max(0, deadline - time.monotonic())
+            ready = select.select([0, descriptor], [], [], remaining)[0]
+            if 0 not in ready:
+                return bool(ready)
+            self._read()
+        raise Cancelled
+
+    def _read(self) -> None:
+        data = os.read(0, 2**20)
+        self._gone = not data
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for message in (json.loads(line) for line in lines if line.strip()):
+            if message.get("method") in ("session/prompt", "session/cancel"):
+                self._cancelled = message["method"] == "session/cancel"
+            if "method" in message and "id" in message:
+                self._requests.append(message)

@@ -1,0 +1,68 @@
+"""The contract of a harness."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from ...configs.harness import HarnessConfig
+from ..process import to_the_end
+from ..runtimes.base import Runtime
+from .transcript import Transcript
+
+ConfigT = TypeVar("ConfigT", bound=HarnessConfig)
+
+
+@dataclass(frozen=True)
+class SessionContext:
+    box: Runtime
+    env: dict[str, str]
+    """The gateway's address and secret, and the config's `env` and `forward_env`."""
+    system_prompt: str | None
+    transcript: Transcript
+
+
+class HarnessSession(ABC):
+    """One agent's conversation, for all the turns of a rollout."""
+
+    def __init__(self, context: SessionContext) -> None:
+        self.context = context
+        self._closing: asyncio.Future[None] | None = None
+
+    async def turn(self, prompt: str) -> str:
+        """Give the agent a prompt, wait until it is done, and return its ACP stop reason."""
+        if self._closing:
+            raise RuntimeError("the session is closed")
+        self.context.transcript.open_turn(prompt)
+        stop_reason = await self.answer(prompt)
+        self.context.transcript.close_turn(stop_reason)
+        return stop_reason
+
+    async def close(self) -> None:
+        """End the agent. Calling it again, or being cancelled meanwhile, changes nothing."""
+        self._closing = self._closing or asyncio.ensure_future(self._close())
+        await to_the_end(self._closing)
+
+    async def _close(self) -> None:
+        try:
+            await self.shut_down()
+        finally:
+            self.context.transcript.close_turn(None)
+
+    @abstractmethod
+    async def answer(self, prompt: str) -> str:
+        """Run one turn, adding what the agent says to the transcript."""
+
+    @abstractmethod
+    async def shut_down(self) -> None:
+        """Stop any turn that is under way, then the agent, in bounded time. It is called once."""
+
+
+class Harness(ABC, Generic[ConfigT]):
+    config_type: ClassVar[type[HarnessConfig]]
+
+    def __init__(self, config: ConfigT) -> None:
+        self.config = config
+
+    @abstractmethod
+    async def open_session(self, context: SessionContext) -> HarnessSession: ...

@@ -1,0 +1,137 @@
+"""JSON-RPC over an agent's pipes.
+
+The ACP SDK drops unknown updates, lets `_meta` replace real arguments and hides where a response stands among the
+updates. A trace needs all three, so messages are read here, one at a time, in wire order.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ...schemas.encoding import decode, encode
+from ..failures import AgentCrashed, Failure, LimitExceeded, ProtocolError
+from ..process import Process, describe_exit
+from ..runtimes.base import Runtime
+from .transcript import Transcript
+
+MAX_LINE_BYTES = 16 * 2**20
+MAX_UNREAD_BYTES = 64 * 2**20
+EXIT_AFTER_EOF_SECONDS = 1
+METHOD_NOT_FOUND = -32601
+
+Handler = Callable[[dict[str, Any]], Any]
+
+
+class Connection:
+    process: Process
+
+    def __init__(self, transcript: Transcript, handlers: Mapping[str, Handler], on_meta: Callable[[Any], None]) -> None:
+        """`handlers` take a method's params. `on_meta` sees the params or the result of every message."""
+        self._transcript = transcript
+        self._handlers = handlers
+        self._on_meta = on_meta
+        self._loop = asyncio.get_running_loop()
+        self._ids = itertools.count(1)
+        self._pending: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._partial = bytearray()
+        self.broken: asyncio.Future[Failure] = self._loop.create_future()
+        """Why no more will be read from the agent."""
+
+    async def open(self, box: Runtime, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        self.process = await box.open_process(argv, env, self._receive, self._transcript.stderr)
+        self.process.exited.add_done_callback(self._on_exit)
+        self.process.stdout_closed.add_done_callback(self._on_stdout_closed)
+
+    def send_request(self, method: str, params: dict[str, Any]) -> "asyncio.Future[dict[str, Any]]":
+        """The future holds the whole response message; `result` reads it."""
+        request_id = next(self._ids)
+        response = self._pending[request_id] = self._loop.create_future()
+        self._send({"id": request_id, "method": method, "params": params})
+        return response
+
+    async def wait(self, future: "asyncio.Future[Any]", timeout: float | None = None) -> None:
+        """Until the future is done, the connection breaks or the time is up."""
+        await asyncio.wait([future, self.broken], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+    async def result(self, method: str, response: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
+        await self.wait(response)
+        if not response.done():
+            raise self.broken.result()
+        message = response.result()
+        if message.get("error") is not None:
+            problem = f"the agent answered {method} with the error {encode(message['error']).decode()[:2000]}"
+            raise AgentCrashed(self._transcript.with_stderr(problem))
+        if not isinstance(message.get("result"), dict):
+            raise ProtocolError(f"the agent's answer to {method} has no result object")
+        return message["result"]
+
+    async def request(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        return await self.result(method, self.send_request(method, params))
+
+    def notify(self, method: str, params: dict[str, Any]) -> None:
+        self._send({"method": method, "params": params})
+
+    def _send(self, message: dict[str, Any]) -> None:
+        self.process.write(encode({"jsonrpc": "2.0", **message}) + b"\n")
+
+    def _break(self, failure: Failure) -> None:
+        if not self.broken.done():
+            self.broken.set_result(failure)
+            self._partial.clear()
+
+    def _on_exit(self, exited: "asyncio.Future[int]") -> None:
+        self._receive(b"\n")
+        self._break(AgentCrashed(self._transcript.with_stderr(f"the agent {describe_exit(exited.result())}")))
+
+    def _on_stdout_closed(self, _: object) -> None:
+        # The exit, which usually follows, says more.
+        self._loop.call_later(EXIT_AFTER_EOF_SECONDS, self._break, ProtocolError("the agent closed its stdout"))
+
+    def _receive(self, data: bytes) -> None:
+        if self.broken.done():
+            return
+        *lines, rest = data.split(b"\n")
+        try:
+            if len(self._partial) + len(lines[0] if lines else rest) > MAX_LINE_BYTES:
+                raise LimitExceeded("the agent wrote a line over the limit of 16 MiB; make it send smaller updates")
+            if lines and self._partial:
+                lines[0] = bytes(self._partial) + lines[0]
+                self._partial.clear()
+            self._partial += rest
+            for line in lines:
+                if line.strip():
+                    self._dispatch(line)
+        except Failure as failure:
+            self._break(failure)
+        except RecursionError:
+            self._break(LimitExceeded("the agent sent JSON that is nested too deeply"))
+
+    def _dispatch(self, line: bytes) -> None:
+        try:
+            message = decode(line)
+        except ValueError:
+            message = None
+        if not isinstance(message, dict):
+            self._transcript.note_oddity("not_json_rpc", line[:1000].decode(errors="replace"))
+        elif isinstance(message.get("method"), str):
+            self._serve(message)
+        elif isinstance(message.get("id"), int) and message["id"] in self._pending:
+            self._on_meta(message.get("result"))
+            self._pending.pop(message["id"]).set_result(message)
+        else:
+            self._transcript.note_oddity("not_json_rpc", line[:1000].decode(errors="replace"))
+
+    def _serve(self, message: dict[str, Any]) -> None:
+        method, params = message["method"], message.get("params")
+        self._on_meta(params)
+        if handler := self._handlers.get(method):
+            answer = {"result": handler(params if isinstance(params, dict) else {})}
+        else:
+            self._transcript.note_oddity("unknown_method", method)
+            answer = {"error": {"code": METHOD_NOT_FOUND, "message": "Method not found"}}
+        # An agent may speak before `open` has returned; it cannot have a request to make before our first one.
+        if message.get("id") is not None and hasattr(self, "process"):
+            self._send({"id": message["id"], **answer})
+            if self.process.unread_input > MAX_UNREAD_BYTES:
+                raise ProtocolError("the agent sends requests without reading the answers")

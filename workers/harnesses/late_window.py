@@ -1,0 +1,61 @@
+"""Decides when a turn is really over. Agents send updates after the prompt's response, and ACP v1 marks no end."""
+
+import asyncio
+from typing import Any
+
+from ...configs.harness import MetadataConfig
+from .connection import Connection
+
+
+def _has_fields(value: Any, fields: dict[str, Any]) -> bool:
+    if not isinstance(value, dict):
+        return not fields
+    return all(
+        name in value and (_has_fields(value[name], wanted) if isinstance(wanted, dict) else value[name] == wanted)
+        for name, wanted in fields.items()
+    )
+
+
+class LateWindow:
+    """Watches one turn."""
+
+    def __init__(self, config: MetadataConfig) -> None:
+        self._config = config
+        self._loop = asyncio.get_running_loop()
+        self._reported: asyncio.Future[None] = self._loop.create_future()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._last_update = 0.0
+
+    def saw_update(self) -> None:
+        self._last_update = self._loop.time()
+
+    def saw_session_info_meta(self) -> None:
+        if not self._reported.done():
+            self._reported.set_result(None)
+
+    def saw_meta(self, namespace: str, value: Any) -> None:
+        end = self._config.end_of_turn
+        if not end or namespace != end.namespace or self._ended.done():
+            return
+        if _has_fields(value, end.match) or (end.unless and _has_fields(value, end.unless)):
+            self._ended.set_result(None)
+
+    async def wait(self, connection: Connection) -> None:
+        """Call on the prompt's response."""
+        if self._config.end_of_turn:
+            await connection.wait(self._ended)
+            if not self._ended.done():
+                raise connection.broken.result()
+        elif self._config.grace:
+            deadline = self._loop.time() + self._config.grace
+            await connection.wait(self._reported, self._config.grace)
+            await self.settle(connection, deadline)
+
+    async def settle(self, connection: Connection, deadline: float) -> None:
+        """Until `settle` passes without an update, and no later than the deadline."""
+        self._last_update = self._loop.time()
+        while not connection.broken.done():
+            remaining = min(self._last_update + self._config.settle, deadline) - self._loop.time()
+            if remaining <= 0:
+                return
+            await connection.wait(connection.broken, remaining)

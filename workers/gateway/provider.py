@@ -1,0 +1,139 @@
+"""Requests to a model's endpoint, with backoff, and what its failures mean."""
+
+import asyncio
+import contextlib
+import email.utils
+import io
+import random
+import re
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from ..failures import ContextExceeded, Failure, ProviderDenied, ProviderRejected, ProviderUnavailable
+from ..redaction import Redactor
+
+FIRST_BACKOFF_SECONDS = 0.25
+MAX_BACKOFF_SECONDS = 60
+MAX_ERROR_BYTES = 16 * 2**10
+MAX_BODY_BYTES = 64 * 2**20
+
+_CONTEXT_EXCEEDED = re.compile(
+    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|maximum model length"
+    r"|(exceeds?|longer than)\b[^.]{0,40}\bcontext (length|window|size|limit)",
+    re.IGNORECASE,
+)
+_DENIED = re.compile(r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model", re.IGNORECASE)
+
+
+def new_http_session() -> aiohttp.ClientSession:
+    # Concurrency is bounded by the number of sessions, and no rollout's cookies may reach another's request.
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
+
+
+@cache
+def _proxy_for(base_url: str) -> str | None:
+    # aiohttp's own `trust_env` looks this up in a thread for every request.
+    url = urlsplit(base_url)
+    if url.hostname in ("127.0.0.1", "localhost", "::1") or urllib.request.proxy_bypass(url.netloc):
+        return None
+    return urllib.request.getproxies().get(url.scheme)
+
+
+def classify(status: int, body: str) -> Failure:
+    message = f"the provider answered {status}: {body.strip()[:2000]}"
+    if status in (401, 402, 403, 404) or (status < 500 and _DENIED.search(body)):
+        return ProviderDenied(f"{message} (check the key, the model's name and the base_url)", status, body)
+    if status != 429 and _CONTEXT_EXCEEDED.search(body):
+        return ContextExceeded(message, status, body)
+    if status in (408, 409, 429) or status >= 500:
+        return ProviderUnavailable(message, status, body)
+    return ProviderRejected(message, status, body)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    value = headers.get("Retry-After", "")
+    with contextlib.suppress(ValueError):
+        return max(0.0, float(value))
+    with contextlib.suppress(ValueError):
+        return max(0.0, email.utils.parsedate_to_datetime(value).timestamp() - time.time())
+    return None
+
+
+@dataclass(frozen=True)
+class Provider:
+    http: aiohttp.ClientSession
+    base_url: str
+    key: str | None = field(repr=False)
+    silence: float
+    retries: int
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @contextlib.asynccontextmanager
+    async def post(self, path: str, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response, for `chunks` or `read`. Raises a Failure."""
+        response = await self._post_with_backoff(path, body)
+        try:
+            yield response
+        finally:
+            response.release()
+
+    async def chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        size = 0
+        while True:
+            with self._network():
+                chunk = await response.content.readany()
+            if not chunk:
+                return
+            if (size := size + len(chunk)) > MAX_BODY_BYTES:
+                raise ProviderRejected("the provider's answer is over the limit of 64 MiB; set sampling.max_tokens")
+            yield chunk
+
+    async def read(self, response: aiohttp.ClientResponse) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks(response)])
+
+    async def _post_with_backoff(self, path: str, body: bytes) -> aiohttp.ClientResponse:
+        attempt = 0
+        while True:
+            delay = FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
+            try:
+                with self._network():
+                    response = await self._send(path, body)
+                    if response.status == 200:
+                        return response
+                    delay = max(delay, retry_after(response.headers) or 0)
+                    async with response:
+                        text = (await self.read(response))[:MAX_ERROR_BYTES].decode(errors="replace")
+                raise classify(response.status, Redactor([self.key]).text(text))
+            except ProviderUnavailable as failure:
+                # Silence has already cost the whole timeout, so it is not tried again here.
+                if attempt >= self.retries or isinstance(failure.__cause__, aiohttp.SocketTimeoutError):
+                    raise
+            await asyncio.sleep(min(delay, MAX_BACKOFF_SECONDS))
+            attempt += 1
+
+    async def _send(self, path: str, body: bytes) -> aiohttp.ClientResponse:
+        authorization = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        return await self.http.post(
+            self.base_url + path,
+            data=io.BytesIO(body) if len(body) > 2**20 else body,
+            headers={"Content-Type": "application/json", **self.headers, **authorization},
+            timeout=aiohttp.ClientTimeout(sock_connect=min(self.silence, 30), sock_read=self.silence),
+            proxy=_proxy_for(self.base_url),
+            allow_redirects=False,
+        )
+
+    @contextlib.contextmanager
+    def _network(self) -> Iterator[None]:
+        try:
+            yield
+        except aiohttp.SocketTimeoutError as error:
+            raise ProviderUnavailable(f"{self.base_url} was silent for {self.silence:g} s") from error
+        except (aiohttp.ClientError, OSError) as error:
+            problem = Redactor([self.key]).text(f"{type(error).__name__}: {error}")
+            raise ProviderUnavailable(f"the connection to {self.base_url} failed ({problem})") from None

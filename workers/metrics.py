@@ -1,0 +1,40 @@
+"""A worker's Prometheus metrics."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ..configs.errors import UsageError
+from .worker import Worker
+
+
+class _WorkerCollector(Collector):
+    def __init__(self, worker: Worker[Any]) -> None:
+        self._worker = worker
+
+    def collect(self) -> Iterator[Metric]:
+        stage = self._worker.member.stage
+        busy = GaugeMetricFamily(
+            "rollstream_busy", "Live sessions, traces being scored, or runs held.", labels=["stage"]
+        )
+        busy.add_metric([stage], self._worker.busy)
+        handled = CounterMetricFamily("rollstream_handled", "Work that ended, by how.", labels=["stage", "outcome"])
+        for outcome, count in dict(self._worker.handled).items():
+            handled.add_metric([stage, outcome], count)
+        outages = CounterMetricFamily("rollstream_redis_failures", "Redis calls that failed.", labels=["stage"])
+        outages.add_metric([stage], self._worker.member.store.failures)
+        yield from (busy, handled, outages)
+
+
+def serve_metrics(worker: Worker[Any], host: str, port: int) -> int:
+    """Serve from a thread. Returns the port, which matters when it was given as 0."""
+    registry = CollectorRegistry()
+    registry.register(_WorkerCollector(worker))
+    ProcessCollector(registry=registry)
+    try:
+        return start_http_server(port, host, registry)[0].server_port
+    except OSError as error:
+        raise UsageError(f"cannot serve metrics on {host}:{port} ({error.strerror}); choose another port") from None

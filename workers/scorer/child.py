@@ -1,0 +1,85 @@
+"""A process that runs reward code. It reads a request line and a trace line, and writes one line back."""
+
+import asyncio
+import hashlib
+import importlib
+import inspect
+import linecache
+import math
+import os
+import sys
+import types
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from ...schemas.encoding import decode, encode
+from ...schemas.trace import WireTrace
+from ..failures import RewardError, as_error
+from . import rewards
+
+
+@cache
+def _module_from_source(path: str, source: str) -> types.ModuleType:
+    module = types.ModuleType(f"rollstream_reward_{hashlib.sha256(source.encode()).hexdigest()[:12]}")
+    module.__file__ = path
+    # Dataclasses look their module up by name, and tracebacks look for lines that may not be on this machine.
+    sys.modules[module.__name__] = module
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    exec(compile(source, path, "exec"), module.__dict__)
+    return module
+
+
+def _load(request: dict[str, Any]) -> Callable[..., Any]:
+    where, _, name = request["fn"].rpartition(":")
+    if request["source"] is not None:
+        module = _module_from_source(request["path"], request["source"])
+    else:
+        module = importlib.import_module(where) if where else rewards
+    if not callable(function := getattr(module, name, None)):
+        raise RewardError(f"{where} defines no function {name!r}")
+    return function
+
+
+def _check_arguments(function: Callable[..., Any], args: dict[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(None, **args)
+    except TypeError as error:
+        raise RewardError(f"it cannot be called as fn(trace, **args): {error}") from None
+
+
+def _as_score(value: Any) -> float:
+    if not hasattr(type(value), "__float__") or isinstance(value, str) or not math.isfinite(value):
+        raise RewardError(f"it returned {repr(value)[:200]}, not a finite number")
+    return float(value)
+
+
+def _answer(request: dict[str, Any], trace: bytes, runner: asyncio.Runner) -> dict[str, Any]:
+    try:
+        function = _load(request)
+        if not trace.strip():
+            _check_arguments(function, request["args"])
+            return {"score": 0}
+        value = function(WireTrace.model_validate_json(trace), **request["args"])
+        return {"score": _as_score(runner.run(value) if inspect.iscoroutine(value) else value)}
+    except BaseException as problem:
+        return {"error": as_error(problem).model_dump()}
+
+
+def main() -> None:
+    # Reward code that prints or reads must not touch the pipes.
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    # Last, so that a user's module is found without shadowing an installed one.
+    sys.path.append(os.curdir)
+    with asyncio.Runner() as runner:
+        answers.write(b"{}\n")
+        answers.flush()
+        for line in requests:
+            answers.write(encode(_answer(decode(line), requests.readline(), runner)) + b"\n")
+            answers.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""The child processes that run reward code. One that hangs, spins or dies takes only its own call with it."""
+
+import asyncio
+import os
+import sys
+from typing import Any, Self
+
+from ...schemas.encoding import decode, encode
+from ..failures import RewardError
+from ..process import Process, Tail, describe_exit, to_the_end
+
+DEFAULT_PROCESSES = 8
+CHILD_MODULE = f"{__package__}.child"
+
+
+class _Child:
+    process: Process
+
+    def __init__(self) -> None:
+        self._stderr = Tail(2000)
+        self._line = b""
+        self._answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+
+    async def start(self) -> Self:
+        env = {name: value for name, value in os.environ.items() if name != "REDIS_URL"}
+        argv = [sys.executable, "-P", "-m", CHILD_MODULE]
+        self.process = await Process.spawn(argv, env, None, self._receive, self._stderr)
+        return self
+
+    def ask(self, request: dict[str, Any], trace: bytes) -> None:
+        self._answer = asyncio.get_running_loop().create_future()
+        self.process.write(b"".join([encode(request), b"\n", trace, b"\n"]))
+
+    async def answer(self) -> dict[str, Any]:
+        await asyncio.wait([self._answer, self.process.exited], return_when=asyncio.FIRST_COMPLETED)
+        if not self._answer.done():
+            raise RewardError(f"its process {describe_exit(self.process.exited.result())}\n{self._stderr}".strip())
+        return decode(self._answer.result())
+
+    def _receive(self, data: bytes) -> None:
+        self._line += data
+        if data.endswith(b"\n") and not self._answer.done():
+            self._answer.set_result(self._line)
+            self._line = b""
+
+
+class RewardPool:
+    def __init__(self, size: int = DEFAULT_PROCESSES) -> None:
+        self._slots = asyncio.Semaphore(size)
+        self._starting = asyncio.Lock()
+        self._idle: list[_Child] = []
+
+    async def call(self, request: dict[str, Any], trace: bytes, timeout: float) -> dict[str, Any]:
+        """The child's answer: a `score` or an `error`. With no trace, the function is only loaded and checked."""
+        async with self._slots:
+            child = await self._idle_child() or await self._new_child()
+            try:
+                async with asyncio.timeout(timeout):
+                    child.ask(request, trace)
+                    answer = await child.answer()
+            except BaseException:
+                await to_the_end(child.process.close())
+                raise
+            self._idle.append(child)
+            return answer
+
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().process.close()
+
+    async def _idle_child(self) -> _Child | None:
+        while self._idle:
+            child = self._idle.pop()
+            if not child.process.exited.done():
+                return child
+            await child.process.close()
+        return None
+
+    async def _new_child(self) -> _Child:
+        # One at a time: quick rewards free a process before a second one could start.
+        async with self._starting:
+            if child := await self._idle_child():
+                return child
+            child = await _Child().start()
+            try:
+                await child.answer()
+            except BaseException:
+                await to_the_end(child.process.close())
+                raise
+            return child

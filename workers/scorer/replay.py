@@ -1,0 +1,86 @@
+"""Scores a saved run again into a new folder, with no agent, Redis or harness plugin."""
+
+import asyncio
+import shutil
+import tempfile
+import uuid
+from collections import deque
+from contextlib import closing
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ...configs.errors import UsageError
+from ...configs.loading import describe, find_config, load_scoring, read_reward_sources
+from ...pipeline.answers import check_columns
+from ...pipeline.folder import RunFolder
+from ...pipeline.tracefile import Outline, TraceFile, read_traces
+from ...schemas.job import RunSpec
+from ...schemas.trace import WireTrace
+from .scoring import Scoring
+from .worker import DEFAULT_CONCURRENCY
+
+
+def replay_spec(source: RunFolder, config: str | None) -> RunSpec:
+    """The saved run under a new uid, with the rewards and metrics of the config, if one is given."""
+    spec = source.read_spec().model_copy(update={"uid": uuid.uuid4().hex})
+    if config:
+        scoring, config_dir = load_scoring(config), find_config(config).parent
+        if not scoring.functions():
+            raise UsageError(f"{config} has no rewards or metrics; add a table such as [rewards.correct]")
+        if not spec.config.taskset.verify and any(item.fn == "verify" for item in scoring.functions().values()):
+            raise UsageError(f"{source.path} ran no verify command, so a replay has no result of one to read")
+        spec.config.rewards, spec.config.metrics = scoring.rewards, scoring.metrics
+        spec.sources = read_reward_sources(scoring, config_dir)
+    return spec
+
+
+async def replay(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: Scoring) -> None:
+    """The target appears whole or not at all."""
+    if target.path.exists():
+        raise UsageError(f"{target.path} exists, and a replay never overwrites; choose another --out")
+    target.path.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=".replay-", dir=target.path.parent))
+    try:
+        draft = RunFolder(staging / target.path.name)
+        draft.path.mkdir()
+        draft.write_spec(spec)
+        await _score_all(source, spec, draft, scoring)
+        with closing(TraceFile(draft.traces_path, spec.uid)) as traces:
+            traces.catch_up()
+            draft.write_summary(traces)
+        draft.path.rename(target.path)
+    finally:
+        shutil.rmtree(staging)
+
+
+async def _score_all(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: Scoring) -> None:
+    async def rescore(trace: WireTrace) -> bytes:
+        trace.rollout.run_uid = spec.uid
+        await scoring.score(spec, trace)
+        return trace.to_json() + b"\n"
+
+    under_way: deque[asyncio.Task[bytes]] = deque()
+    try:
+        with target.traces_path.open("wb") as file:
+            for outline, line in read_traces(source.traces_path, source.read_spec().uid, Outline):
+                under_way.append(asyncio.create_task(rescore(_checked(line, spec, source, outline.rollout.id))))
+                if len(under_way) >= DEFAULT_CONCURRENCY:
+                    file.write(await under_way.popleft())
+            while under_way:
+                file.write(await under_way.popleft())
+    finally:
+        for task in under_way:
+            task.cancel()
+        await asyncio.gather(*under_way, return_exceptions=True)
+
+
+def _checked(line: bytes, spec: RunSpec, source: RunFolder, rollout: str) -> WireTrace:
+    try:
+        trace = WireTrace.model_validate_json(line)
+        if trace.is_completed:
+            check_columns(trace.task.data, spec.config)
+    except ValueError as error:
+        problem = describe(error.errors()) if isinstance(error, ValidationError) else error
+        raise UsageError(f"{source.traces_path}, rollout {rollout}: {problem}") from None
+    return trace

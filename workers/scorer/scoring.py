@@ -1,0 +1,136 @@
+"""Gives a trace its rewards, or an error in their place."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from ...configs.errors import UsageError
+from ...configs.rewards import PRIME_AGENT_GUARDS, JudgeArgs, MetricConfig
+from ...schemas.encoding import map_text
+from ...schemas.job import RunSpec
+from ...schemas.messages import Error, Span
+from ...schemas.trace import MissingAcpMeta, Reward, WireTrace
+from .. import prime_agent
+from ..failures import Failure, RewardError, as_error
+from ..redaction import Redactor
+from . import rewards
+from .pool import DEFAULT_PROCESSES, RewardPool
+
+if TYPE_CHECKING:
+    from .judge import Judges
+
+# Ours, and bounded by the trace's size. A user's function or pattern may do anything, so it runs in a child.
+IN_PROCESS: dict[str, Callable[..., float]] = {
+    "exact": rewards.exact,
+    "contains": rewards.contains,
+    "numeric": rewards.numeric,
+    "verify": rewards.verify,
+    **{f"prime_agent.{guard}": getattr(prime_agent, guard) for guard in PRIME_AGENT_GUARDS},
+}
+
+
+class _ChildError(Exception):
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+def _request(spec: RunSpec, function: MetricConfig) -> dict[str, Any]:
+    path = str(Path(spec.config_dir, function.file)) if function.file else None
+    return {"fn": function.fn, "args": function.args, "path": path, "source": spec.sources.get(function.file or "")}
+
+
+def _redactor(spec: RunSpec) -> Redactor:
+    """Reward code sees the scorer's environment, and an exception may quote it."""
+    agent = spec.config.env.agent
+    names = [agent.client and agent.client.api_key_var, *agent.harness.forward_env]
+    names += [function.args.get("api_key_var") for function in spec.config.functions().values()]
+    names += [name for name in os.environ if name.endswith(("_KEY", "_TOKEN", "_SECRET", "_PASSWORD"))]
+    return Redactor(os.environ.get(name, "").strip() for name in names if isinstance(name, str))
+
+
+class Scoring:
+    def __init__(self, processes: int = DEFAULT_PROCESSES) -> None:
+        self._pool = RewardPool(processes)
+        self._judges: Judges | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._pool.close()
+        if self._judges:
+            await self._judges.close()
+
+    async def check(self, spec: RunSpec) -> dict[str, str]:
+        """Load users' functions, so that a mistake shows before any agent runs. Returns the imports that failed."""
+        missing = {}
+        for key, function in spec.config.functions().items():
+            if ":" not in function.fn:
+                continue
+            try:
+                await self._in_child(spec, function, b"")
+            except Exception as problem:
+                error = _error_of(problem, key, spec)
+                message = f"{error.message} ({error.type} in {function.fn})"
+                if error.type != "ModuleNotFoundError":
+                    raise UsageError(message) from None
+                missing[key] = f"{message}; install that module wherever rewards are scored"
+        return missing
+
+    async def score(self, spec: RunSpec, trace: WireTrace) -> None:
+        """Replace any earlier verdict. A trace whose agent did not finish is left as the error that it is."""
+        if not trace.is_completed:
+            return
+        trace.ok, trace.reward, trace.rewards, trace.metrics, trace.extra_usage = False, None, {}, {}, []
+        trace.info.pop("judges", None)
+        started, key, scores = time.time(), "rewards", {}
+        try:
+            for key, function in spec.config.functions().items():
+                scores[key] = await self._compute(spec, key, function, trace)
+            given = {
+                name: Reward(score=scores[f"rewards.{name}"], weight=config.weight)
+                for name, config in spec.config.rewards.items()
+            }
+            total = sum(reward.score * reward.weight for reward in given.values())
+            if not math.isfinite(total):
+                raise RewardError("the weighted sum is not a finite number")
+            trace.ok, trace.reward, trace.rewards = True, total if given else None, given
+            trace.metrics = {name: scores[f"metrics.{name}"] for name in spec.config.metrics}
+        except Exception as problem:
+            trace.errors.append(_error_of(problem, key, spec))
+        if "judges" in trace.info:
+            trace.info["judges"] = map_text(trace.info["judges"], _redactor(spec).text)
+        trace.timing.scoring = Span(start=started, end=time.time())
+
+    async def _compute(self, spec: RunSpec, key: str, function: MetricConfig, trace: WireTrace) -> float:
+        if function.fn in IN_PROCESS:
+            return float(IN_PROCESS[function.fn](trace, **function.args))
+        if function.fn != "judge":
+            return await self._in_child(spec, function, trace.to_json())
+        if not self._judges:
+            from .judge import Judges
+
+            self._judges = Judges()
+        args = JudgeArgs.model_validate(function.args)
+        return await self._judges.judge(trace, key, args, spec.config.env.agent.timeout.scoring)
+
+    async def _in_child(self, spec: RunSpec, function: MetricConfig, trace: bytes) -> float:
+        answer = await self._pool.call(_request(spec, function), trace, spec.config.env.agent.timeout.scoring)
+        if "error" in answer:
+            raise _ChildError(Error.model_validate(answer["error"]))
+        return answer["score"]
+
+
+def _error_of(problem: Exception, key: str, spec: RunSpec) -> Error:
+    if isinstance(problem, TimeoutError):
+        problem = RewardError(
+            f"no result within {spec.config.env.agent.timeout.scoring:g} s (env.agent.timeout.scoring)"
+        )
+    error = problem.error if isinstance(problem, _ChildError) else as_error(problem)
+    if isinstance(problem, Failure | MissingAcpMeta):
+        error.traceback = None
+    fields = error.model_dump() | {"stage": "scoring", "message": f"{key}: {error.message}"}
+    return Error.model_validate(map_text(fields, _redactor(spec).text))

@@ -1,0 +1,1 @@
+"""The session stage: it holds live agents, and turns each attempt into a trace."""

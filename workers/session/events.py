@@ -1,0 +1,72 @@
+"""One attempt's events, from when they happen until Redis has them."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ...schemas.encoding import encode, whole_characters
+from ...schemas.event import Event, EventType
+from ..recording import ITEM_OVERHEAD_BYTES
+from ..redaction import Redactor
+
+MAX_EVENT_BYTES = 64 * 2**10
+MAX_PENDING_BYTES = 2 * 2**20
+MERGED_CHARACTERS = 8 * 2**10
+
+
+class EventBuffer:
+    def __init__(self, redactor: Redactor, on_pending: Callable[[], None]) -> None:
+        self.turn: int | None = None
+        self._redactor = redactor
+        self._on_pending = on_pending
+        self._pending: deque[Event] = deque()
+        self._pending_bytes = 0
+        self._seq = 1  # Redis sends the first, rollout.started.
+        self._text = self._text_kind = ""
+        self._text_turn: int | None = None
+
+    def emit(self, kind: EventType, data: Any) -> None:
+        # Metadata may ride on every chunk, so it does not end a text that could be half a secret.
+        self._flush_text(whole=kind != "meta")
+        self._add(kind, self.turn, data)
+
+    def emit_text(self, update_kind: str, text: str) -> None:
+        if (update_kind, self.turn) != (self._text_kind, self._text_turn):
+            self._flush_text(whole=True)
+            self._text_kind, self._text_turn = update_kind, self.turn
+        self._text += text
+        if len(self._text) > MERGED_CHARACTERS:
+            self._flush_text(whole=False)
+        self._on_pending()
+
+    def pending(self, last: bool = False) -> list[Event]:
+        """The events that Redis may not have. They stay here until they are `sent`."""
+        self._flush_text(whole=last)
+        return list(self._pending)
+
+    def sent(self, seq: int) -> None:
+        while self._pending and self._pending[0].seq <= seq:
+            self._pending_bytes -= len(self._pending.popleft().data) + ITEM_OVERHEAD_BYTES
+
+    def _flush_text(self, whole: bool) -> None:
+        if not self._text:
+            return
+        text = self._redactor.text(self._text)
+        # What could be the start of a secret or of a character waits for the next chunk.
+        held = 0 if whole else self._redactor.unfinished(text) or int("\ud800" <= text[-1] <= "\udbff")
+        text, self._text = text[: len(text) - held], text[len(text) - held :]
+        if text:
+            content = {"type": "text", "text": whole_characters(text)}
+            self._add("update", self._text_turn, {"sessionUpdate": self._text_kind, "content": content})
+
+    def _add(self, kind: EventType, turn: int | None, value: Any) -> None:
+        self._seq += 1
+        # The trace has everything. When Redis cannot keep up, watchers see a gap in `seq`, and memory stays bounded.
+        if self._pending_bytes > MAX_PENDING_BYTES and not kind.startswith("turn."):
+            return
+        data = self._redactor.encode(value)
+        if len(data) > MAX_EVENT_BYTES:
+            data = encode({"truncated": len(data), "start": data[:2000].decode(errors="ignore")})
+        self._pending.append(Event(self._seq, kind, turn, data))
+        self._pending_bytes += len(data) + ITEM_OVERHEAD_BYTES
+        self._on_pending()

@@ -1,0 +1,28 @@
+"""The function that our RQ jobs name. Our own workers start jobs in Redis directly; a stock `rq worker` calls this."""
+
+import os
+from typing import Any
+
+from rq import get_current_job
+
+from ...configs.errors import UsageError
+from ...pipeline.stages import JOB_VERSION, SessionMember
+from ...pipeline.store import Store
+from .worker import SessionWorker
+
+_UNLIMITED = 10**9
+
+
+async def run_job(job: dict[str, Any]) -> None:
+    """Run one rollout, under the same lease and fencing as any other."""
+    if job["v"] != JOB_VERSION:
+        raise UsageError(f"the job has version {job['v']}, which this rollstream does not know; upgrade it")
+    current = get_current_job()
+    if not current or "REDIS_URL" not in os.environ:
+        raise UsageError("start `rollstream worker session`, or `rq worker -S json QUEUE` with REDIS_URL set")
+    async with Store.from_url(os.environ["REDIS_URL"]) as store:
+        worker = SessionWorker(SessionMember(store, current.origin, only=job["run"]), concurrency=1)
+        for taken in (await worker.member.take(1, job=job["id"]))[0]:
+            worker.start(taken)
+        worker.stop(drain=_UNLIMITED)
+        await worker.run()

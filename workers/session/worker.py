@@ -1,0 +1,177 @@
+"""The session worker: an RQ worker that holds many rollouts at once on one event loop."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from ...pipeline.stages import SessionMember
+from ...pipeline.store import RedisAway
+from ...schemas.encoding import decode
+from ...schemas.job import Job
+from ...schemas.task import Task
+from ..gateway.server import Gateway
+from ..redaction import Redactor
+from ..worker import Worker, ids
+from .events import EventBuffer
+from .rollout import Rollout
+
+log = logging.getLogger(__name__)
+
+TAKE_AT_ONCE = 32
+PUBLISH_PAUSE_SECONDS = 0.005
+PUBLISH_BYTES = 4 * 2**20
+# How long a rollout whose workers died runs before the next such one may start beside it.
+PROBATION_SECONDS = 5
+
+Interruption = Literal["cancelled", "lost", "handed_back"]
+
+
+@dataclass
+class _Attempt:
+    job: Job
+    events: EventBuffer
+    redactor: Redactor
+    work: "asyncio.Task[None] | None" = None
+    interruption: Interruption | None = None
+
+    def interrupt(self, reason: Interruption) -> None:
+        if not self.interruption:
+            self.interruption = reason
+            if self.work:
+                self.work.cancel()
+
+
+class SessionWorker(Worker[SessionMember]):
+    def __init__(self, member: SessionMember, concurrency: int) -> None:
+        super().__init__(member)
+        self._concurrency = concurrency
+        self._attempts: dict[Job, _Attempt] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._gateway = Gateway()
+        self._gateway_is_up = asyncio.Event()
+        self._unpublished: dict[Job, None] = {}
+        self._has_events = asyncio.Event()
+        self._suspect: Job | None = None
+        self._probation_ends = 0.0
+
+    @property
+    def busy(self) -> int:
+        return len(self._attempts)
+
+    async def run(self) -> None:
+        async with self._gateway:
+            self._gateway_is_up.set()
+            publisher = asyncio.create_task(self._publish_events())
+            try:
+                await super().run()
+            finally:
+                publisher.cancel()
+                await self._interrupt_all("lost")
+
+    async def step(self, take_more: bool) -> bool:
+        free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
+        if not take_more or free <= 0:
+            return False
+        on_probation = self._suspect in self._attempts and time.monotonic() < self._probation_ends
+        jobs, suspect = await self.member.take(free, suspect=not on_probation)
+        if suspect:
+            self._suspect, self._probation_ends = suspect, time.monotonic() + PROBATION_SECONDS
+        for job in jobs:
+            self.start(job)
+        return bool(jobs)
+
+    def start(self, job: Job) -> None:
+        def on_pending() -> None:
+            self._unpublished[job] = None
+            self._has_events.set()
+
+        redactor = Redactor()
+        attempt = self._attempts[job] = _Attempt(job, EventBuffer(redactor, on_pending), redactor)
+        task = asyncio.create_task(self._serve(attempt))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def renew(self) -> None:
+        attempts = list(self._attempts.values())
+        verdicts = await self.member.renew([attempt.job for attempt in attempts]) if attempts else []
+        for attempt, verdict in zip(attempts, verdicts, strict=True):
+            if verdict != "held":
+                attempt.interrupt(verdict)
+
+    async def hand_back(self) -> None:
+        await self._interrupt_all("handed_back")
+
+    async def _interrupt_all(self, reason: Interruption) -> None:
+        self.member.store.patient = False
+        for attempt in self._attempts.values():
+            attempt.interrupt(reason)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def _serve(self, attempt: _Attempt) -> None:
+        job = attempt.job
+        try:
+            outcome = await self._attempt(attempt)
+            self.handled[outcome] += 1
+            level = logging.WARNING if outcome == "fenced" else logging.INFO
+            log.log(level, "Attempt %d: %s", job.attempt, outcome.replace("_", " "), extra=ids(job))
+        except RedisAway as error:
+            log.warning("%s. The rollout runs again when its lease expires.", error, extra=ids(job))
+        except Exception:
+            log.exception("Cannot handle the job. It counts as lost when its lease expires.", extra=ids(job))
+        finally:
+            del self._attempts[job]
+            self.wake()
+
+    async def _attempt(self, attempt: _Attempt) -> str:
+        job = attempt.job
+        await self._gateway_is_up.wait()
+        spec = await self.member.specs.get(job.run, job.uid, job.spec_version)
+        if not spec:
+            return "fenced"
+        task = Task.model_validate(decode(job.task))
+        trace = spec.new_trace(job, task.info)
+        rollout = Rollout(spec.config, task, trace, self._gateway, attempt.events, attempt.redactor)
+        if not attempt.interruption:
+            attempt.work = asyncio.create_task(rollout.run())
+            await asyncio.wait([attempt.work])
+            if not attempt.work.cancelled():
+                attempt.work.result()
+        trace, events = rollout.trace, attempt.events.pending(last=True)
+        if attempt.interruption == "lost":
+            return "fenced"
+        # Work that was finished before the interruption is kept.
+        if not trace.is_completed and attempt.interruption == "handed_back":
+            await self.member.hand_back(job, events)
+            return "handed_back"
+        if not trace.is_completed and not rollout.remedy:
+            trace.mark_cancelled("The run was cancelled.")
+        elif rollout.remedy:
+            error = trace.errors[-1]
+            log.warning("Attempt %d: %s: %s", job.attempt, error.type, error.message[:500], extra=ids(job))
+        return await self.member.commit(job, events, trace, rollout.remedy)
+
+    async def _publish_events(self) -> None:
+        """Send all attempts' events together: a call costs the same for one event as for a hundred."""
+        while True:
+            await self._has_events.wait()
+            batches, size = {}, 0
+            while self._unpublished and size < PUBLISH_BYTES:
+                job = next(iter(self._unpublished))
+                if job in self._attempts and (events := self._attempts[job].events.pending()):
+                    batches[job] = events
+                    size += sum(len(event.data) for event in events)
+                del self._unpublished[job]
+            if not self._unpublished:
+                self._has_events.clear()
+            # What is not sent here goes with the commit, so no failure of watching may end the worker.
+            with contextlib.suppress(RedisAway):
+                if batches:
+                    await self.member.publish(batches)
+                for job, events in batches.items():
+                    if job in self._attempts:
+                        self._attempts[job].events.sent(events[-1].seq)
+            await asyncio.sleep(PUBLISH_PAUSE_SECONDS)

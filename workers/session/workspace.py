@@ -1,0 +1,48 @@
+"""What is done in the box before the agent starts, and after it has gone."""
+
+import re
+from typing import Any
+
+from ...configs.taskset import TasksetConfig, VerifyConfig
+from ...schemas.task import Task
+from ..failures import NotInstalled, SetupError
+from ..process import describe_exit
+from ..runtimes.base import Runtime
+
+COMMAND_NOT_FOUND = 127
+
+
+async def set_up(box: Runtime, task: Task, config: TasksetConfig) -> None:
+    if files := task.info.data.files:
+        await box.write_files(box.workspace, files)
+    for command in config.setup:
+        result = await box.run(["sh", "-c", command])
+        if result.exit_code:
+            output = (result.stdout + result.stderr)[-2000:].strip()
+            raise SetupError(f"the setup command {command!r} {describe_exit(result.exit_code)}:\n{output}")
+
+
+async def gather_evidence(box: Runtime, task: Task, config: TasksetConfig, timeout: float) -> dict[str, Any]:
+    """The trace's `info.verify` and `info.artifacts`."""
+    evidence: dict[str, Any] = {}
+    if not (config.verify and config.verify.keep_processes):
+        await box.end_processes()
+    if config.verify:
+        await box.write_files(box.workspace, task.hidden_files)
+        evidence["verify"] = await _verify(box, config.verify, timeout)
+    if config.artifacts:
+        # With nothing left running, nothing can swap a file for a link while we read.
+        await box.end_processes()
+        evidence["artifacts"] = await box.collect(config.artifacts, config.artifact_max_bytes, task.hidden_files)
+    return evidence
+
+
+async def _verify(box: Runtime, config: VerifyConfig, timeout: float) -> dict[str, Any]:
+    result = await box.run(["sh", "-c", config.command], timeout)
+    # A worker without the checker would give every agent a zero.
+    if result.exit_code == COMMAND_NOT_FOUND and (program := re.match(r"\s*([\w.+-]+)(\s|$)", config.command)):
+        lookup = await box.run(["sh", "-c", 'command -v "$0"', program[1]], timeout)
+        if lookup.exit_code:
+            raise NotInstalled(f"the verify command needs {program[1]!r}, which this worker lacks; install it")
+    timed_out = result.exit_code is None
+    return {"exit_code": result.exit_code, "timed_out": timed_out, "stdout": result.stdout, "stderr": result.stderr}

@@ -1,0 +1,1 @@
+"""The sink stage: it puts traces on disk."""

@@ -1,0 +1,175 @@
+"""The sink worker: from the `traces` stream to each run's folder."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from ...configs.errors import UsageError
+from ...pipeline.folder import FolderBusy, RunFolder
+from ...pipeline.stages import OpenRun, SinkMember, TraceEntry
+from ...pipeline.store import RedisAway
+from ...pipeline.tracefile import Outline, TraceFile
+from ...schemas.job import RunSpec
+from ..worker import Worker
+
+log = logging.getLogger(__name__)
+
+BATCH_TRACES = 500
+RETRY_SECONDS = 1
+REMIND_SECONDS = 30
+
+
+class _Desk:
+    """One run's folder, as this sink sees it. Its methods block, so they run in a thread."""
+
+    def __init__(self, folder: RunFolder, uid: str) -> None:
+        self.folder = folder
+        self.uid = uid
+        self.traces = TraceFile(folder.traces_path, uid)
+        self.spec_version = 0
+        self.resume_at = 0.0
+
+    def is_here(self) -> bool:
+        stored = self.folder.find_spec()
+        return stored is not None and stored.uid == self.uid
+
+    def can_take_over(self, last_written: str) -> bool:
+        """Whether our folder has all that other sinks acknowledged."""
+        if not self.is_here():
+            return False
+        with self.folder.lock():
+            return self._is_whole(last_written)
+
+    def _is_whole(self, last_written: str) -> bool:
+        self.traces.catch_up()
+        rollout, _, revision = last_written.partition(" ")
+        return not rollout or self.traces.has(rollout, int(revision))
+
+    def write_spec(self, spec: RunSpec) -> None:
+        if self.folder.find_spec() and not self.is_here():
+            with self.folder.lock("run"):
+                log.warning("Moved an earlier run to %s", self.folder.move_aside(), extra={"run": spec.name})
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        with self.folder.lock():
+            self.folder.write_spec(spec)
+
+    def write(self, traces: Sequence[tuple[Outline, bytes]], last_written: str, summarise: bool) -> None:
+        with self.folder.lock():
+            if not self.is_here() or not self._is_whole(last_written):
+                raise UsageError("results have gone from it; restore them, or run them again with `submit --resume`")
+            self.traces.write(traces)
+            if summarise:
+                self.folder.write_summary(self.traces)
+
+
+class SinkWorker(Worker[SinkMember]):
+    def __init__(self, member: SinkMember, out: Path) -> None:
+        super().__init__(member)
+        self._out = out
+        self._desks: dict[str, _Desk] = {}
+        self._held: set[str] = set()
+        self._warned_at: dict[str, float] = {}
+
+    @property
+    def busy(self) -> int:
+        return len(self._held)
+
+    def unfinished(self) -> bool:
+        # A batch is written within one step, and what is not acknowledged waits in the stream.
+        return False
+
+    async def step(self, take_more: bool) -> bool:
+        runs = await self.member.survey()
+        self._held = {run.name for run in runs if run.holder == self.member.name}
+        for uid in self._desks.keys() - {run.uid for run in runs}:
+            self._desks.pop(uid).traces.close()
+            self._warned_at.pop(uid, None)
+        moved = False
+        for run in runs:
+            desk = self._desks.setdefault(run.uid, _Desk(RunFolder(self._out / run.name), run.uid))
+            try:
+                moved |= time.monotonic() >= desk.resume_at and await self._serve(run, desk)
+            except RedisAway:
+                raise
+            except FolderBusy as problem:
+                self._warn_if_lasting(run, problem)
+            except (OSError, UsageError) as problem:
+                await self._stall(run, desk, problem)
+        return moved
+
+    async def renew(self) -> None:
+        if self._held:
+            await self.member.renew(self._held)
+
+    async def hand_back(self) -> None:
+        for desk in self._desks.values():
+            desk.traces.close()
+        await self.member.renew(self._held, release=True)
+
+    async def _serve(self, run: OpenRun, desk: _Desk) -> bool:
+        if run.name not in self._held and not await self._take_over(run, desk):
+            return False
+        if desk.spec_version != run.spec_version:
+            if not (spec := await self.member.specs.get(run.name, run.uid, run.spec_version)):
+                return False
+            await asyncio.to_thread(desk.write_spec, spec)
+            desk.spec_version = run.spec_version
+        entries, edition = await self.member.take(run, desk.folder.home, BATCH_TRACES)
+        if not entries and not edition:
+            return False
+        traces = [(outline, entry.line) for entry in entries if (outline := _read(run, entry))]
+        await asyncio.to_thread(desk.write, traces, run.last_written, bool(edition))
+        self._warned_at.pop(run.uid, None)
+        if edition:
+            await self.member.finish(run, edition)
+            log.info("Done: %s", desk.folder.path, extra={"run": run.name})
+        else:
+            last = traces[-1][0].rollout if traces else None
+            await self.member.acknowledge(run, entries, last and f"{last.id} {last.revision}")
+            self.handled["written"] += len(traces)
+        return True
+
+    async def _take_over(self, run: OpenRun, desk: _Desk) -> bool:
+        if run.holder:
+            return False
+        if run.home and not await asyncio.to_thread(desk.can_take_over, run.last_written):
+            desk.resume_at = time.monotonic() + RETRY_SECONDS
+            self._warn(run, f"Standing by: the run's results are in {run.home}, and {desk.folder.path} lacks them")
+            return False
+        if not await self.member.hold(run):
+            return False
+        self._held.add(run.name)
+        desk.spec_version = 0
+        log.info("Writing to %s", desk.folder.path, extra={"run": run.name})
+        return True
+
+    async def _stall(self, run: OpenRun, desk: _Desk, problem: Exception) -> None:
+        desk.resume_at = time.monotonic() + RETRY_SECONDS
+        self.handled["stalled"] += 1
+        self._warn(run, f"Cannot write to {desk.folder.path}: {problem}. Nothing is lost; mend that and it goes on")
+        if not run.home:
+            await self.member.renew([run.name], release=True)
+
+    def _warn(self, run: OpenRun, message: str) -> None:
+        if time.monotonic() - self._warned_at.get(run.uid, -REMIND_SECONDS) >= REMIND_SECONDS:
+            self._warned_at[run.uid] = time.monotonic()
+            log.error("%s", message, extra={"run": run.name})
+
+    def _warn_if_lasting(self, run: OpenRun, problem: FolderBusy) -> None:
+        self._warned_at.setdefault(run.uid, time.monotonic())
+        self._warn(run, f"Waiting: {problem}")
+
+
+def _read(run: OpenRun, entry: TraceEntry) -> Outline | None:
+    try:
+        outline = msgspec.json.decode(entry.line, type=Outline)
+        if outline.rollout.run_uid == run.uid and outline.rollout.id == entry.rollout and b"\n" not in entry.line:
+            return outline
+    except (ValueError, RecursionError):
+        pass
+    log.error("Skipped entry %s of the traces stream: it is no trace of this run", entry.id, extra={"run": run.name})
+    return None

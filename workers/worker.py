@@ -1,0 +1,107 @@
+"""What the workers of all three stages share: the loop, the heartbeat, and stopping."""
+
+import asyncio
+import contextlib
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Generic, TypeVar
+
+from ..pipeline.stages import Member
+from ..pipeline.store import RedisAway
+from ..schemas.job import Job
+
+MemberT = TypeVar("MemberT", bound=Member)
+log = logging.getLogger(__name__)
+
+# An idle worker asks for work less and less often. Polling costs four calls a second, and no outage can break it.
+SHORTEST_NAP, LONGEST_NAP = 0.01, 0.25
+
+
+def ids(job: Job) -> dict[str, str]:
+    """A log record's `extra`."""
+    return {"run": job.run, "rollout": job.rollout}
+
+
+class Worker(ABC, Generic[MemberT]):
+    def __init__(self, member: MemberT) -> None:
+        self.member = member
+        self.handled: Counter[str] = Counter()
+        """How much work ended in each way."""
+        self._wake = asyncio.Event()
+        self._stopping = False
+        self._out_of_time = False
+
+    @property
+    @abstractmethod
+    def busy(self) -> int: ...
+
+    @abstractmethod
+    async def step(self, take_more: bool) -> bool:
+        """Move work along. Returns whether anything moved."""
+
+    @abstractmethod
+    async def renew(self) -> None:
+        """Renew the leases on what we hold."""
+
+    @abstractmethod
+    async def hand_back(self) -> None:
+        """Give up what we still hold, so that another worker gets it at once."""
+
+    def unfinished(self) -> bool:
+        """Whether a drain has anything to wait for."""
+        return self.busy > 0
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self, drain: float) -> None:
+        """Take no more work, finish what we hold within `drain` seconds, and hand back the rest."""
+        self._stopping = True
+        asyncio.get_running_loop().call_later(drain if self.unfinished() else 0, self._end_drain)
+        self.wake()
+
+    def _end_drain(self) -> None:
+        self._out_of_time = True
+        self.member.store.patient = False
+        self.wake()
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                heart = tasks.create_task(self._beat())
+                with contextlib.suppress(RedisAway):
+                    await self._work()
+                self.member.store.patient = False
+                try:
+                    await self.hand_back()
+                    heart.cancel()
+                    await self.member.leave()
+                except RedisAway as error:
+                    heart.cancel()
+                    log.warning("%s. What this worker held is recovered when its leases expire.", error)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _work(self) -> None:
+        nap = SHORTEST_NAP
+        while not self._out_of_time and not (self._stopping and not self.unfinished()):
+            self._wake.clear()
+            if await self.step(take_more=not self._stopping):
+                nap = SHORTEST_NAP
+                await asyncio.sleep(0)
+                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(nap):
+                    await self._wake.wait()
+            nap = min(2 * nap, LONGEST_NAP)
+
+    async def _beat(self) -> None:
+        refused: set[str] = set()
+        while True:
+            with contextlib.suppress(RedisAway):
+                await self.renew()
+                for run in set(await self.member.heartbeat(self.busy)) - refused:
+                    refused.add(run)
+                    log.error("Refused: the run is from another version of rollstream", extra={"run": run})
+            await asyncio.sleep(min(1, self.member.lease / 4))

@@ -1,0 +1,72 @@
+"""The workers of one `run`."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from ..configs.errors import UsageError
+from ..configs.run import WireRunConfig
+from ..pipeline.stages import ScorerMember, SessionMember, SinkMember
+from ..pipeline.status import find_run
+from ..pipeline.store import Store
+from ..workers.process import Process, Tail, describe_exit
+from ..workers.scorer.worker import ScorerWorker
+from ..workers.session.worker import SessionWorker
+from ..workers.sink.worker import SinkWorker
+from .terminal import say
+
+# Shorter than a fleet's, since it is how long a resume on a shared Redis waits after this command is killed.
+LEASE = 10
+FLUSH_SECONDS = 10
+
+
+class LocalStages:
+    def __init__(self, store: Store, url: str | None, config: WireRunConfig, out: Path, workers: int) -> None:
+        self._store, self._url, self._config = store, url, config
+        workers = min(workers, config.concurrency)
+        own, *self._shares = [(config.concurrency + index) // workers for index in range(workers)]
+        self._session = SessionWorker(SessionMember(store, config.queue, LEASE, config.name), own)
+        self._scorer = ScorerWorker(ScorerMember(store, LEASE, config.name))
+        self._sink = SinkWorker(SinkMember(store, LEASE, config.name), out)
+        self._children: list[Process] = []
+
+    async def start(self) -> "list[asyncio.Task[None]]":
+        """The workers' tasks. None ends before `stop` unless something is wrong."""
+        self._tasks = [asyncio.create_task(worker.run()) for worker in (self._session, self._scorer, self._sink)]
+        for share in self._shares:
+            self._children.append(await self._spawn_session_worker(share))
+        return self._tasks
+
+    async def stop(self, hurry: asyncio.Event) -> None:
+        """End the agents, with no result for them; then, unless in a hurry, get finished work on disk."""
+        self._session.stop(0)
+        await asyncio.gather(asyncio.wait(self._tasks[:1]), *(child.stop(FLUSH_SECONDS) for child in self._children))
+        for child in self._children:
+            await child.close()
+        with contextlib.suppress(TimeoutError, UsageError):
+            async with asyncio.timeout(FLUSH_SECONDS):
+                while not hurry.is_set() and await self._has_results_under_way():
+                    await asyncio.sleep(0.05)
+        self._scorer.stop(0)
+        self._sink.stop(0)
+        await asyncio.wait(self._tasks)
+
+    async def _has_results_under_way(self) -> bool:
+        status = await find_run(self._store, self._config.name)
+        return bool(status and status.completed + status.unwritten)
+
+    async def _spawn_session_worker(self, concurrency: int) -> Process:
+        options = {"concurrency": concurrency, "queue": self._config.queue, "run": self._config.name, "lease": LEASE}
+        argv = [sys.executable, "-P", "-m", str(__package__), "worker", "session", "--supervised", "--log-level=error"]
+        argv += [f"--{name}={value}" for name, value in options.items()]
+        output = Tail(2000)
+        child = await Process.spawn(argv, {**os.environ, "REDIS_URL": self._url or ""}, None, output, output)
+
+        def on_exit(exited: "asyncio.Future[int]") -> None:
+            if exited.result():
+                say(f"A session worker {describe_exit(exited.result())}; the others go on. {output}")
+
+        child.exited.add_done_callback(on_exit)
+        return child

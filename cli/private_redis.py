@@ -1,0 +1,48 @@
+"""A Redis for one `run`: on a Unix socket in a folder that only this user can enter, and gone with the run."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from collections.abc import AsyncIterator
+from urllib.parse import quote
+
+from ..configs.errors import UsageError
+from ..workers.estate import estate
+from ..workers.process import Process, Tail
+
+START_SECONDS = 20
+MAX_SOCKET_PATH_BYTES = 100
+
+
+def find_server() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
+@contextlib.asynccontextmanager
+async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
+    """Yields the URL and the socket's path."""
+    socket = estate().scratch / "redis.sock"
+    if len(os.fsencode(socket)) > MAX_SOCKET_PATH_BYTES:
+        raise UsageError(f"{socket} is too long a path for a socket; set TMPDIR to a shorter one, or pass --redis")
+    argv = [server, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "700", "--save", ""]
+    output = Tail(2000)
+    process = await Process.spawn(argv, {"PATH": os.environ["PATH"]}, str(socket.parent), output, output)
+    try:
+        deadline = asyncio.get_running_loop().time() + START_SECONDS
+        while not await _accepts(str(socket)):
+            if process.exited.done() or asyncio.get_running_loop().time() > deadline:
+                raise UsageError(f"{server} did not start; mend it, or pass --redis URL. It said:\n{output}")
+            await asyncio.sleep(0.01)
+        yield f"unix://{quote(str(socket))}", str(socket)
+    finally:
+        await process.close()
+
+
+async def _accepts(socket: str) -> bool:
+    try:
+        _, writer = await asyncio.open_unix_connection(socket)
+    except OSError:
+        return False
+    writer.close()
+    return True

@@ -1,0 +1,32 @@
+"""`rollstream replay`"""
+
+from pathlib import Path
+
+from ..pipeline.folder import RunFolder
+from ..pipeline.report import Report
+from ..workers.scorer import replay as replaying
+from ..workers.scorer.scoring import Scoring
+from .exits import exit_status
+from .logs import set_up_logging
+from .planning import check_rewards, check_variables
+from .report import headline
+from .startup import run_with_children
+from .terminal import show
+
+
+def replay(folder: Path, config: str | None, out: Path) -> int:
+    set_up_logging()
+    source = RunFolder(folder)
+    spec = replaying.replay_spec(source, config)
+    target = RunFolder(out / spec.name)
+    check_variables(spec, with_agent=False)
+
+    async def work() -> None:
+        await check_rewards(spec, scored_here=True)
+        async with Scoring() as scoring:
+            await replaying.replay(source, spec, target, scoring)
+
+    run_with_children(work())
+    figures = Report(target).figures()
+    show(f"{headline(figures)}\nTraces: {target.traces_path}")
+    return exit_status(figures["errors"] + figures["cancelled"])

@@ -1,0 +1,114 @@
+"""`rollstream report`"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..configs.errors import UsageError
+from ..pipeline.folder import RunFolder
+from ..pipeline.report import Report, compare
+from .exits import Exit
+from .terminal import one_line, show, table
+
+CHANGED_SHOWN = 20
+
+Figures = dict[str, Any]
+
+
+def report(folder: Path, second: Path | None, by: str | None, as_json: bool) -> int:
+    if second and by:
+        raise UsageError("--by splits one run; leave it out to compare two")
+    first = Report(RunFolder(folder), by)
+    figures = compare(first, Report(RunFolder(second))) if second else first.figures()
+    show(json.dumps(figures, indent=2) if as_json else _comparison(figures) if second else _full(figures))
+    return Exit.OK
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    return "none" if value is None else f"{value:{sign}.4f}"
+
+
+def _estimate(estimate: Figures, sign: str = "") -> str:
+    spread = "" if estimate["stderr"] is None else f" +/- {_number(estimate['stderr'])}"
+    return _number(estimate["mean"], sign) + spread
+
+
+def _between(bounds: Sequence[float] | None, sign: str = "") -> str:
+    return f"{_number(bounds[0], sign)} to {_number(bounds[1], sign)}" if bounds else "none"
+
+
+def _counts(figures: Figures) -> str:
+    return f"{figures['scored']} scored, {figures['errors']} errors, {figures['cancelled']} cancelled"
+
+
+def headline(figures: Figures) -> str:
+    """The mean, never without what is missing from it."""
+    lines = [
+        f"{figures['run']}: {figures['rollouts']} rollouts of {figures['tasks']} tasks; {_counts(figures)}",
+        f"Mean reward: {_estimate(figures['reward'])}"
+        + (" (standard error over tasks)" if figures["reward"]["stderr"] is not None else ""),
+    ]
+    if figures["unfinished"]:
+        lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are in no figure here")
+    if figures["reward_range"] and figures["errors"] + figures["cancelled"]:
+        lines.append(f"Had the others been scored too, the mean could be from {_between(figures['reward_range'])}")
+    lines += [
+        f"  {cause['count']} x {cause['type']}, as in {cause['rollout']}: {one_line(cause['example'], 600)}"
+        for cause in figures["errors_by_cause"]
+    ]
+    return "\n".join(lines)
+
+
+def _full(figures: Figures) -> str:
+    passes = [
+        (k, _number(chance), _number(figures["pass_all_k"][k]), figures["tasks_at_k"][k])
+        for k, chance in figures["pass_at_k"].items()
+    ]
+    tokens = [(name, *figures[key].values()) for name, key in (("agent", "tokens"), ("judges", "judge_tokens"))]
+    splits = [
+        (value, part["tasks"], part["scored"], part["errors"], part["cancelled"], _estimate(part["reward"]))
+        for value, part in figures.get("by", {}).get("values", {}).items()
+    ]
+    sections = {
+        ("k", "pass@k", "pass^k", "tasks"): passes,
+        ("reward", "mean"): [(name, _estimate(value)) for name, value in figures["rewards"].items()],
+        ("metric", "mean"): [(name, _estimate(value)) for name, value in figures["metrics"].items()],
+        ("stopped by", "rollouts"): list(figures["stop_conditions"].items()),
+        ("tokens", "input", "cached", "output"): [row for row in tokens if any(row[1:])],
+        ("seconds", "mean", "median", "p95", "max"): [
+            (phase, *(f"{value:.2f}" for value in spread.values())) for phase, spread in figures["seconds"].items()
+        ],
+        (figures.get("by", {}).get("column"), "tasks", "scored", "errors", "cancelled", "mean reward"): splits,
+    }
+    interval = figures["reward_interval"]
+    top = headline(figures) + (f"\n95% interval of the mean: {_between(interval)}" if interval else "")
+    return "\n\n".join([top, *(table([header, *rows]) for header, rows in sections.items() if rows)])
+
+
+def _comparison(figures: Figures) -> str:
+    runs = [
+        (place, run["run"], _estimate(run["reward"]), _counts(run))
+        for place, run in zip(("first", "second"), figures["runs"], strict=True)
+    ]
+    difference, changed = figures["difference"], figures["changed"]
+    better = sum(task["second"] > task["first"] for task in changed)
+    lines = [
+        table([("", "run", "mean reward", "rollouts"), *runs]),
+        "",
+        f"Second minus first, over {figures['paired_tasks']} paired tasks: {_estimate(difference, '+')}",
+        f"95% interval: {_between(difference['interval'], '+')}",
+    ]
+    if figures["unpaired_tasks"]:
+        lines.append(f"Left out: {figures['unpaired_tasks']} tasks that have no reward in one of the runs")
+    if figures["edited_tasks"]:
+        lines.append(f"Caution: {figures['edited_tasks']} paired tasks have the same id but different content")
+    lines += [f"Setting {change}" for change in figures["settings_changed"]]
+    lines += ["", f"{better} tasks got better and {len(changed) - better} got worse."]
+    if changed:
+        largest = sorted(changed, key=lambda task: -abs(task["second"] - task["first"]))[:CHANGED_SHOWN]
+        rows = [(task["task"], _number(task["first"]), _number(task["second"])) for task in largest]
+        lines.append(table([("task", "first", "second"), *rows]))
+    if len(changed) > CHANGED_SHOWN:
+        lines.append(f"These are the {CHANGED_SHOWN} largest changes; --json lists all.")
+    return "\n".join(lines)

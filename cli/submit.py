@@ -1,0 +1,54 @@
+"""`rollstream submit`"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..configs.errors import UsageError
+from ..pipeline import producer
+from ..pipeline.folder import RunFolder
+from ..pipeline.status import get_run, list_workers
+from .exits import Exit, exit_status
+from .logs import set_up_logging
+from .planning import check_rewards, make_plan, show_plan
+from .progress import watch_progress
+from .startup import connect, run_with_children
+from .terminal import say, show
+
+
+def submit(
+    config: str,
+    overrides: Mapping[str, str],
+    url: str | None,
+    fresh: bool,
+    dry_run: bool,
+    wait: bool,
+    resume: Path | None,
+) -> int:
+    if fresh and resume:
+        raise UsageError("--fresh starts over and --resume goes on; choose one")
+    set_up_logging()
+    plan = make_plan(config, overrides)
+    name, folder = plan.spec.name, RunFolder(resume) if resume else None
+    if folder and {folder.read_spec().name, folder.path.resolve().name} != {name}:
+        raise UsageError(f"--resume: {resume} is not the folder of a run named {name!r}; pass --name, or rename it")
+
+    async def work() -> int:
+        await check_rewards(plan.spec, scored_here=False)
+        if dry_run:
+            show_plan(plan)
+            return Exit.OK
+        async with connect(url) as connected:
+            store = connected.with_patience()
+            submission = await producer.submit(store, plan, folder, fresh)
+            show(f"Run {name}: {plan.total} rollouts; added {submission.added}, reusing {submission.reused} results.")
+            if not wait:
+                for obstacle in (await get_run(store, name)).obstacles(await list_workers(store)):
+                    say(f"Note: {obstacle}")
+                return Exit.OK
+            status = await watch_progress(store, name, plan.spec.uid)
+        show(f"{status.scored} scored, {status.errors} errors, {status.cancelled} cancelled. Results: {status.home}")
+        if status.stop:
+            say(status.stop)
+        return exit_status(status.errors + status.cancelled)
+
+    return run_with_children(work())

@@ -1,0 +1,33 @@
+"""Prints text that agents and users wrote, without letting it drive the terminal."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def one_line(text: str, width: int = 200) -> str:
+    text = " ".join(text.split())
+    # A message says what failed at its start, and a traceback says why at its end.
+    return text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}"
+
+
+def show(text: str = "") -> None:
+    """A command's result, on stdout."""
+    print(printable(text), flush=True)
+
+
+def say(text: str) -> None:
+    """A remark, on stderr."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
+    cells = [[printable(one_line(str(cell))) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)

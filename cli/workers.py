@@ -1,0 +1,109 @@
+"""`rollstream worker ...`"""
+
+import asyncio
+import logging
+import os
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..configs.errors import UsageError
+from ..pipeline.stages import ScorerMember, SessionMember, SinkMember
+from ..pipeline.store import RedisAway, Store
+from ..workers.worker import Worker
+from .exits import Exit
+from .logs import set_up_logging
+from .startup import open_store, run_with_children
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    url: str | None
+    lease: float
+    drain: float
+    only: str | None
+    log_format: str
+    log_level: str
+    metrics_port: int | None
+    metrics_host: str
+    supervised: bool
+
+
+def session(concurrency: int, queue: str, **common: Any) -> int:
+    from ..workers.session.worker import SessionWorker
+
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", queue):
+        raise UsageError("--queue takes one name of letters, digits, '_' or '-'; start a worker for each queue")
+    options = Options(**common)
+    return _serve(
+        "session",
+        options,
+        lambda store: SessionWorker(SessionMember(store, queue, options.lease, options.only), concurrency),
+    )
+
+
+def scorer(concurrency: int, processes: int, **common: Any) -> int:
+    from ..workers.scorer.worker import ScorerWorker
+
+    options = Options(**common)
+    return _serve(
+        "scorer",
+        options,
+        lambda store: ScorerWorker(ScorerMember(store, options.lease, options.only), concurrency, processes),
+    )
+
+
+def sink(out: Path, **common: Any) -> int:
+    from ..workers.sink.worker import SinkWorker
+
+    options = Options(**common)
+    out.mkdir(parents=True, exist_ok=True)
+    return _serve("sink", options, lambda store: SinkWorker(SinkMember(store, options.lease, options.only), out))
+
+
+def _serve(stage: str, options: Options, build: Callable[[Store], Worker[Any]]) -> int:
+    async def serve() -> int:
+        # A worker may well start before its Redis, or during an outage.
+        async with open_store(options.url) as store:
+            worker = build(store)
+            _stop_on_signals(worker, options)
+            if options.metrics_port is not None:
+                from ..workers.metrics import serve_metrics
+
+                port = serve_metrics(worker, options.metrics_host, options.metrics_port)
+                log.info("Metrics at http://%s:%d/metrics", options.metrics_host, port)
+            try:
+                await worker.member.store.check_server()
+            except RedisAway:
+                return Exit.OK
+            log.info("Worker %s is serving %s", worker.member.name, store.label)
+            await worker.run()
+        return Exit.OK
+
+    set_up_logging(options.log_level, options.log_format, stage)
+    return run_with_children(serve())
+
+
+def _stop_on_signals(worker: Worker[Any], options: Options) -> None:
+    loop, drains = asyncio.get_running_loop(), [options.drain]
+
+    def on_signal() -> None:
+        drain = drains.pop() if drains else 0
+        if drain and worker.unfinished():
+            log.info("Draining for up to %g s; a second signal hands the work back at once", drain)
+        worker.stop(drain)
+
+    def on_stdin() -> None:
+        if not os.read(0, 4096):
+            loop.remove_reader(0)
+            worker.stop(0)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, on_signal)
+    if options.supervised:
+        loop.add_reader(0, on_stdin)

@@ -1,0 +1,145 @@
+"""A user's folder, and the commands run in it."""
+
+import json
+import os
+import subprocess
+
+from .world import PATIENCE, PUPPET, ROLLSTREAM, wait_for
+
+
+def merge(base, changes):
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if nested else value
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def puppet_seat(**changes):
+    return merge({"harness": {"id": "acp", "command": PUPPET, "metadata": {"grace": 0}}}, changes)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+
+class Command(subprocess.Popen):
+    """A command in the background, with its output in a file."""
+
+    def __init__(self, argv, log, **options):
+        self.log = log
+        with log.open("wb") as output:
+            super().__init__(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def wait_to_say(self, text):
+        wait_for(lambda: text in self.output or self.poll() is not None, repr(text))
+        assert text in self.output
+
+    def finish(self):
+        return self.wait(PATIENCE)
+
+
+class Project:
+    def __init__(self, path):
+        self.path = path
+        self.env = {name: value for name, value in os.environ.items() if name != "REDIS_URL"}
+        self.commands = []
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(text)
+        return self.path / name
+
+    def config(self, tasks, name="run", agent=None, **changes):
+        """A config for the puppet, scored by `exact`. A task is its prompt, whose answer is "ok", or a row."""
+        rows = [{"prompt": task, "answer": "ok"} if isinstance(task, str) else task for task in tasks]
+        self.write(f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        base = {"taskset": {"path": f"{name}.jsonl"}, "rewards": {"correct": {"fn": "exact"}}}
+        table = merge(base | {"env": {"agent": puppet_seat(**agent or {})}}, changes)
+        return self.write(f"{name}.toml", "".join(f"{key} = {toml(value)}\n" for key, value in table.items()))
+
+    def run(self, *args, code=0, cwd=None, **env):
+        argv = [ROLLSTREAM, *map(str, args)]
+        result = subprocess.run(
+            argv, cwd=cwd or self.path, env=self.env | env, capture_output=True, text=True, timeout=3 * PATIENCE
+        )
+        result.output = result.stdout + result.stderr
+        assert result.returncode == code, result.output
+        assert code != 2 or "Traceback" not in result.stderr, result.output
+        return result
+
+    def start(self, *args, program=ROLLSTREAM, **env):
+        log = self.path / f"command-{len(self.commands)}.log"
+        self.commands.append(Command([program, *map(str, args)], log, cwd=self.path, env=self.env | env))
+        return self.commands[-1]
+
+    def traces(self, name="run", out="runs"):
+        """By rollout. It fails if the file has a rollout twice."""
+        lines = read_jsonl(self.path / out / name / "traces.jsonl")
+        by_id = {trace["rollout"]["id"]: trace for trace in lines}
+        assert len(by_id) == len(lines)
+        return by_id
+
+    def summary(self, name="run", out="runs"):
+        return json.loads((self.path / out / name / "summary.json").read_text())
+
+    def counting(self, code="say('ok')"):
+        """A prompt that records its launch, then runs the code."""
+        return f"write({str(self.path / 'launches')!r}, 'x', 'a'); {code}"
+
+    @property
+    def launches(self):
+        return len((self.path / "launches").read_text()) if (self.path / "launches").exists() else 0
+
+    def gated(self, code="say('ok')"):
+        """A counted prompt that waits for `open_gate`."""
+        return self.counting(f"until({str(self.path / 'gate')!r}); {code}")
+
+    def open_gate(self):
+        self.write("gate", "")
+
+    def close(self):
+        for command in self.commands:
+            command.kill()
+            command.wait()
+
+
+class Fleet(Project):
+    """A project with a Redis, and workers as separate processes."""
+
+    def __init__(self, path, server):
+        super().__init__(path)
+        self.redis = server
+        self.env["REDIS_URL"] = server.url
+
+    def worker(self, stage, *args, lease=2, **env):
+        return self.start("worker", stage, "--lease", lease, *args, **env)
+
+    def workers(self, *stages, lease=2):
+        return [self.worker(stage, lease=lease) for stage in stages or ("session", "scorer", "sink")]
+
+    def status(self, name="run"):
+        return json.loads(self.run("status", name, "--json").stdout)
+
+    def count(self, field, name="run"):
+        """A private counter, for waiting on without starting a process each time."""
+        return int(self.redis.client.hget(f"rollstream:{name}:run", field) or 0)
+
+    def finished(self, name="run", out="runs"):
+        wait_for(lambda: self.count("done", name), f"run {name} to be done")
+        return self.traces(name, out)
+
+    def events(self, kind=None, name="run"):
+        return [event for event in self.redis.entries(name, "events") if kind in (None, event["type"])]

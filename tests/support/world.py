@@ -1,0 +1,69 @@
+"""The machine around the tests: where things are, waiting, and what has leaked."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+ROLLSTREAM = str(Path(sys.executable).with_name("rollstream"))
+PUPPET = [sys.executable, "-S", "-E", str(Path(__file__).with_name("puppet.py"))]
+PATIENCE = 60
+
+
+def require(found, what):
+    """Skip without it on a developer's machine; fail without it in CI."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found
+
+
+def program(name):
+    return require(shutil.which(name), f"{name} on PATH")
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs the public data at ../shared/{name}")
+    return path
+
+
+def wait_for(condition, what="the condition", seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+async def eventually(condition):
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            result = condition()
+            if result := (await result if inspect.isawaitable(result) else result):
+                return result
+            await asyncio.sleep(0.01)
+
+
+def processes_of(folder):
+    """Live processes that mention the folder, as everything started with it as TMPDIR does."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+                traits = [process.cwd(), *process.cmdline(), *process.environ().values()]
+                if any(str(folder) in trait for trait in traits):
+                    found.append(process)
+    return found
+
+
+def boxes_in(folder):
+    return sorted(Path(folder).glob("rollstream-scratch-*/box-*"))

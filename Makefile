@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint chaos verifiers constraints
+.PHONY: demo test test-data lint chaos verifiers constraints
 
 demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not whole_data"
+
+test-data: .venv/installed-dev
+	$(BIN)/pytest --timeout 900 -m whole_data
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -40,5 +43,5 @@ $(BIN)/python:
 
 .venv-verifiers/installed:
 	$(PYTHON) -m venv .venv-verifiers
-	.venv-verifiers/bin/pip install --quiet --no-compile verifiers==0.4.0
+	.venv-verifiers/bin/pip install --quiet verifiers==0.4.0
 	touch $@

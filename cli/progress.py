@@ -20,7 +20,7 @@ Display = Callable[[RunStatus, str], None]
 
 
 def describe_progress(status: RunStatus, seconds: float, results_at_start: int) -> str:
-    parts = [f"{status.results}/{status.total}", f"{status.running + status.completed} running"]
+    parts = [f"{status.results}/{status.total}", f"{status.running} running"]
     parts += [f"{status.errors} errors"] + ([f"{status.cancelled} cancelled"] if status.cancelled else [])
     if status.rewarded:
         parts.append(f"mean reward {status.reward_sum / status.rewarded:.3f}")

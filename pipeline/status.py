@@ -57,12 +57,12 @@ class RunStatus(msgspec.Struct):
         return self.total - self.running - self.completed - self.results
 
     def counts(self) -> dict[str, Any]:
-        """The public form. A rollout counts as running until it has its result, so the counts add up to the total."""
+        """The public form. Waiting for the scorer counts as queued, so that the counts add up to the total."""
         return {
             "run": self.name,
             "total": self.total,
-            "queued": self.queued,
-            "running": self.running + self.completed,
+            "queued": self.queued + self.completed,
+            "running": self.running,
             "scored": self.scored,
             "errors": self.errors,
             "cancelled": self.cancelled,

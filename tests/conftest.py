@@ -12,6 +12,9 @@ from .support.project import Fleet, Project
 from .support.redis_server import DURABLE, RedisServer
 from .support.world import boxes_in, processes_of, program, wait_for
 
+# The tests start hundreds of processes, and each would compile our source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -252,7 +252,8 @@ async def test_text_cut_in_the_middle_of_a_character_is_stored_and_loads_back():
     cut = line.index(b"\xa9")
     attempt = await Attempt(
         r"say('a\ud83d'); say('\ude00'); say('b\ud83d')",
-        f"raw({line[:cut]!r}); time.sleep(0.05); raw({line[cut:]!r} + b'\\n'); raw({line[:cut] + line[cut + 1 :]!r} + b'\\n')",
+        f"raw({line[:cut]!r}); time.sleep(0.05); raw({line[cut:]!r} + b'\\n');"
+        f"raw({line[:cut] + line[cut + 1 :]!r} + b'\\n')",
     )
     assert attempt.replies == ["a😀b\ufffd", "é\ufffd"]
     assert json.loads(attempt.line.decode())["root_reply"] == "é\ufffd"

@@ -37,10 +37,12 @@ function rq.renew(run, rollout, token, expiry)
   call('ZADD', RQ .. 'wip:' .. queue, math.ceil(expiry / 1000), id .. ':' .. token)
 end
 
-function rq.start(run, rollout, worker)
+-- `stock` says that a stock RQ worker has dequeued the job, and will delete it.
+function rq.start(run, rollout, worker, stock)
   local id = rq.job_id(run, rollout)
   call('LREM', rq.queue_key(get(run, 'queue')), 1, id)
   call('HSET', RQ .. 'job:' .. id, 'status', 'started', 'started_at', STAMP, 'worker_name', worker)
+  if stock then call('HSET', RQ .. 'job:' .. id, 'rollstream_stock', 1) end
 end
 
 function rq.remove(run, rollout, token)
@@ -51,7 +53,7 @@ function rq.remove(run, rollout, token)
   else
     call('LREM', rq.queue_key(queue), 0, id)
   end
-  call('DEL', RQ .. 'job:' .. id)
+  call('EXPIRE', RQ .. 'job:' .. id, 60 * call('HEXISTS', RQ .. 'job:' .. id, 'rollstream_stock'))
 end
 
 -- Another program's job is never read, let alone run. It goes where `rq requeue` finds it.

@@ -22,7 +22,7 @@ end
 local function apply_settings(run, settings)
   local running = {}
   if get(run, 'uid') then
-    withdraw_all(run)
+    if settings.queue ~= get(run, 'queue') then withdraw_all(run) end
     running = running_rollouts(run)
   end
   for _, rollout in ipairs(running) do

@@ -17,7 +17,7 @@ local function start(run, rollout, a)
   call('SREM', key(run, 'admitted'), rollout)
   call('SADD', pool_key(get(run, 'pool')), run .. ':' .. rollout)
   call('ZADD', OPEN, call('HINCRBY', FLEET, 'starts', 1), run)
-  rq.start(run, rollout, a.worker)
+  rq.start(run, rollout, a.worker, a.job)
   lease(run, rollout, token, a.lease)
   announce(run, rollout, 'rollout.started', cjson.encode({worker = a.worker}))
   return {run, rollout, token}

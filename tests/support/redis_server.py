@@ -21,11 +21,11 @@ def free_port():
 
 
 class RedisServer:
-    def __init__(self, program, *options, password=None):
+    def __init__(self, program, *options, password=None, launcher=()):
         self._folder = tempfile.TemporaryDirectory(prefix="redis-")
         self.socket = str(Path(self._folder.name, "socket"))
         self.url = f"unix://{self.socket}"
-        self._argv = [program, "--port", "0", "--unixsocket", self.socket, "--save", "", *options]
+        self._argv = [*launcher, program, "--port", "0", "--unixsocket", self.socket, "--save", "", *options]
         self._argv += ["--requirepass", password] if password else []
         self.client = redis.Redis.from_url(self.url, password=password, decode_responses=True, protocol=2)
         self.start()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import socket
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +37,8 @@ def complete(
             call["id"] = part.get("id") or call["id"]
             call["function"]["name"] = function.get("name") or call["function"]["name"]
             call["function"]["arguments"] += function.get("arguments") or ""
+    if not finish_reason and not text and not calls:
+        raise ModelError("the model's answer is empty")
     message = {"role": "assistant", "content": "".join(text)}
     return (message | {"tool_calls": list(calls.values())} if calls else message), finish_reason or "stop"
 
@@ -52,39 +56,44 @@ def _choices(client: "Client", body: bytes) -> Iterator[dict[str, Any]]:
 
 def _events(client: "Client", body: bytes) -> Iterator[bytes]:
     """The data of each server-sent event, or the whole body from a server that does not stream."""
-    # Imported on first use: the agent is up and answering before it pays for them.
-    import http.client
-    import io
-    import socket
-    import urllib.parse
+    lines = _post(client, body)
+    status = b"".join(next(lines, b"").split()[1:2]).decode(errors="replace")
+    headers = b"\n".join(iter(lambda: next(lines, b"").strip(), b"")).lower()
+    if status != "200":
+        raise ModelError(
+            f"the model answered {status or 'nothing'}: {b' '.join(lines)[:2000].decode(errors='replace')}"
+        )
+    if b"text/event-stream" not in headers:
+        yield b"\n".join(lines)
+    for line in lines:
+        if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+            yield data
 
-    class Interruptible(socket.SocketIO):
-        def readinto(self, b: Any) -> int | None:
-            if not getattr(sock, "pending", int)():
-                client.wait_for(self.fileno())
-            return super().readinto(b)
 
-    url = urllib.parse.urlsplit(os.environ.get("OPENAI_BASE_URL", ""))
-    if not url.netloc:
+def _post(client: "Client", body: bytes) -> Iterator[bytes]:
+    """The response's lines.
+
+    Importing `http.client` would double the CPU cost of a rollout, and it cannot be interrupted by a cancel. HTTP/1.0
+    needs no client: the answer is not chunked, and ends with the connection.
+    """
+    url = re.fullmatch(r"(https?)://((?:\[(.+)\]|([^:/]+))(?::(\d+))?)(/.*?)?/?", os.environ.get("OPENAI_BASE_URL", ""))
+    if not url:
         raise ModelError("set OPENAI_BASE_URL to the model's endpoint")
-    connection = (http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection)(url.netloc)
-    headers = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', '')}", "Content-Type": "application/json"}
-    try:
-        connection.request("POST", f"{url.path.rstrip('/')}/chat/completions", body, headers)
-        sock = connection.sock
-        response = http.client.HTTPResponse(sock)
-        response.fp.close()
-        response.fp = io.BufferedReader(Interruptible(sock, "rb"))
-        response.begin()
-        if response.status != 200:
-            raise ModelError(f"the model answered {response.status}: {response.read(2000).decode(errors='replace')}")
-        if "event-stream" not in response.getheader("Content-Type", ""):
-            yield response.read()
-            return
-        for line in response:
-            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                yield data
-    except http.client.HTTPException as error:
-        raise ModelError(f"the model's answer broke off: {error!r}") from None
-    finally:
-        connection.close()
+    secure, host = url[1] == "https", url[3] or url[4]
+    head = (
+        f"POST {(url[6] or '').rstrip('/')}/chat/completions HTTP/1.0\r\nHost: {url[2]}\r\n"
+        f"Authorization: Bearer {os.environ.get('OPENAI_API_KEY', '').strip()}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    connection = socket.create_connection((host, int(url[5] or (443 if secure else 80))))
+    if secure:
+        import ssl
+
+        connection = ssl.create_default_context().wrap_socket(connection, server_hostname=host)
+    with connection:
+        connection.sendall(head.encode() + body)
+        partial = b""
+        while client.wait_for(connection.fileno()) and (data := connection.recv(2**16)):
+            *lines, partial = (partial + data).split(b"\n")
+            yield from lines
+        yield partial

@@ -58,13 +58,13 @@ class Shell:
         return f"stopped after {self._timeout:g} seconds; the next command gets a new shell"
 
     def _start(self) -> "Popen[bytes]":
-        import shutil
         import subprocess
 
+        has_bash = any(os.access(f"{folder}/bash", os.X_OK) for folder in os.get_exec_path())
         secret = ("OPENAI_", "ANTHROPIC_", "SYSTEM_PROMPT_FILE")
         os.makedirs(self._cwd, exist_ok=True)
         process = subprocess.Popen(
-            [shutil.which("bash") or "sh"],
+            ["bash" if has_bash else "sh"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -13,7 +13,7 @@ RULES = {
     r"Append the line '(\w+)' to (\S+)\. How many lines": "echo {0} >> {1} && wc -l < {1}",
     r"Add up the numbers in (\S+)\.": "awk '{{ sum += $1 }} END {{ print sum }}' {0}",
     # Wrong where the numbers differ in length: it sorts them as text.
-    r"largest number in (\S+?)\?": "sort {0} | tail -n 1",
+    r"What is the largest number in (\S+?)\?": "sort {0} | tail -n 1",
     # Wrong where equal lines are apart: it does not sort first.
     r"How many different lines are in (\S+?)\?": "uniq {0} | wc -l",
     r"How many lines of (\S+) mention (\w+)": "grep -c {1} {0}",
@@ -30,7 +30,7 @@ def next_message(messages: list[dict[str, Any]]) -> dict[str, Any]:
     if last["role"] == "tool":
         return {"role": "assistant", "content": f"The result is {' '.join(last['content'].split())}."}
     for pattern, command in RULES.items():
-        if match := re.search(pattern, str(last["content"])):
+        if match := re.match(pattern, str(last["content"])):
             function = {"name": "bash", "arguments": json.dumps({"command": command.format(*match.groups())})}
             call = {"index": 0, "id": f"call_{len(messages)}", "type": "function", "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}

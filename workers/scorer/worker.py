@@ -22,7 +22,7 @@ DEFAULT_CONCURRENCY = 64
 MAX_HELD_BYTES = 128 * 2**20
 
 
-def _trace_of(spec: RunSpec, entry: Completed) -> WireTrace:
+def trace_of(spec: RunSpec, entry: Completed) -> WireTrace:
     """The entry's trace, or a bare one for a rollout that ended without any."""
     job, unreadable = entry.job, None
     if entry.trace:
@@ -101,7 +101,7 @@ class ScorerWorker(Worker[ScorerMember]):
         try:
             if not (spec := await self.member.specs.get(job.run, job.uid, job.spec_version)):
                 return None
-            trace = _trace_of(spec, entry)
+            trace = trace_of(spec, entry)
             await self._scoring.score(spec, trace)
             return trace
         except RedisAway:

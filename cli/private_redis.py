@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from ..configs.errors import UsageError
 from ..workers.estate import estate
-from ..workers.process import Process, Tail
+from ..workers.process import Process, Tail, describe_exit
 
 START_SECONDS = 20
 MAX_SOCKET_PATH_BYTES = 100
@@ -34,7 +34,22 @@ async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
             if process.exited.done() or asyncio.get_running_loop().time() > deadline:
                 raise UsageError(f"{server} did not start; mend it, or pass --redis URL. It said:\n{output}")
             await asyncio.sleep(0.01)
-        yield f"unix://{quote(str(socket))}", str(socket)
+        # Nobody will restart it, so its death must end the wait of its clients.
+        async with asyncio.timeout(None) as life:
+
+            def on_exit(_: object) -> None:
+                life.reschedule(0)
+
+            process.exited.add_done_callback(on_exit)
+            try:
+                yield f"unix://{quote(str(socket))}", str(socket)
+            finally:
+                process.exited.remove_done_callback(on_exit)
+    except TimeoutError:
+        if not process.exited.done():
+            raise
+        problem = describe_exit(process.exited.result())
+        raise UsageError(f"the run's own Redis {problem}; run the same command, without --fresh, to go on") from None
     finally:
         await process.close()
 

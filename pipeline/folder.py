@@ -38,6 +38,7 @@ def _replace(path: Path, text: str) -> None:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.config_path = path / "config.json"
         self.traces_path = path / "traces.jsonl"
 
     @property
@@ -46,13 +47,12 @@ class RunFolder:
 
     def find_spec(self) -> RunSpec | None:
         """None if no run has been stored here."""
-        config_path = self.path / "config.json"
-        if not config_path.exists():
+        if not self.config_path.exists():
             if self.traces_path.exists() and self.traces_path.stat().st_size:
                 raise UsageError(f"{self.path} has traces but no config.json; restore it, or move the folder away")
             return None
         try:
-            config = json.loads(config_path.read_bytes())
+            config = json.loads(self.config_path.read_bytes())
             if config["format"] > FOLDER_FORMAT:
                 raise UsageError(f"{self.path} was written by a newer rollstream; upgrade this one")
             del config["format"]
@@ -66,7 +66,7 @@ class RunFolder:
             problem = describe(error.errors())
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"{type(error).__name__}: {error}"
-        raise UsageError(f"{config_path} does not describe a run ({problem}); restore it, or move the folder away")
+        raise UsageError(f"{self.config_path} does not describe a run ({problem}); restore it, or move the folder away")
 
     def read_spec(self) -> RunSpec:
         if spec := self.find_spec():
@@ -80,7 +80,7 @@ class RunFolder:
             (self.path / "rewards").mkdir(exist_ok=True)
             _replace(self.path / stored[name], text)
         facts = {"uid": spec.uid, "config_dir": spec.config_dir, "tasks": spec.tasks, "reward_files": stored}
-        self._write_json("config.json", {"format": FOLDER_FORMAT, **facts, **spec.config.model_dump()})
+        self._write_json(self.config_path.name, {"format": FOLDER_FORMAT, **facts, **spec.config.model_dump()})
 
     def write_summary(self, traces: TraceFile) -> None:
         tally = Tally()

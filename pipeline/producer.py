@@ -78,7 +78,7 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
     status = await find_run(store, plan.spec.name)
     if folder is None:
         earlier = await _join_redis(store, plan, status, replace=fresh)
-        if status and status.done and earlier == plan.spec:
+        if status and status.done and status.submitted == plan.total and earlier == plan.spec:
             return Submission(0, status.results)
         await _open(store, plan, earlier, {})
         return Submission(await _add_tasks(store, plan, None), status.results if status and earlier else 0)
@@ -92,7 +92,7 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
             if stored and (traces.results or (status and status.uid == stored.uid)):
                 hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
                 plan.continue_from(stored, hashes, str(folder.path))
-            replace = fresh or _is_another_run(status, plan, folder, has_results=bool(traces.results))
+            replace = fresh or _is_another_run(status, plan, folder, traces)
             earlier = await _join_redis(store, plan, status, replace)
             folder.write_spec(plan.spec)
             await _open(store, plan, earlier, _folder_settings(folder, traces))
@@ -113,15 +113,15 @@ async def _write_lock(folder: RunFolder) -> AsyncIterator[None]:
         yield
 
 
-def _is_another_run(status: RunStatus | None, plan: Plan, folder: RunFolder, has_results: bool) -> bool:
+def _is_another_run(status: RunStatus | None, plan: Plan, folder: RunFolder, traces: TraceFile) -> bool:
     """Whether Redis has a finished namesake to replace. Raises if it has an unfinished one."""
     if not status:
         return False
     if status.uid == plan.spec.uid:
-        if status.holder and status.home != folder.home:
-            raise UsageError(f"a sink is writing run {status.name!r} to {status.home}; stop it, or resume there")
+        if status.home != folder.home and (status.holder or not traces.reaches(status.last_written)):
+            raise UsageError(f"run {status.name!r} has gone on in {status.home}; resume there, or {START_OVER}")
         return False
-    if not status.home and not has_results:
+    if not status.home and not traces.results:
         return False
     if status.closed:
         return True
@@ -192,10 +192,8 @@ def _stored_result(traces: TraceFile, rollout: str) -> dict[str, Any]:
     result = traces.results[rollout]
     if result.status == "scored":
         return {"status": result.status, "revision": result.revision}
-    line = traces.line(rollout)
-    trace = WireTrace.model_validate_json(line)
-    kept = {"trace": line.decode().strip()} if trace.is_completed else {}
-    return result_fields(trace) | kept | {"revision": result.revision, "attempt": trace.rollout.attempt}
+    trace = WireTrace.model_validate_json(traces.line(rollout))
+    return result_fields(trace) | {"revision": result.revision, "attempt": trace.rollout.attempt}
 
 
 def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[_Batch]:
@@ -211,7 +209,7 @@ def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[_Batch]:
         for rollout in (f"{group}-{index}" for index in range(rollouts)):
             if traces and rollout in traces.results:
                 batch.stored[rollout] = _stored_result(traces, rollout)
-                batch.size += len(batch.stored[rollout].get("trace", ""))
+                batch.size += len(batch.stored[rollout].get("errors", ""))
         if count == plan.spec.tasks or len(batch.tasks) * rollouts >= BATCH_ROLLOUTS or batch.size >= BATCH_BYTES:
             yield batch
             batch = _Batch([], [], {})
@@ -222,6 +220,7 @@ def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[_Batch]:
 async def _add_tasks(store: Store, plan: Plan, traces: TraceFile | None) -> int:
     added = 0
     for batch in _batches(plan, traces):
+        await store.require_room()
         stored = batch.stored if traces else None
         arguments = {"run": plan.spec.name, "uid": plan.spec.uid, "tasks": batch.tasks, "stored": stored}
         new = await store.transition("add_tasks", batch.bodies, **arguments)

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -40,7 +41,7 @@ def _outcome(trace: WireTrace, failed: bool, **more: Any) -> str:
 def result_fields(trace: WireTrace) -> dict[str, Any]:
     """What Redis keeps of a result, so that `retry` can replace it."""
     errors = b"".join(encode(error.model_dump()) + b"\n" for error in trace.errors)
-    return {"status": trace.status, "errors": errors.decode(), "rescore": trace.is_completed}
+    return {"status": trace.status, "errors": errors.decode(), "finished": trace.is_completed}
 
 
 class Member:
@@ -124,11 +125,16 @@ class Completed:
 class ScorerMember(Member):
     stage = "scorer"
 
-    async def take(self, count: int, idle: bool) -> tuple[list[Completed], bool]:
-        """Returns the entries, and whether to take no more until they are done."""
-        alone, found = await self._transition("take_completed", count=count, idle=idle, turn=secrets.randbelow(1000))
+    async def take(
+        self, count: int, held: Iterable[Job] = (), suspect: bool = True
+    ) -> tuple[list[Completed], Job | None]:
+        """Returns the entries, and the suspect among them."""
+        by_run = Counter(job.run for job in held)
+        suspected, found = await self._transition(
+            "take_completed", count=count, held=by_run, suspect=suspect, turn=secrets.randbelow(1000)
+        )
         entries = [Completed(_job(job), trace, stop.decode(), reason.decode()) for job, trace, stop, reason in found]
-        return entries, bool(alone)
+        return entries, next((entry.job for entry in entries if entry.job.token == suspected.decode()), None)
 
     async def renew(self, jobs: Iterable[Job], release: bool = False) -> None:
         await self._transition("renew_completed", jobs=[_claim(job) for job in jobs], release=release)
@@ -167,6 +173,16 @@ class TraceEntry(NamedTuple):
     line: bytes
 
 
+class SinkWork(NamedTuple):
+    """At most one of these is not empty."""
+
+    entries: list[TraceEntry]
+    rescore: list[str]
+    """Rollouts whose stored traces are to go to the scorer again."""
+    edition: str
+    """What to `finish` with, when only the summary is missing."""
+
+
 class SinkMember(Member):
     stage = "sink"
 
@@ -183,13 +199,15 @@ class SinkMember(Member):
     async def renew(self, runs: Iterable[str], release: bool = False) -> None:
         await self._transition("renew_holds", runs=list(runs), **({"lease": 0} if release else {}))
 
-    async def take(self, run: OpenRun, home: str, count: int) -> tuple[list[TraceEntry], str]:
-        """Returns the entries to write and, when only the summary is missing, the edition to `finish`."""
-        edition, found = await self._transition("take_traces", run=run.name, uid=run.uid, home=home, count=count)
-        entries = [
-            TraceEntry(entry_id.decode(), rollout.decode(errors="replace"), line) for entry_id, rollout, line in found
-        ]
-        return entries, edition.decode()
+    async def take(self, run: OpenRun, home: str, count: int) -> SinkWork:
+        edition, found, rescore = await self._transition(
+            "take_traces", run=run.name, uid=run.uid, home=home, count=count
+        )
+        entries = [TraceEntry(entry_id.decode(), name.decode(errors="replace"), line) for entry_id, name, line in found]
+        return SinkWork(entries, [rollout.decode() for rollout in rescore], edition.decode())
+
+    async def rescore(self, run: OpenRun, traces: Mapping[str, bytes]) -> None:
+        await self._transition("rescore", traces.values(), run=run.name, uid=run.uid, rollouts=list(traces))
 
     async def acknowledge(self, run: OpenRun, entries: Sequence[TraceEntry], last_written: str | None) -> None:
         written = [(entry.id, entry.rollout) for entry in entries]

@@ -45,6 +45,7 @@ class RunStatus(msgspec.Struct):
     waiting_because: str
     holder: str
     home: str
+    last_written: str
     reward_sum: float
     rewarded: int
 

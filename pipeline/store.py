@@ -29,6 +29,8 @@ SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() f
 RETRY_SECONDS = 0.2
 REMIND_SECONDS = 30
 SOCKET_SECONDS = 10
+FULL_SHARE = 0.8
+IN_PROCESS = "fakeredis"
 # A replica that is not yet promoted, a failed save and a slow script all pass, as a restart does.
 _PASSING = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS", "OOM")
 
@@ -77,7 +79,7 @@ class Store:
     def in_process(cls) -> Self:
         import fakeredis
 
-        return cls(fakeredis.FakeAsyncRedis(server=fakeredis.FakeServer(), protocol=2), "fakeredis")
+        return cls(fakeredis.FakeAsyncRedis(server=fakeredis.FakeServer(), protocol=2), IN_PROCESS)
 
     def with_patience(self) -> Self:
         """A view of the same connections that waits out outages."""
@@ -103,6 +105,17 @@ class Store:
         if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
             log.warning("Redis may evict our keys and lose work (maxmemory-policy %s); set it to noeviction", policy)
 
+    async def require_room(self) -> None:
+        """Count a nearly full Redis as full. Waiting tasks must leave room for the work that frees them."""
+
+        async def check() -> None:
+            memory = await self.redis.info("memory")
+            if memory["used_memory"] > FULL_SHARE * memory["maxmemory"] > 0:
+                raise exceptions.OutOfMemoryError
+
+        if self.label != IN_PROCESS:
+            await self.attempt(check)
+
     async def transition(self, name: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
         """Run one transition of `lua/`. Arguments that are None are left out."""
         encoded = msgspec.json.encode({key: value for key, value in arguments.items() if value is not None})
@@ -119,11 +132,18 @@ class Store:
 
     async def attempt(self, command: Callable[[], Awaitable[T] | T]) -> T:
         """Run a command that is safe to repeat."""
+        task = asyncio.current_task()
+        assert task
         while True:
+            cancellations = task.cancelling()
             try:
                 return await command()  # type: ignore[misc]  # redis-py types its replies for both of its clients
             except (exceptions.RedisError, OSError) as error:
                 problem = self._explain(error)
+            finally:
+                # redis-py sends through asyncio.wait_for, which on Python 3.11 can swallow a cancellation.
+                if task.cancelling() > cancellations:
+                    raise asyncio.CancelledError
             self.failures += 1
             if not self.patient:
                 raise RedisAway(problem)

@@ -141,8 +141,14 @@ class TraceFile:
                 raise
         return self._file
 
-    def has(self, rollout: str, revision: int) -> bool:
-        return rollout in self.results and self.results[rollout].revision >= revision
+    def reaches(self, last_written: str) -> bool:
+        """Whether the file has the result "ROLLOUT REVISION", or one that stands in its place."""
+        rollout, _, revision = last_written.partition(" ")
+        return not rollout or not self._lacks(rollout, int(revision))
+
+    def _lacks(self, rollout: str, revision: int) -> bool:
+        stored = self.results.get(rollout)
+        return not stored or (stored.status != "scored" and stored.revision < revision)
 
     def line(self, rollout: str) -> bytes:
         result = self.results[rollout]
@@ -153,8 +159,7 @@ class TraceFile:
         file = self.catch_up()
         news: dict[str, tuple[Outline, bytes]] = {}
         for outline, line in sorted(traces, key=lambda trace: trace[0].rollout.revision):
-            stored = self.results.get(outline.rollout.id)
-            if not stored or (stored.status != "scored" and stored.revision < outline.rollout.revision):
+            if self._lacks(outline.rollout.id, outline.rollout.revision):
                 news[outline.rollout.id] = (outline, line + b"\n")
         if news.keys() & self.results.keys():
             self._rewrite_with(news)

@@ -17,7 +17,7 @@ from .support.world import ROOT, shared, wait_for
 OK = "say('ok')"
 
 
-@pytest.mark.whole_data
+@pytest.mark.slow
 def test_all_of_gsm8k_gives_the_published_score(fleet, model):
     rows = read_jsonl(shared("data/gsm8k/example_model_solutions.jsonl"))
     published = {row["question"]: row["175b_verification"] for row in rows}
@@ -102,6 +102,23 @@ def test_retry_launches_only_the_errors_and_leaves_the_rest_unchanged(fleet):
     assert (fleet.summary()["rollouts"], fleet.summary()["scored"], fleet.status()["errors"]) == (300, 300, 0)
     retried = traces["299-0"]
     assert (retried["rollout"]["revision"], retried["reward"], retried["errors"][0]["type"]) == (2, 1, "AgentCrashed")
+
+
+def test_retry_scores_finished_work_again_from_the_disk(fleet):
+    fleet.write("r.py", "def f(trace): return float(open('mended').read())")
+    limits = {"lag_bytes": 200_000, "tail_bytes": 1000}
+    fleet.config([fleet.counting("say('x' * 50_000)")] * 12, rewards={"correct": {"fn": "r.py:f"}}, limits=limits)
+    fleet.workers()
+    fleet.run("submit", "run.toml", "--wait", code=1)
+    client = fleet.redis.client
+    assert sum(client.memory_usage(key, samples=0) for key in client.scan_iter()) < 700_000, "the traces are 2,000,000"
+    fleet.write("mended", "1")
+    fleet.run("retry", "run")
+    assert ([trace["reward"] for trace in fleet.finished().values()], fleet.launches) == ([1] * 12, 12)
+
+    shutil.copytree(fleet.path / "runs", fleet.path / "old")
+    (fleet.path / "old/run/traces.jsonl").write_text("")
+    assert "has gone on in" in fleet.run("submit", "run.toml", "--resume", "old/run", code=2).stderr
 
 
 def test_the_folder_resumes_a_run_on_an_empty_redis_and_wins_over_a_full_one(fleet):

@@ -60,9 +60,21 @@ def test_a_full_redis_starts_nothing_new_and_still_delivers_finished_work(fleet)
     assert (len(fleet.finished()), fleet.launches, producer.finish()) == (3, 3, 0)
 
 
+def test_a_task_set_larger_than_redis_goes_through_as_room_frees(fleet):
+    fleet.redis.client.config_set("maxmemory", "40mb")
+    row = {"prompt": OK, "answer": "ok", "ballast": "x" * 10**6}
+    fleet.config([row] * 45, limits={"lag_bytes": 2**21, "tail_bytes": 1000})
+    producer = fleet.start("submit", "run.toml", "--wait")
+    producer.wait_to_say("is full")
+    fleet.worker("session", "--concurrency", 2, lease=30)
+    fleet.workers("scorer", "sink", lease=30)
+    assert producer.finish() == 0
+
+
 def test_tls_with_a_password_that_is_never_printed(project, start_redis):
     key, certificate, port = project.path / "key.pem", project.path / "cert.pem", free_port()
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [program("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
     )

@@ -1,5 +1,8 @@
 """The Lua transitions, on each server that we support."""
 
+import asyncio
+import contextlib
+
 import pytest
 
 from rollstream.configs import UsageError
@@ -134,7 +137,7 @@ async def test_an_entry_that_kills_its_scorers_ends_as_an_error_and_spares_its_n
     await pipe.submit(3)
     await pipe.work()
     while (await pipe.counts())["backlog"]["scorer"]:
-        entries, _ = await ScorerMember(pipe.store, SHORT).take(10, idle=True)
+        entries, _ = await ScorerMember(pipe.store, SHORT).take(10)
         if entries and not any(entry.trace and entry.job.rollout == "1-0" for entry in entries):
             await pipe.score(entries)
     results = {trace["rollout"]["id"]: [error["type"] for error in trace["errors"]] for trace in await pipe.store_all()}
@@ -144,10 +147,10 @@ async def test_an_entry_that_kills_its_scorers_ends_as_an_error_and_spares_its_n
 async def test_two_scorers_of_one_entry_give_one_result(pipe):
     await pipe.submit(1)
     await pipe.work()
-    first, _ = await pipe.scorer.take(1, idle=True)
-    assert (await ScorerMember(pipe.store).take(1, idle=True))[0] == []
+    first, _ = await pipe.scorer.take(1)
+    assert (await ScorerMember(pipe.store).take(1))[0] == []
     await pipe.scorer.renew([first[0].job], release=True)
-    second, _ = await ScorerMember(pipe.store).take(1, idle=True)
+    second, _ = await ScorerMember(pipe.store).take(1)
     assert [await pipe.score(entries) for entries in (second, first) if entries] == [1, 1]
     assert (len(await pipe.entries("traces")), (await pipe.counts())["scored"]) == (1, 1)
 
@@ -266,8 +269,9 @@ async def test_a_run_stops_early_only_if_nothing_else_happens(pipe):
     assert len(await pipe.work(remedy="stop")) == 14
 
 
+@pytest.mark.parametrize("pipe", ["redis-server", "valkey-server"], indirect=True)
 async def test_retry_replaces_errors_and_cancellations_under_a_higher_revision(pipe):
-    await pipe.submit(300)
+    await pipe.submit(1, rollouts=300)
     await pipe.work(1)
     await pipe.work(1, remedy="none")
     await cancel_run(pipe.store, "run")
@@ -278,7 +282,7 @@ async def test_retry_replaces_errors_and_cancellations_under_a_higher_revision(p
     assert await retry_run(pipe.store, "run") == 299
     jobs = await pipe.take(300)
     assert ({job.revision for job in jobs}, len(jobs)) == ({2}, 299)
-    assert [job.earlier_errors()[0].type for job in jobs if job.rollout in ("0-0", "1-0")] == ["Failure"]
+    assert [job.earlier_errors()[0].type for job in jobs if job.rollout in ("0-0", "0-1")] == ["Failure"]
 
 
 async def test_one_sink_holds_a_run_and_the_next_inherits_what_it_did_not_acknowledge(pipe):
@@ -287,7 +291,7 @@ async def test_one_sink_holds_a_run_and_the_next_inherits_what_it_did_not_acknow
     await pipe.score()
     first, [run] = SinkMember(pipe.store), await pipe.sink.survey()
     assert (await first.hold(run), await pipe.sink.hold(run)) == (True, False)
-    entries, _ = await first.take(run, "here", 1)
+    entries = (await first.take(run, "here", 1)).entries
     await first.renew(["run"], release=True)
     await first.acknowledge(run, entries, None)
     assert not await pipe.sink.hold(run), "it has not seen that the run now has a folder"
@@ -319,3 +323,40 @@ async def test_a_version_that_the_worker_does_not_know_is_refused_and_left_alone
     assert await pipe.store.redis.llen("rq:queue:rollouts") == 1
     with pytest.raises(UsageError, match="another version of rollstream"):
         await pipe.counts()
+
+
+async def test_names_and_ids_may_look_like_uids(pipe):
+    name, task = f"a-{'0' * 32}-1", {"id": f"{'f' * 32}-2", "prompt": "x", "answer": "x"}
+    await pipe.submit([task], name)
+    assert [(job.run, job.rollout) for job in await pipe.take()] == [(name, f"{task['id']}-0")]
+
+
+async def test_a_full_scorer_still_takes_one_entry_of_a_run_that_it_holds_none_of(pipe):
+    await pipe.submit(4, "slow")
+    await pipe.work()
+    held = [entry.job for entry in (await pipe.scorer.take(2))[0]]
+    await pipe.submit(4, "quick")
+    await pipe.work()
+    assert [entry.job.run for entry in (await pipe.scorer.take(0, held))[0]] == ["quick"]
+
+
+async def test_a_run_cancelled_before_it_was_all_submitted_gets_the_rest_from_the_next_submit(pipe, monkeypatch):
+    with monkeypatch.context() as dying:
+        dying.setattr(producer, "_batches", lambda *_: [])
+        await pipe.submit(3)
+    await cancel_run(pipe.store, "run")
+    await pipe.store_all()
+    assert (await pipe.counts())["done"]
+    assert ((await pipe.submit(3)).added, len(await pipe.take(9))) == (3, 3)
+
+
+async def test_a_cancellation_that_the_client_swallows_still_arrives(pipe):
+    async def swallowing():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(600)
+
+    task = asyncio.create_task(pipe.store.attempt(swallowing))
+    await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task

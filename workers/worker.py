@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Container
 from typing import Generic, TypeVar
 
 from ..pipeline.stages import Member
@@ -21,6 +23,24 @@ SHORTEST_NAP, LONGEST_NAP = 0.01, 0.25
 def ids(job: Job) -> dict[str, str]:
     """A log record's `extra`."""
     return {"run": job.run, "rollout": job.rollout}
+
+
+class Probation:
+    """Work whose earlier holders died may be what killed them. One such job at a time starts, so that it cannot use
+    up the last chances of the others; the next may follow when it has ended, or has run for a while."""
+
+    SECONDS = 5
+
+    def __init__(self) -> None:
+        self._suspect: Job | None = None
+        self._ends = 0.0
+
+    def is_free(self, held: Container[Job]) -> bool:
+        return not self._suspect or self._suspect not in held or time.monotonic() >= self._ends
+
+    def begin(self, suspect: Job | None) -> None:
+        if suspect:
+            self._suspect, self._ends = suspect, time.monotonic() + self.SECONDS
 
 
 class Worker(ABC, Generic[MemberT]):

@@ -23,11 +23,12 @@ local SUFFIXES = {
   'tasks',     -- hash: group -> task, until the whole group is scored
   'hashes',    -- hash: group -> the task's hash and id
   'state',     -- hash: rollout -> queued, running, completed, scored, error or cancelled
-  'notes',     -- hash: ROLLOUT:NOTE -> attempt, token, seq, worker, spent, errors, revision, rescore
+  'notes',     -- hash: ROLLOUT:NOTE -> attempt, token, seq, worker, spent, errors, revision, finished
   'backlog',   -- list: rollouts that wait for admission
   'suspects',  -- list: the same, for those on a last attempt after their worker died
   'admitted',  -- set: rollouts in the RQ queue
   'unwritten', -- hash: rollout -> its entry of `traces` that is not yet on disk
+  'rescore',   -- set: rollouts whose trace the sink is to hand to the scorer again
   'holder',    -- string: the sink that holds the run
   'events', 'events-marks', 'completed', 'completed-marks', 'traces', 'traces-marks',
 }

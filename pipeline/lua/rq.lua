@@ -4,10 +4,14 @@ local RQ, STAMP = ARGV[2] .. ':', ARGV[3]
 local JOB_FUNCTION = 'rollstream.workers.session.rq_job.run_job'
 local rq = {}
 
-function rq.job_id(run, rollout) return run .. '-' .. get(run, 'uid') .. '-' .. rollout end
+-- Names and rollouts may hold every character that RQ allows in an id, so the name's length says where it ends.
+function rq.job_id(run, rollout) return table.concat({run, rollout, get(run, 'uid'), #run}, '-') end
 
 -- Returns the run, its uid and the rollout; or nil for another program's job.
-function rq.parse(id) return string.match(id, '^(.-)%-(' .. string.rep('%x', 32) .. ')%-(.+)$') end
+function rq.parse(id)
+  local both, uid, length = string.match(id, '^(.+)%-(%x+)%-(%d%d?%d?)$')
+  if both then return string.sub(both, 1, length), uid, string.sub(both, length + 2) end
+end
 
 function rq.queue_key(queue) return RQ .. 'queue:' .. queue end
 

@@ -67,7 +67,7 @@ local function reconcile(run, rollout, stored)
     if state == 'running' then release(run, rollout) end
     if stored.revision > revision then set_note(run, rollout, 'revision', stored.revision) end
     if stored.status ~= 'scored' then set_note(run, rollout, 'attempt', stored.attempt) end
-    record_result(run, rollout, stored, stored.trace)
+    record_result(run, rollout, stored)
   end
 end
 
@@ -103,19 +103,21 @@ function transitions.cancel(a)
   cancel_waiting(a.run, CANCEL_BATCH)
 end
 
--- Replaces errors and cancellations under a higher revision. Finished work is only scored again.
+-- Replaces errors and cancellations under a higher revision. Finished work is only scored again; its trace comes
+-- back from the disk, so that failed scoring does not fill Redis.
 function transitions.retry(a)
   local run, retried = a.run, 0
   if get(run, 'uid') ~= a.uid then return 0 end
   reopen(run)
   for _, rollout in ipairs(a.rollouts) do
-    local state, trace = state_of(run, rollout), note(run, rollout, 'rescore')
+    local state = state_of(run, rollout)
     if state == 'error' or state == 'cancelled' then
       retried = retried + 1
       announce(run, rollout, 'rollout.retried', cjson.encode({type = 'Retry', message = 'a retry was requested'}))
-      if trace then
+      if note(run, rollout, 'finished') then
         set_note(run, rollout, 'revision', revision_of(run, rollout) + 1)
-        complete(run, rollout, trace, '')
+        set_state(run, rollout, 'completed')
+        call('SADD', key(run, 'rescore'), rollout)
       else
         queue_again(run, rollout, revision_of(run, rollout) + 1)
       end
@@ -144,7 +146,7 @@ function transitions.inspect(a)
     closed = not call('ZSCORE', OPEN, run), unwritten = call('HLEN', key(run, 'unwritten')),
     holder = call('GET', key(run, 'holder')) or '', waiting_because = select(2, room(run)),
   }
-  for _, field in ipairs({'queue', 'stop', 'home'}) do status[field] = get(run, field) or '' end
+  for _, field in ipairs({'queue', 'stop', 'home', 'last_written'}) do status[field] = get(run, field) or '' end
   for _, field in ipairs({
     'total', 'submitted', 'running', 'completed', 'scored', 'error', 'cancelled', 'reward_sum', 'rewarded',
   }) do status[field] = number(run, field) end

@@ -1,7 +1,9 @@
 -- From `completed` to `traces`. The first scorer to publish an entry's result wins; a second changes nothing.
 
 local SCORERS = 'scorer'
-local DELIVERIES_TO_ISOLATE = 2
+local RESERVED = 1
+local CLAIM_BATCH = 256
+local DELIVERIES_TO_SUSPECT = 2
 local MAX_DELIVERIES = 5
 local CANCEL_BATCH = 256
 local BATCH_BYTES = 16 * 2 ^ 20
@@ -23,43 +25,42 @@ local function describe_entry(run, entry, deliveries)
   return {describe_job(run, fields.rollout, entry[1], true), trace, stop, get(run, 'stop') or ''}
 end
 
--- Returns whether the entry must be scored alone, and the entries: first those that a dead scorer left.
+-- Returns the suspect among the entries, if any, and the entries: first those that a dead scorer left. Suspects go
+-- out one at a time, as they do to session workers. `held` counts the scorer's entries by run.
 function transitions.take_completed(a)
   proceed_when_full()
-  local runs, taken, bytes = open_runs(a.only), {}, 0
-  local function claim(run, pending)
-    local entry = call('XCLAIM', key(run, 'completed'), SCORERS, a.worker, a.lease, pending[1])[1]
-    return entry and describe_entry(run, entry, pending[4]) or nil
-  end
-  local function keep(entry)
+  local runs, taken, bytes, suspect = open_runs(a.only), {}, 0, ''
+  local function keep(run, entry)
+    if not entry then return end
     taken[#taken + 1] = entry
-    if entry then bytes = bytes + #entry[2] + #entry[1][8] end
+    a.held[run] = (a.held[run] or 0) + 1
+    bytes = bytes + #entry[2] + #entry[1][8]
   end
-  local function has_room() return #taken < a.count and bytes < BATCH_BYTES end
+  -- A run whose rewards hang can fill a scorer, but not keep the others from a reserved slot each.
+  local function has_room(run) return bytes < BATCH_BYTES and (#taken < a.count or (a.held[run] or 0) < RESERVED) end
 
-  if not leases_are_spared(a.lease) then
-    for _, run in ipairs(runs) do
-      for _, pending in ipairs(call('XPENDING', key(run, 'completed'), SCORERS, 'IDLE', a.lease, '-', '+', a.count)) do
-        if pending[4] < DELIVERIES_TO_ISOLATE then
-          if has_room() then keep(claim(run, pending)) end
-        elseif a.idle and #taken == 0 then
-          return {1, {claim(run, pending)}}
-        else
-          return {0, taken}
-        end
+  for _, run in ipairs(leases_are_spared(a.lease) and {} or runs) do
+    local stream = key(run, 'completed')
+    for _, pending in ipairs(call('XPENDING', stream, SCORERS, 'IDLE', a.lease, '-', '+', CLAIM_BATCH)) do
+      local suspected = pending[4] >= DELIVERIES_TO_SUSPECT
+      if has_room(run) and (not suspected or (a.suspect and suspect == '')) then
+        local entry = call('XCLAIM', stream, SCORERS, a.worker, a.lease, pending[1])[1]
+        keep(run, entry and describe_entry(run, entry, pending[4]))
+        if suspected then suspect = pending[1] end
       end
     end
   end
   for _, run in ipairs(runs) do cancel_waiting(run, CANCEL_BATCH) end
   -- One entry from each run in turn, starting at a different run each time.
   local turn = a.turn
-  while #runs > 0 and has_room() do
+  while #runs > 0 do
     local i = turn % #runs + 1
-    local reply = call('XREADGROUP', 'GROUP', SCORERS, a.worker, 'COUNT', 1, 'STREAMS', key(runs[i], 'completed'), '>')
-    if reply then keep(describe_entry(runs[i], reply[1][2][1], 0)) else table.remove(runs, i) end
+    local reply = has_room(runs[i])
+      and call('XREADGROUP', 'GROUP', SCORERS, a.worker, 'COUNT', 1, 'STREAMS', key(runs[i], 'completed'), '>')
+    if reply then keep(runs[i], describe_entry(runs[i], reply[1][2][1], 0)) else table.remove(runs, i) end
     turn = turn + 1
   end
-  return {0, taken}
+  return {suspect, taken}
 end
 
 -- With `release`, the entries look long abandoned and never delivered, so that the next scorer takes them at once.
@@ -78,7 +79,7 @@ end
 
 -- Only a rollout that may run again needs its task and its history.
 local function forget_scored(run, rollout)
-  drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'errors', 'rescore')
+  drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'errors', 'finished')
   local group = group_of(rollout)
   for index = number(run, 'rollouts') - 1, 0, -1 do
     if state_of(run, group .. '-' .. index) ~= 'scored' then return end
@@ -86,11 +87,11 @@ local function forget_scored(run, rollout)
   call('HDEL', key(run, 'tasks'), group)
 end
 
-local function record_result(run, rollout, result, trace)
+local function record_result(run, rollout, result)
   set_state(run, rollout, result.status)
   if result.status == 'scored' then return forget_scored(run, rollout) end
   set_note(run, rollout, 'errors', result.errors)
-  if result.rescore then set_note(run, rollout, 'rescore', trace) else drop_notes(run, rollout, 'rescore') end
+  if result.finished then set_note(run, rollout, 'finished', 1) else drop_notes(run, rollout, 'finished') end
 end
 
 local function publish_result(result, trace)
@@ -108,7 +109,7 @@ local function publish_result(result, trace)
     add(run, 'rewarded', 1)
   end
   announce(run, rollout, 'rollout.scored', result.outcome)
-  record_result(run, rollout, result, trace)
+  record_result(run, rollout, result)
 end
 
 function transitions.publish_results(a)

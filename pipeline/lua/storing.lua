@@ -1,6 +1,7 @@
 -- From `traces` to the disk. One sink holds a run; all read as one consumer, so a new holder inherits what is pending.
 
 local SINK = 'sink'
+local RESCORE_BATCH = 32
 local KEEP_SECONDS = 24 * 3600
 
 local function is_held_by(a) return get(a.run, 'uid') == a.uid and call('GET', key(a.run, 'holder')) == a.worker end
@@ -53,10 +54,16 @@ function transitions.renew_holds(a)
   end
 end
 
--- Returns the run's edition if only its summary is missing, and the entries: id, rollout, trace.
+local function wanted_for_rescoring(run)
+  if lag(run, 'completed') > number(run, 'lag_bytes') then return {} end
+  return call('SRANDMEMBER', key(run, 'rescore'), RESCORE_BATCH)
+end
+
+-- Returns the run's edition if only its summary is missing; the entries (id, rollout, trace); and, once all is
+-- written, rollouts to `rescore`.
 function transitions.take_traces(a)
   proceed_when_full()
-  if not is_held_by(a) then return {'', {}} end
+  if not is_held_by(a) then return {'', {}, {}} end
   -- Only now is the folder known to exist, so that a sink that dies before making it does not strand the run.
   if get(a.run, 'home') ~= a.home then set(a.run, 'home', a.home) end
   local stream, entries, bytes, from = key(a.run, 'traces'), {}, 0, '0'
@@ -74,7 +81,23 @@ function transitions.take_traces(a)
       break
     end
   end
-  return {#entries == 0 and all_written(a.run) and edition(a.run) or '', entries}
+  if #entries > 0 then return {'', entries, {}} end
+  return {all_written(a.run) and edition(a.run) or '', {}, wanted_for_rescoring(a.run)}
+end
+
+function transitions.rescore(a)
+  if not is_held_by(a) then return end
+  for _, rollout in ipairs(a.rollouts) do
+    local trace = next_payload()
+    if call('SREM', key(a.run, 'rescore'), rollout) == 1 and state_of(a.run, rollout) == 'completed' then
+      if trace ~= '' then
+        complete(a.run, rollout, trace, '')
+      else -- Someone has deleted its line.
+        set_state(a.run, rollout, 'queued')
+        call('RPUSH', key(a.run, 'backlog'), rollout)
+      end
+    end
+  end
 end
 
 function transitions.acknowledge(a)

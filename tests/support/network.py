@@ -1,4 +1,4 @@
-"""Hosts as network namespaces, each wired to a hub namespace that has the Redis. The machine's own network is untouched."""
+"""Hosts as network namespaces, each wired to a hub namespace that has the Redis."""
 
 import os
 import subprocess

@@ -36,7 +36,7 @@ class Pipeline:
     async def score(self, entries=None):
         """Publish results as a scorer does, with a reward of 1 for finished work."""
         results = []
-        for entry in entries or (await self.scorer.take(1000, idle=True))[0]:
+        for entry in entries or (await self.scorer.take(1000))[0]:
             trace = trace_of(await self.scorer.specs.get(entry.job.run, entry.job.uid, entry.job.spec_version), entry)
             trace.ok, trace.reward = trace.is_completed, 1.0 if trace.is_completed else None
             results.append((entry.job, trace))
@@ -48,9 +48,9 @@ class Pipeline:
         traces = []
         for run in await self.sink.survey():
             await self.sink.hold(run)
-            entries, _ = await self.sink.take(run, "here", 10_000)
+            entries = (await self.sink.take(run, "here", 10_000)).entries
             await self.sink.acknowledge(run, entries, None)
-            await self.sink.finish(run, (await self.sink.take(run, "here", 1))[1])
+            await self.sink.finish(run, (await self.sink.take(run, "here", 1)).edition)
             traces += [json.loads(entry.line) for entry in entries]
         return traces
 

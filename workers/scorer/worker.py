@@ -12,7 +12,7 @@ from ...schemas.job import Job, RunSpec
 from ...schemas.messages import Error
 from ...schemas.task import Task, TaskInfo
 from ...schemas.trace import CANCELLED, WireTrace
-from ..worker import Worker, ids
+from ..worker import Probation, Worker, ids
 from .pool import DEFAULT_PROCESSES
 from .scoring import Scoring
 
@@ -54,7 +54,7 @@ class ScorerWorker(Worker[ScorerMember]):
         self._concurrency = concurrency
         self._scoring = Scoring(processes)
         self._held: dict[Completed, asyncio.Task[WireTrace | None]] = {}
-        self._isolating = False
+        self._probation = Probation()
 
     @property
     def busy(self) -> int:
@@ -69,11 +69,13 @@ class ScorerWorker(Worker[ScorerMember]):
 
     async def step(self, take_more: bool) -> bool:
         published = await self._publish_finished()
-        free = self._concurrency - self.busy
-        crowded = sum(len(entry.trace) for entry in self._held) > MAX_HELD_BYTES
-        if not take_more or free <= 0 or crowded or (self._isolating and self._held):
+        if not take_more:
             return published
-        entries, self._isolating = await self.member.take(free, idle=not self._held)
+        crowded = sum(len(entry.trace) for entry in self._held) > MAX_HELD_BYTES
+        held = self._jobs()
+        free = 0 if crowded else self._concurrency - self.busy
+        entries, suspect = await self.member.take(free, held, self._probation.is_free(held))
+        self._probation.begin(suspect)
         for entry in entries:
             self._held[entry] = asyncio.create_task(self._score(entry))
             self._held[entry].add_done_callback(lambda _: self.wake())

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +13,7 @@ from ...schemas.job import Job
 from ...schemas.task import Task
 from ..gateway.server import Gateway
 from ..redaction import Redactor
-from ..worker import Worker, ids
+from ..worker import Probation, Worker, ids
 from .events import EventBuffer
 from .rollout import Rollout
 
@@ -23,8 +22,6 @@ log = logging.getLogger(__name__)
 TAKE_AT_ONCE = 32
 PUBLISH_PAUSE_SECONDS = 0.005
 PUBLISH_BYTES = 4 * 2**20
-# How long a rollout whose workers died runs before the next such one may start beside it.
-PROBATION_SECONDS = 5
 
 Interruption = Literal["cancelled", "lost", "handed_back"]
 
@@ -54,8 +51,7 @@ class SessionWorker(Worker[SessionMember]):
         self._gateway_is_up = asyncio.Event()
         self._unpublished: dict[Job, None] = {}
         self._has_events = asyncio.Event()
-        self._suspect: Job | None = None
-        self._probation_ends = 0.0
+        self._probation = Probation()
 
     @property
     def busy(self) -> int:
@@ -75,10 +71,8 @@ class SessionWorker(Worker[SessionMember]):
         free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
         if not take_more or free <= 0:
             return False
-        on_probation = self._suspect in self._attempts and time.monotonic() < self._probation_ends
-        jobs, suspect = await self.member.take(free, suspect=not on_probation)
-        if suspect:
-            self._suspect, self._probation_ends = suspect, time.monotonic() + PROBATION_SECONDS
+        jobs, suspect = await self.member.take(free, suspect=self._probation.is_free(self._attempts))
+        self._probation.begin(suspect)
         for job in jobs:
             self.start(job)
         return bool(jobs)

@@ -46,11 +46,20 @@ class _Desk:
 
     def _is_whole(self, last_written: str) -> bool:
         self.traces.catch_up()
-        rollout, _, revision = last_written.partition(" ")
-        return not rollout or self.traces.has(rollout, int(revision))
+        return self.traces.reaches(last_written)
 
-    def write_spec(self, spec: RunSpec) -> None:
+    def read(self, rollouts: Sequence[str]) -> dict[str, bytes]:
+        with self.folder.lock():
+            self.traces.catch_up()
+            return {
+                rollout: self.traces.line(rollout) if rollout in self.traces.results else b"" for rollout in rollouts
+            }
+
+    def write_spec(self, spec: RunSpec, surveyed_at: float) -> None:
         if self.folder.find_spec() and not self.is_here():
+            # If we were frozen meanwhile, ours may be the run that has been replaced.
+            if surveyed_at < self.folder.config_path.stat().st_mtime <= time.time():
+                raise FolderBusy(f"another run has just taken {self.folder.path}")
             with self.folder.lock("run"):
                 log.warning("Moved an earlier run to %s", self.folder.move_aside(), extra={"run": spec.name})
         self.folder.path.mkdir(parents=True, exist_ok=True)
@@ -72,6 +81,7 @@ class SinkWorker(Worker[SinkMember]):
         self._out = out
         self._desks: dict[str, _Desk] = {}
         self._held: set[str] = set()
+        self._surveyed_at = 0.0
         self._warned_at: dict[str, float] = {}
 
     @property
@@ -83,6 +93,7 @@ class SinkWorker(Worker[SinkMember]):
         return False
 
     async def step(self, take_more: bool) -> bool:
+        self._surveyed_at = time.time()
         runs = await self.member.survey()
         self._held = {run.name for run in runs if run.holder == self.member.name}
         for uid in self._desks.keys() - {run.uid for run in runs}:
@@ -116,11 +127,13 @@ class SinkWorker(Worker[SinkMember]):
         if desk.spec_version != run.spec_version:
             if not (spec := await self.member.specs.get(run.name, run.uid, run.spec_version)):
                 return False
-            await asyncio.to_thread(desk.write_spec, spec)
+            await asyncio.to_thread(desk.write_spec, spec, self._surveyed_at)
             desk.spec_version = run.spec_version
-        entries, edition = await self.member.take(run, desk.folder.home, BATCH_TRACES)
+        entries, rescore, edition = await self.member.take(run, desk.folder.home, BATCH_TRACES)
+        if rescore:
+            await self.member.rescore(run, await asyncio.to_thread(desk.read, rescore))
         if not entries and not edition:
-            return False
+            return bool(rescore)
         traces = [(outline, entry.line) for entry in entries if (outline := _read(run, entry))]
         await asyncio.to_thread(desk.write, traces, run.last_written, bool(edition))
         self._warned_at.pop(run.uid, None)

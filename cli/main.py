@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its implementation when it runs, so that light ones start quickly."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -107,7 +108,9 @@ def session(**options: Any) -> int:
 
 @worker.command()
 @click.option("--concurrency", type=COUNT, default=64, metavar="N", help="Traces scored at once. Default: 64.")
-@click.option("--processes", type=COUNT, default=8, metavar="N", help="The most that run reward code. Default: 8.")
+@click.option(
+    "--processes", type=COUNT, default=8, metavar="N", help="For reward code; more while calls are slow. Default: 8."
+)
 @worker_options
 def scorer(**options: Any) -> int:
     """Score finished rollouts."""
@@ -205,4 +208,6 @@ def main() -> None:
     except (UsageError, OSError) as error:
         say(f"error: {error}")
         code = Exit.USAGE
+    # Nothing is left to free, and a last collection over all that we imported takes a fifth of a second.
+    gc.freeze()
     sys.exit(code)

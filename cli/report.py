@@ -51,6 +51,8 @@ def headline(figures: Figures) -> str:
     ]
     if figures["unfinished"]:
         lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are in no figure here")
+    if count := figures["scored_without_model_calls"]:
+        lines.append(f"Caution: {count} scored rollouts never called the model; does the agent use OPENAI_BASE_URL?")
     if figures["reward_range"] and figures["errors"] + figures["cancelled"]:
         lines.append(f"Had the others been scored too, the mean could be from {_between(figures['reward_range'])}")
     lines += [

@@ -3,6 +3,7 @@
 verifiers refuses unknown keys in this table, so a new knob of a seat goes under `harness`.
 """
 
+import difflib
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -45,9 +46,12 @@ class SamplingConfig(Loose):
     reasoning_effort: Omitted[str] = None
 
     @model_validator(mode="after")
-    def _refuse_the_agents_keys(self) -> "SamplingConfig":
+    def _check_other_keys(self) -> "SamplingConfig":
         if taken := {"model", "messages", "stream", "tools"} & set(self.model_extra or {}):
             raise ValueError(f"{min(taken)!r} is not a sampling parameter; remove it")
+        for key in self.model_extra or {}:
+            if near := difflib.get_close_matches(key, type(self).model_fields, n=1, cutoff=0.88):
+                raise ValueError(f"{key!r} would be sent to the provider as it is; did you mean {near[0]!r}?")
         return self
 
 

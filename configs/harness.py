@@ -54,9 +54,15 @@ class CommandHarnessConfig(HarnessConfig):
     command: Annotated[list[str], Field(min_length=1)]
 
 
+class PunctualMetadataConfig(MetadataConfig):
+    """For an agent that is known to send nothing late."""
+
+    grace: Annotated[float, Field(ge=0)] = 0
+
+
 class BashHarnessConfig(HarnessConfig):
     id: str = "bash"
-    metadata: MetadataConfig = MetadataConfig(grace=0)
+    metadata: PunctualMetadataConfig = PunctualMetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
     tool_timeout: Seconds = 600
     """How long one shell command may run."""
 

@@ -1,6 +1,7 @@
 """Reads a TOML file and the command line's overrides into a validated config."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -12,13 +13,17 @@ from pydantic import ValidationError
 from .base import Config
 from .errors import UsageError, suggest
 from .rewards import ScoringConfig
-from .run import RunConfig
+from .run import RunConfig, WireEnvConfig
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 EXAMPLES = Path(__file__).parent / "examples"
 CONFIG_DIR = "{config_dir}"
 MAX_FILE_BYTES = 2**20
+
+
+class _ScoringSeat(Config):
+    env: WireEnvConfig
 
 
 def find_config(source: str | Path) -> Path:
@@ -39,19 +44,18 @@ def load_config(source: str | Path, overrides: Mapping[str, str] | None = None) 
     table = {"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | _read_table(path)
     config = _validate(RunConfig, table, overrides or {}, path)
     base = Path.cwd() if "taskset.path" in (overrides or {}) else path.parent
-    config.taskset.path = str((base / Path(config.taskset.path).expanduser()).resolve())
+    config.taskset.path = str((base / os.path.expanduser(config.taskset.path)).resolve())  # noqa: PTH111  # never raises
     return config
 
 
-def load_scoring(source: str | Path) -> ScoringConfig:
-    """Load the rewards and metrics alone, so that the rest of the file needs no plugin, or may be absent."""
+def load_scoring(source: str | Path) -> tuple[ScoringConfig, float | None]:
+    """The rewards, the metrics and any scoring timeout. The rest of the file needs no plugin, and may be absent."""
     path = find_config(source)
-    table = {
-        key: value
-        for key, value in _read_table(path).items()
-        if key in ScoringConfig.model_fields or key not in RunConfig.model_fields
-    }
-    return _validate(ScoringConfig, table, {}, path)
+    table = _read_table(path)
+    seat = _validate(_ScoringSeat, {"env": table.get("env") or {"agent": {}}}, {}, path).env.agent
+    table = {key: table[key] for key in table if key in ScoringConfig.model_fields or key not in RunConfig.model_fields}
+    timeout = seat.timeout.scoring if "scoring" in seat.timeout.model_fields_set else None
+    return _validate(ScoringConfig, table, {}, path), timeout
 
 
 def read_reward_sources(scoring: ScoringConfig, config_dir: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from ..schemas.task import WireTaskData
 
 _NUMBER = re.compile(
     r"""
-    (?P<sign> (?<![\w)]) [-\u2212] (?:\\?[$€£¥₹])? )?   # after a word or a digit, a dash is no sign
+    (?P<sign> (?<![\w)]) [-\u2212\u2013] (?:\\?[$€£¥₹])? )?   # after a word or a digit, a dash is no sign
     (?P<digits>
         (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)?
         | (?<![\w.]) \.\d+
@@ -20,12 +20,13 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+# How LaTeX and typographers write the separator of thousands.
+_OTHER_SEPARATORS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3})")
 _SEARCHED_CHARACTERS = 2**20
 
 
 def numbers_in(text: str) -> list[Decimal]:
-    # LaTeX writes a thousands separator as {,}.
-    found = _NUMBER.findall(text[-_SEARCHED_CHARACTERS:].replace("{,}", ","))
+    found = _NUMBER.findall(_OTHER_SEPARATORS.sub(",", text[-_SEARCHED_CHARACTERS:]))
     return [Decimal(("-" if sign else "") + digits.replace(",", "") + exponent) for sign, digits, exponent in found]
 
 

@@ -72,6 +72,7 @@ class Report:
         self._scores: dict[str, dict[str, ByTask]] = {"rewards": defaultdict(ByTask), "metrics": defaultdict(ByTask)}
         self._causes: dict[str, dict[str, Any]] = {}
         self._stops: Counter[str] = Counter()
+        self._without_calls = 0
         self._tokens: Counter[str] = Counter()
         self._judge_tokens: Counter[str] = Counter()
         self._seconds: dict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -88,6 +89,7 @@ class Report:
             "unfinished": max(0, self.spec.tasks * self.spec.config.rollouts - details["rollouts"]),
             **{kind: {name: s.estimate() for name, s in scores.items()} for kind, scores in self._scores.items()},
             "errors_by_cause": sorted(self._causes.values(), key=lambda cause: -cause["count"]),
+            "scored_without_model_calls": self._without_calls,
             "stop_conditions": dict(self._stops.most_common()),
             "tokens": {kind: self._tokens[kind] for kind in ("input", "cached", "output")},
             "judge_tokens": {kind: self._judge_tokens[kind] for kind in ("input", "cached", "output")},
@@ -104,6 +106,7 @@ class Report:
         for tally in (self.tally, self._split_of(trace)) if self._by else (self.tally,):
             tally.add(task, trace.status, trace.reward, trace.full_marks)
         if trace.ok:
+            self._without_calls += bool(self.spec.config.env.agent.model and not trace.calls)
             self._stops[trace.stop_condition or NO_VALUE] += 1
             for name, reward in trace.rewards.items():
                 self._scores["rewards"][name].add(task, reward.score)

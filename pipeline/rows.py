@@ -119,7 +119,8 @@ def _csv_rows(file: TextIO) -> Iterator[tuple[int, Row]]:
     else:
         delimiter = max(",;\t", key=lambda candidate: len(next(csv.reader([first], delimiter=candidate), [])))
         lines = itertools.chain([first], lines)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    # Spaces after the separator are padding where the header has them, and otherwise part of the text.
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in first)
     header: list[str] = []
     line = skipped + 1
     try:

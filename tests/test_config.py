@@ -49,6 +49,7 @@ def test_a_windows_file_gives_the_same_config(project):
         ({"env.agent.client.base_url": "localhost:8000"}, "base_url: give the endpoint's full URL"),
         ({"env.agent.timeout.rollout": "0"}, "env.agent.timeout.rollout: Input should be greater than 0"),
         ({"env.agent.sampling.stream": "true"}, "'stream' is not a sampling parameter"),
+        ({"env.agent.sampling.temprature": "0"}, "did you mean 'temperature'?"),
         ({"name": "../x"}, "name: use 1 to 100 letters"),
         ({"taskset.path": "null"}, "taskset.path: this key is required"),
         ({"taskset.path.x": "1"}, "'path' is not a table"),
@@ -85,6 +86,10 @@ def test_runtime_under_harness_is_an_unknown_field_in_python_too():
     assert [(item["type"], item["loc"]) for item in error.value.errors()] == [
         ("extra_forbidden", ("harness", "runtime"))
     ]
+
+
+def test_the_bash_agents_grace_stays_zero_beside_another_metadata_key():
+    assert load_config("demo", {"env.agent.harness.metadata.max_bytes": "9"}).env.agent.harness.metadata.grace == 0
 
 
 def test_overrides_take_the_type_that_the_key_needs(project, monkeypatch):

@@ -21,6 +21,7 @@ from rollstream.workers.session.events import EventBuffer
 from .support.model import Raw, bash_call, event, stream_of
 from .support.redis_server import free_port
 from .support.rollouts import BASH, Attempt
+from .support.world import wait_for
 
 KEY = "provider-key-12345"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -211,6 +212,55 @@ async def test_a_silent_model_is_a_retryable_error_not_a_graded_timeout(model, c
     assert (attempt.error.type, attempt.remedy, attempt.trace.is_timeout) == ("ProviderUnavailable", "retry", False)
 
 
+async def test_a_stream_that_opens_and_then_stalls_is_not_an_empty_answer(model):
+    def pieces():
+        yield event({"role": "assistant", "content": ""})
+        model.closing.wait()
+
+    model.answer = lambda _: stream_of(pieces())
+    code = "import socket; socket.setdefaulttimeout(0.5)\ntry: chat('hi')\nexcept OSError: say('sorry')"
+    assert (await Attempt(code, agent=model.seat)).error.type == "ProviderUnavailable"
+
+
+@pytest.mark.parametrize("pattern", ["an outage at the end", "every other call"])
+async def test_time_that_ran_out_in_backoff_is_not_a_graded_timeout(model, pattern):
+    at_end = pattern == "an outage at the end"
+    refusal = Raw(429, "slow down", {"Retry-After": "30" if at_end else "1"})
+    model.answer = lambda _: refusal if len(model.requests) % 2 == 0 else "ok"
+    code = "chat('a'); time.sleep(2); chat('b')" if at_end else "for _ in range(4): chat('a')\ntime.sleep(600)"
+    attempt = await Attempt(code, agent=model.seat | {"timeout": {"rollout": 4}})
+    assert (attempt.error.type, attempt.remedy) == ("ProviderUnavailable", "retry")
+
+
+async def test_a_side_call_that_ends_later_does_not_hide_a_failed_call(model, tmp_path):
+    def answer(request):
+        if request["messages"][0]["content"] == "main":
+            return Raw(400, "no")
+        (tmp_path / "asked").touch()
+        wait_for((tmp_path / "failed").exists)
+        return "A title"
+
+    model.answer = answer
+    code = (
+        "import threading; title = threading.Thread(target=chat, args=['title']); title.start();"
+        f"until('{tmp_path}/asked'); chat('main'); write('{tmp_path}/failed', ''); title.join()"
+    )
+    assert (await Attempt(code, agent=model.seat)).error.type == "ProviderRejected"
+
+
+async def test_a_max_tokens_that_can_never_fit_is_an_error(model):
+    model.answer = lambda _: Raw(
+        400, "maximum context length is 4096 tokens (20 in the messages, 8192 in the completion)"
+    )
+    assert "lower sampling.max_tokens" in (await Attempt("chat('a')", agent=model.seat)).error.message
+
+
+async def test_a_placeholder_key_does_not_change_what_the_model_said(model, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "anything")
+    seat = {"model": "m", "client": {"base_url": model.url, "api_key_var": "MY_KEY"}}
+    assert (await Attempt("say(chat('anything'))", agent=seat)).replies == ["anything"]
+
+
 async def test_an_agent_that_loops_on_a_healthy_model_is_a_graded_timeout(model):
     model.answer = lambda request: bash_call("true", f"call_{len(request['messages'])}")
     attempt = await Attempt("go", agent=model.seat | BASH | {"timeout": {"rollout": 4}})
@@ -226,7 +276,10 @@ async def test_an_agent_that_recovers_from_a_failed_call_is_judged(model):
     assert (await Attempt("chat('a'); say(chat('b'))", agent=model.seat)).replies == ["ok"]
 
 
-@pytest.mark.parametrize("call", ["call('{oops')", "call({'messages': [7]})", "call({}, '/v1/responses')"])
+@pytest.mark.parametrize(
+    "call",
+    ["call('{oops')", "call({'messages': [7]})", "call({}, '/v1/responses')", "call({}, '/v1/v1/chat/completions')"],
+)
 async def test_a_request_that_the_gateway_cannot_serve_is_not_scored(model, call):
     attempt = await Attempt(f"{call}; say('42')", agent=model.seat)
     assert (attempt.error.type, model.requests) == ("ProviderRejected", [])

@@ -1,5 +1,6 @@
-"""`_meta`: its order, its turn, and the window for what comes late. Tests tell waits apart by their outcome, not by a clock."""
+"""`_meta`: its order, its turn, and the window for what comes late. Waits are told apart by outcome, not by a clock."""
 
+import base64
 import json
 
 import pytest
@@ -87,15 +88,20 @@ async def test_each_update_renews_the_settle_for_a_trailing_event():
 
 
 async def test_a_turn_that_has_metadata_does_not_wait_out_the_grace():
-    attempt = await Attempt("meta(1)", "meta(2)", agent=window(grace=LONG) | {"timeout": {"rollout": 20}})
+    attempt = await Attempt("meta(1)", "meta(2)", agent=window(grace=LONG))
     assert attempt.trace.stop_condition == "agent_completed"
 
 
 @pytest.mark.parametrize("first", ["pass", "meta(0)"])
 async def test_the_grace_is_a_ceiling_for_an_agent_that_never_falls_silent(first):
     chatter = "import select\nwhile not select.select([0], [], [], 0.01)[0]: update('plan')"
-    seat = window(grace=0.5, settle=LONG) | {"timeout": {"rollout": 20}}
+    seat = window(grace=0.5, settle=LONG)
     assert (await Attempt(f"{first}; respond()\n{chatter}", agent=seat)).trace.stop_condition == "agent_completed"
+
+
+async def test_the_grace_does_not_use_up_the_agents_time():
+    attempt = await Attempt("say('a')", "say('b')", agent=window(grace=1.5) | {"timeout": {"rollout": 1.4}})
+    assert (attempt.replies, attempt.trace.is_timeout) == (["a", "b"], False)
 
 
 async def test_with_no_grace_a_late_event_is_still_recorded_but_in_no_turn():
@@ -116,7 +122,8 @@ async def test_updates_before_the_first_prompt_are_in_the_stream_and_the_trace_b
 
 async def test_a_named_end_of_turn_event_is_awaited_whatever_the_grace():
     attempt = await Attempt(
-        "meta({'phase': 'busy'}); meta({'phase': 'over'}, 'other'); respond(); time.sleep(0.3); say('late'); meta({'phase': 'over'})",
+        "meta({'phase': 'busy'}); meta({'phase': 'over'}, 'other'); respond();"
+        "time.sleep(0.3); say('late'); meta({'phase': 'over'})",
         "meta({'phase': 'over', 'early': True})",
         "meta({'more': False})",
         agent=window(grace=0, end_of_turn=END),
@@ -139,18 +146,21 @@ async def test_passing_the_size_limit_is_an_error_whenever_it_happens(when):
 
 
 async def test_no_secret_reaches_a_trace_or_an_event(model, monkeypatch, tmp_path):
-    monkeypatch.setenv("FORWARDED", 'forwarded "value"')
+    monkeypatch.setenv("FORWARDED", 'forwarded "value"\n')
     code = (
-        f"key, other = os.environ['OPENAI_API_KEY'], os.environ['FORWARDED']; write({str(tmp_path / 'key')!r}, key)\n"
+        f"key, other = os.environ['OPENAI_API_KEY'], os.environ['FORWARDED'].strip()\n"
+        f"write({str(tmp_path / 'key')!r}, key)\n"
         "meta({key: [other]}, key); raw(key); print(key, file=sys.stderr); write('out', key); chat(key + other)\n"
         "update('tool_call', toolCallId='t', rawInput={'other': other})\n"
-        "for letter in key: say(letter, _meta={'ns': 1})"
+        "write('binary', b'\\xff' + key.encode(), 'wb'); raw('x' * 950 + ' ' + key)\n"
+        "for letter in key: say(letter, _meta={'ns': 1}); update('usage_update')"
     )
-    taskset = {"artifacts": ["out"], "verify": {"command": "cat out"}}
+    taskset = {"artifacts": ["out", "binary"], "verify": {"command": "cat out"}}
     attempt = await Attempt(code, agent=model.seat | {"harness": {"forward_env": ["FORWARDED"]}}, taskset=taskset)
     streamed = "".join(event.data.get("content", {}).get("text", "") for event in attempt.events("update"))
     everything = attempt.line.decode() + str(attempt.events()) + streamed
-    assert (tmp_path / "key").read_text()[3:] not in everything
+    assert (tmp_path / "key").read_text()[3:20] not in everything
+    assert base64.b64decode(attempt.trace.info["artifacts"]["binary"]["base64"]) == b"\xff[redacted]"
     assert "forwarded " not in everything
     assert attempt.replies == [streamed] == [attempt.trace.info["verify"]["stdout"]] == ["[redacted]"]
 

@@ -52,25 +52,25 @@ def test_a_worker_that_wakes_after_its_lease_cannot_change_the_result(fleet):
     assert [event["attempt"] for event in fleet.events("turn.ended")] == ["2"]
 
 
-@pytest.mark.parametrize("skew", [-86400, 86400])
-def test_a_host_with_a_wrong_clock_neither_loses_nor_takes_healthy_work(fleet, skew):
+def test_hosts_with_wrong_clocks_neither_lose_nor_take_healthy_work(fleet):
     skewed = (
         "import datetime, time\nreal, Real = time.time, datetime.datetime\n"
-        f"time.time = lambda: real() + {skew}\n"
-        "datetime.datetime = type('datetime', (Real,), {'now': classmethod(lambda _, tz=None: Real.fromtimestamp(time.time(), tz))})\n"
+        "import os\ntime.time = lambda: real() + int(os.environ['SKEW'])\n"
+        "now = classmethod(lambda _, tz=None: Real.fromtimestamp(time.time(), tz))\n"
+        "datetime.datetime = type('datetime', (Real,), {'now': now})\n"
     )
     fleet.write("skewed/sitecustomize.py", skewed)
     fleet.config([fleet.gated()] * 2)
     fleet.run("submit", "run.toml")
-    fleet.worker("session", "--concurrency", 1, PYTHONPATH="skewed")
-    fleet.worker("session", "--concurrency", 1)
+    for skew in ("-86400", "86400"):
+        fleet.worker("session", "--concurrency", 1, PYTHONPATH="skewed", SKEW=skew)
     fleet.workers("scorer", "sink")
     wait_for(lambda: fleet.launches == 2)
     three_leases_on = fleet.redis.client.time()[0] + 6
     wait_for(lambda: fleet.redis.client.time()[0] >= three_leases_on)
     fleet.open_gate()
     starts = sorted(trace["timing"]["start"] for trace in fleet.finished().values())
-    assert (fleet.launches, round((starts[1] - starts[0]) / 86400)) == (2, 1)
+    assert (fleet.launches, round((starts[1] - starts[0]) / 86400)) == (2, 2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -184,13 +184,11 @@ def test_a_disk_that_takes_no_more_stalls_the_sink_and_loses_nothing(fleet):
 
 
 @pytest.mark.parametrize("ending", ["finish", "cancel", "time out", "kill the worker"])
-@pytest.mark.parametrize("namespace", [True, False], ids=["setsid in a namespace", "process group alone"])
+@pytest.mark.parametrize("namespace", [True, False], ids=["setsid in a namespace", "setsid without one"])
 def test_nothing_outlives_its_rollout(fleet, scratch, ending, namespace):
     if namespace:
         require(unshare_command(), "PID namespaces")
-    stubborn = (
-        f"{'setsid' if namespace else ''} sh -c 'trap \"\" TERM HUP; echo > {fleet.path}/up; while :; do sleep 1; done'"
-    )
+    stubborn = f"setsid sh -c 'trap \"\" TERM HUP; echo > {fleet.path}/up; while :; do sleep 1; done'"
     wrapper = f'mkdir -p locked/in; chmod 500 locked; {stubborn} & trap "" TERM; "$@"; wait'
     timeout = {"rollout": 3 if ending == "time out" else 600}
     fleet.config(

@@ -52,6 +52,8 @@ def one(fn, source=None, timeout=600, **args):
         ("numeric", {}, "-20", 20, 0),
         ("numeric", {}, "pages 10-20", 20, 1),
         ("numeric", {}, r"\boxed{1{,}000}", "€1,000", 1),
+        ("numeric", {}, r"\boxed{1,\!000\,000}", 10**6, 1),
+        ("numeric", {}, "\u20135", -5, 1),
         ("numeric", {}, "1,2,3", 3, 1),
         ("numeric", {}, "about .5", 0.5, 1),
         ("numeric", {}, "so...5", 5, 1),
@@ -141,6 +143,17 @@ async def test_a_bad_reward_fails_its_own_rollout_and_no_other(scoring, monkeypa
     assert (bad.errors[0].type, bad.errors[0].stage) == (kind, "scoring")
     assert expected in bad.errors[0].message
     assert b"hush" not in bad.to_json()
+
+
+async def test_rewards_that_hang_do_not_keep_the_next_from_a_process(monkeypatch):
+    monkeypatch.setattr("rollstream.workers.scorer.pool.SLOW_SECONDS", 0.1)
+    spec = one("r.py:f", "import time\ndef f(trace):\n time.sleep(int(trace.last_reply))\n return 1")
+    async with Scoring(processes=1) as scoring:
+        hung = asyncio.create_task(score(scoring, spec, "600"))
+        await asyncio.sleep(0)
+        assert ((await score(scoring, spec, "0")).reward, hung.done()) == (1, False)
+        hung.cancel()
+        await asyncio.wait([hung])
 
 
 async def test_a_pattern_that_never_finishes_is_an_error(scoring):

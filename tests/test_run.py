@@ -11,6 +11,7 @@ import stat
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from .support.model import Raw, last_text
@@ -183,7 +184,7 @@ def test_resume_refuses_what_would_change_a_score_and_names_it(project, model):
 def test_resume_allows_another_place_endpoint_and_concurrency_and_more_work(project, model):
     seat = model.seat | {"harness": {"env": {"HERE": "{config_dir}"}}}
     project.config([project.counting()] * 3, agent=seat)
-    project.run("run", "run.toml", "--taskset.limit", 2)
+    assert "2 scored rollouts never called the model" in project.run("run", "run.toml", "--taskset.limit", 2).stdout
     for name in ("run.toml", "run.jsonl"):
         project.write(f"moved/{name}", (project.path / name).read_text())
     changes = ["--concurrency", 1, "--rollouts", 2, "--env.agent.retries.max_retries", 0]
@@ -267,3 +268,26 @@ def test_replay_scores_again_from_the_folder_alone(project):
     )
     assert (list((project.path / "bad").iterdir()), project.launches) == ([], 3)
     assert (project.path / "runs/run/traces.jsonl").read_bytes() == original
+
+
+def test_replay_takes_the_new_configs_folder_and_scoring_timeout(project):
+    project.write("r.py", "import time\ndef f(trace):\n    time.sleep(600)")
+    project.config([OK], agent={"timeout": {"scoring": 1}}, rewards={"correct": {"fn": "r.py:f"}})
+    project.run("run", "run.toml", code=1)
+    project.write("new/score", "0.5")
+    project.write(
+        "new/r.py", "import time\ndef f(_):\n time.sleep(1.2)\n return float(open(__file__[:-4] + 'score').read())"
+    )
+    project.write("new/c.toml", 'env.agent.timeout.scoring = 60\nrewards.r.fn = "r.py:f"')
+    project.run("replay", "runs/run", "--config", "new/c.toml", "--out", "again")
+    assert project.summary(out="again")["reward"]["mean"] == 0.5
+
+
+def test_a_run_whose_own_redis_dies_says_so_and_ends(project):
+    program("redis-server")
+    project.config([project.gated()])
+    run = project.start("run", "run.toml")
+    wait_for(lambda: project.launches)
+    next(child for child in psutil.Process(run.pid).children() if child.name() == "redis-server").kill()
+    assert run.finish() == 2
+    assert "the run's own Redis was killed by signal 9" in run.output

@@ -124,6 +124,12 @@ async def test_nodes_come_from_updates_when_the_gateway_saw_no_call():
     assert attempt.replies == ["One file"]
 
 
+async def test_without_message_ids_a_tool_call_ends_a_message():
+    tool = "update('tool_call', toolCallId='t');"
+    attempt = await Attempt(f"say('Step 1'); {tool} say('4'); say('2')", f"say('42'); {tool} say(' ')")
+    assert attempt.replies == ["42", "42 "]
+
+
 async def test_closing_cancels_a_pending_prompt_first_and_survives_cancellation(tmp_path):
     agent = make_agent(puppet_seat(**hooks(exit="time.sleep(0.2); update('plan', entries=[])")))
     transcript = Transcript(EventBuffer(Redactor(), lambda: None), MetadataConfig(), None)
@@ -182,6 +188,7 @@ async def test_a_broken_agent_is_an_error_and_is_not_run_again(code, kind, expec
     attempt = await Attempt(code)
     assert (attempt.error.type, attempt.remedy, attempt.trace.reward) == (kind, "none", None)
     assert expected in attempt.error.message
+    assert len(attempt.line) < 100_000
 
 
 async def test_a_missing_agent_or_variable_calls_for_stopping_the_run():
@@ -189,6 +196,15 @@ async def test_a_missing_agent_or_variable_calls_for_stopping_the_run():
         attempt = await Attempt("say(1)", agent={"harness": harness})
         assert (attempt.error.type, attempt.remedy) == ("NotInstalled", "stop")
         assert name in attempt.error.message
+
+
+async def test_an_agent_that_dies_before_it_answers_calls_for_stopping_the_run():
+    attempt = await Attempt("say(1)", agent={"harness": {"command": [sys.executable, "mistyped.py"]}})
+    assert (attempt.error.type, attempt.remedy, "mistyped.py" in attempt.error.message) == (
+        "AgentDidNotStart",
+        "stop",
+        True,
+    )
 
 
 async def test_an_agent_silent_at_initialize_is_bounded():

@@ -151,6 +151,11 @@ def test_csv_cells_hold_followups_and_files():
     )
 
 
+def test_a_cells_indentation_is_kept_unless_the_header_is_padded_too():
+    assert read("t.csv", "prompt,body\na,    return 1\n")[0].info.data["body"] == "    return 1"
+    assert read("t.csv", 'prompt, body\na, "b, c"\n')[0].info.data["body"] == "b, c"
+
+
 def test_columns_with_reserved_names_are_kept():
     row = {"id": 5, "prompt": "raw", "timeout": 30, "name": 1, "columns": ["a"], "json": None, "description": "d"}
     data = read("t.jsonl", json.dumps(row), prompt="Do: {{ prompt }}")[0].info.data

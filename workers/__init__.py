@@ -22,5 +22,5 @@ _MODULES = {
     "Agent": ".session.agent",
     "make_agent": ".session.agent",
 }
-__all__ = sorted(_MODULES)  # pyright: ignore[reportUnsupportedDunderAll]
+__all__ = [*_MODULES, "prime_agent"]  # pyright: ignore[reportUnsupportedDunderAll]
 __getattr__ = lazy_exports(__name__, _MODULES)

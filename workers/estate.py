@@ -23,16 +23,16 @@ class Estate:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         # Named only once it is locked, so that nobody takes a new folder for an abandoned one.
         (self.scratch / "draft").rename(self.scratch / "lock")
-        self._groups: set[int] = set()
+        self.groups: set[int] = set()
         self._reaper = self._start_reaper()
         atexit.register(self._settle)
 
     def adopt(self, group: int) -> None:
-        self._groups.add(group)
+        self.groups.add(group)
         self._tell(f"+{group}\n")
 
     def release(self, group: int) -> None:
-        self._groups.discard(group)
+        self.groups.discard(group)
         self._tell(f"-{group}\n")
 
     def _start_reaper(self) -> "subprocess.Popen[bytes]":
@@ -50,7 +50,7 @@ class Estate:
     def _tell(self, lines: str) -> None:
         if self._reaper.poll() is not None:
             self._reaper = self._start_reaper()
-            lines = "".join(f"+{group}\n" for group in self._groups)
+            lines = "".join(f"+{group}\n" for group in self.groups)
         assert self._reaper.stdin
         with contextlib.suppress(BrokenPipeError):
             self._reaper.stdin.write(lines.encode())

@@ -41,6 +41,12 @@ class AgentCrashed(Failure):
     """The agent exited, or answered with an error, while it had work to do."""
 
 
+class AgentDidNotStart(Failure):
+    """It crashed before it was given a task, as when its script's path is wrong."""
+
+    remedy = "stop"
+
+
 class ProtocolError(Failure):
     """The agent broke the protocol."""
 

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, cast
 
 from .estate import estate
 from .reaper import kill_group
+from .redaction import tail
 
 T = TypeVar("T")
 Receiver = Callable[[bytes], None]
@@ -54,10 +55,10 @@ class Tail:
         self._data = b""
 
     def __call__(self, data: bytes) -> None:
-        self._data = (self._data + data)[-self._size :]
+        self._data = (self._data + data)[-self._size - 4 :]
 
     def __str__(self) -> str:
-        return self._data.decode(errors="replace")
+        return tail(self._data.decode(errors="replace"), self._size)
 
 
 class Process(asyncio.SubprocessProtocol):
@@ -90,6 +91,11 @@ class Process(asyncio.SubprocessProtocol):
     def unread_input(self) -> int:
         return self._stdin.get_write_buffer_size()
 
+    @property
+    def owns_its_id(self) -> bool:
+        """Once it has been reaped, a process with its id is a stranger, and its own group and session are empty."""
+        return self._transport.get_returncode() is None or not _exists(self.pid)
+
     def write(self, data: bytes) -> None:
         if not self._stdin.is_closing():
             self._stdin.write(data)
@@ -117,8 +123,7 @@ class Process(asyncio.SubprocessProtocol):
         if self._closed:
             return
         self._closed = True
-        # Once the leader has been reaped, a process with its id is a stranger, and our group is empty.
-        if self._transport.get_returncode() is None or not _exists(self.pid):
+        if self.owns_its_id:
             kill_group(self.pid)
         await within(KILL_SECONDS, self.exited)
         estate().release(self.pid)

@@ -11,11 +11,34 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Container
+from pathlib import Path
 
 
 def kill_group(group: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
+
+
+def kill_strays(sessions: Container[int], folder: str, known: Container[int] = ()) -> None:
+    """Kill what left its process group but is still in one of the sessions, or has its HOME under the folder.
+
+    This needs /proc. Sessions that are `known` to be others' are passed over, which keeps it cheap.
+    """
+    mark = b"\0HOME=" + os.fsencode(folder) + b"/"
+    for _ in range(10):  # A stray may fork while we look.
+        found = False
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                session = os.getsid(int(entry.name))
+                if session in known and session not in sessions:
+                    continue
+                environment = (entry / "environ").read_bytes()
+                if session in sessions or mark in b"\0" + environment:
+                    os.kill(int(entry.name), signal.SIGKILL)
+                    found = True
+        if not found:
+            return
 
 
 def remove_tree(path: str) -> None:
@@ -36,6 +59,7 @@ def main(scratch: str) -> None:
         (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
     for group in groups:
         kill_group(group)
+    kill_strays(groups, scratch)
     # A dying process may still add a file.
     for _ in range(20):
         with contextlib.suppress(OSError):

@@ -1,6 +1,8 @@
 """Keeps secrets out of what is recorded."""
 
+import base64
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +25,16 @@ def read_key(name: str | None) -> str | None:
     return read_variable(name, "api_key_var").strip() if name else None
 
 
+def head(text: str, size: int) -> str:
+    """The start of a text, without a word that was cut in half: half a secret would escape redaction."""
+    return text if len(text) <= size else re.sub(r"(?<!\S)\S{1,300}\Z", "", text[:size])
+
+
+def tail(text: str, size: int) -> str:
+    """The same for the end of a text."""
+    return text if len(text) <= size else re.sub(r"\A\S{1,300}(?!\S)", "", text[-size:])
+
+
 class Redactor:
     def __init__(self, secrets: Iterable[str | None] = ()) -> None:
         self._secrets: list[str] = []
@@ -30,7 +42,7 @@ class Redactor:
         self.add(secrets)
 
     def add(self, secrets: Iterable[str | None]) -> None:
-        found = {secret for secret in secrets if secret and len(secret) >= MIN_SECRET_CHARACTERS}
+        found = {bare for secret in secrets if len(bare := (secret or "").strip()) >= MIN_SECRET_CHARACTERS}
         self._secrets = sorted({*self._secrets, *found}, key=len, reverse=True)
         self._encoded = [encode(secret)[1:-1] for secret in self._secrets]
 
@@ -38,6 +50,10 @@ class Redactor:
         for secret in self._secrets:
             text = text.replace(secret, REDACTED)
         return text
+
+    def base64(self, text: str) -> str:
+        data = base64.b64decode(text).decode(errors="surrogateescape")
+        return base64.b64encode(self.text(data).encode(errors="surrogateescape")).decode()
 
     def finds(self, json: bytes) -> bool:
         return any(secret in json for secret in self._encoded)

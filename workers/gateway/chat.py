@@ -69,7 +69,7 @@ class Completion:
     def __init__(self) -> None:
         self.usage: Usage | None = None
         self.raw_finish_reason: str | None = None
-        self.has_choice = False
+        self.has_choice = self.has_content = False
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: dict[Any, tuple[ToolCall, list[str]]] = {}
@@ -97,6 +97,7 @@ class Completion:
             raise ProviderUnavailable(f"the provider broke off its answer (finish_reason {self.raw_finish_reason!r})")
         delta = choice.get("delta") or choice.get("message") or {}
         piece = read_message({**delta, "role": "assistant"})
+        self.has_content |= bool(piece.content or piece.reasoning_content or piece.tool_calls)
         self._text.append(str(piece.content or ""))
         self._reasoning.append(piece.reasoning_content or "")
         for position, part in enumerate(piece.tool_calls or []):

@@ -8,7 +8,7 @@ import random
 import re
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from urllib.parse import urlsplit
@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from ..failures import ContextExceeded, Failure, ProviderDenied, ProviderRejected, ProviderUnavailable
-from ..redaction import Redactor
+from ..redaction import Redactor, head
 
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 60
@@ -29,6 +29,8 @@ _CONTEXT_EXCEEDED = re.compile(
     re.IGNORECASE,
 )
 _DENIED = re.compile(r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model", re.IGNORECASE)
+
+OnSetback = Callable[[Failure], None]
 
 
 def new_http_session() -> aiohttp.ClientSession:
@@ -46,7 +48,7 @@ def _proxy_for(base_url: str) -> str | None:
 
 
 def classify(status: int, body: str) -> Failure:
-    message = f"the provider answered {status}: {body.strip()[:2000]}"
+    message = f"the provider answered {status}: {head(body.strip(), 2000)}"
     if status in (401, 402, 403, 404) or (status < 500 and _DENIED.search(body)):
         return ProviderDenied(f"{message} (check the key, the model's name and the base_url)", status, body)
     if status != 429 and _CONTEXT_EXCEEDED.search(body):
@@ -74,10 +76,17 @@ class Provider:
     retries: int
     headers: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def secret(self) -> str | None:
+        """The key, unless it is a placeholder such as "anything", which a model may well say."""
+        return None if re.fullmatch(r"[A-Za-z]{0,15}", self.key or "") else self.key
+
     @contextlib.asynccontextmanager
-    async def post(self, path: str, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful response, for `chunks` or `read`. Raises a Failure."""
-        response = await self._post_with_backoff(path, body)
+    async def post(
+        self, path: str, body: bytes, on_setback: OnSetback = lambda _: None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response, for `chunks` or `read`. Raises a Failure. `on_setback` hears of each retry."""
+        response = await self._post_with_backoff(path, body, on_setback)
         try:
             yield response
         finally:
@@ -97,7 +106,7 @@ class Provider:
     async def read(self, response: aiohttp.ClientResponse) -> bytes:
         return b"".join([chunk async for chunk in self.chunks(response)])
 
-    async def _post_with_backoff(self, path: str, body: bytes) -> aiohttp.ClientResponse:
+    async def _post_with_backoff(self, path: str, body: bytes, on_setback: OnSetback) -> aiohttp.ClientResponse:
         attempt = 0
         while True:
             delay = FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
@@ -109,11 +118,12 @@ class Provider:
                     delay = max(delay, retry_after(response.headers) or 0)
                     async with response:
                         text = (await self.read(response))[:MAX_ERROR_BYTES].decode(errors="replace")
-                raise classify(response.status, Redactor([self.key]).text(text))
+                raise classify(response.status, Redactor([self.secret]).text(text))
             except ProviderUnavailable as failure:
                 # Silence has already cost the whole timeout, so it is not tried again here.
                 if attempt >= self.retries or isinstance(failure.__cause__, aiohttp.SocketTimeoutError):
                     raise
+                on_setback(failure)
             await asyncio.sleep(min(delay, MAX_BACKOFF_SECONDS))
             attempt += 1
 
@@ -135,5 +145,5 @@ class Provider:
         except aiohttp.SocketTimeoutError as error:
             raise ProviderUnavailable(f"{self.base_url} was silent for {self.silence:g} s") from error
         except (aiohttp.ClientError, OSError) as error:
-            problem = Redactor([self.key]).text(f"{type(error).__name__}: {error}")
+            problem = Redactor([self.secret]).text(f"{type(error).__name__}: {error}")
             raise ProviderUnavailable(f"the connection to {self.base_url} failed ({problem})") from None

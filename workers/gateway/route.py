@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 import time
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import Any
 from ...configs.agent import AgentConfig
 from ...schemas.encoding import encode
 from ...schemas.messages import ModelCall, Span
-from ..failures import Failure, LimitExceeded, ProviderUnavailable, as_error
+from ..failures import ContextExceeded, Failure, LimitExceeded, ProviderRejected, ProviderUnavailable, as_error
 from ..recording import Allowance, Events
 from ..redaction import MIN_SECRET_CHARACTERS, REDACTED
 from .chat import Completion, read_message, read_tools
@@ -19,6 +20,8 @@ from .provider import Provider
 from .tree import MessageTree
 
 CHAT_PATH = "/chat/completions"
+FLOWING_SECONDS = 2
+_ABOUT_MAX_TOKENS = re.compile(r"max_(completion_)?tokens|in the completion")
 
 
 class Call:
@@ -30,6 +33,11 @@ class Call:
         self.completion = Completion()
         self.handler = asyncio.current_task()
         self.ended = False
+        self.setback: Failure | None = None
+        """The failure that we are backing off from."""
+
+    def set_back(self, failure: Failure) -> None:
+        self.setback = failure
 
 
 class Route:
@@ -50,6 +58,7 @@ class Route:
         self.tree = MessageTree(self._allowance)
         self._used: Counter[str] = Counter()
         self._under_way: set[Call] = set()
+        self._failed_at = self._backoff_seconds = 0.0
 
     def environment(self) -> dict[str, str]:
         addresses = {"OPENAI": f"{self._origin}/v1", "ANTHROPIC": self._origin}
@@ -91,6 +100,12 @@ class Route:
         self._under_way.add(call)
         return call
 
+    def answered(self, call: Call) -> None:
+        """The provider has begun a successful response."""
+        if call.setback:
+            call.setback = None
+            self._backoff_seconds += time.time() - call.started
+
     def end(self, call: Call, failure: Failure | None = None) -> None:
         """Record the call, once."""
         if call.ended:
@@ -106,7 +121,9 @@ class Route:
             error=failure and as_error(failure),
         )
         self.calls.append(record)
-        self.set_failure(failure)
+        # Only a call made after a failure mends it; one that ran beside it, such as for a title, does not.
+        if failure or call.started >= self._failed_at:
+            self.set_failure(self._blame_config(failure))
         with contextlib.suppress(LimitExceeded), self._within_allowance():
             self._allowance.spend(1024 + len(str(failure)))
             if not failure:
@@ -123,23 +140,37 @@ class Route:
         # A later call may succeed, but it cannot bring back what we could not record.
         if not isinstance(self.failure, LimitExceeded):
             self.failure = failure
+        if failure:
+            self._failed_at = time.time()
+
+    def _blame_config(self, failure: Failure | None) -> Failure | None:
+        """A first call with no room for its `max_tokens` is not an agent that used up its context."""
+        unanswered = not self._used["max_turns"]
+        if isinstance(failure, ContextExceeded) and unanswered and _ABOUT_MAX_TOKENS.search(failure.body):
+            return ProviderRejected(f"{failure} (lower sampling.max_tokens)", failure.status_code)
+        return failure
 
     def without_key(self, data: bytes) -> bytes:
-        key = self.provider.key or ""
+        key = self.provider.secret or ""
         return data.replace(key.encode(), REDACTED.encode()) if len(key) >= MIN_SECRET_CHARACTERS else data
 
     def abandon(self, call: Call) -> None:
-        """The agent hung up. If the model had begun to answer, that was the agent's own choice."""
-        waited = time.time() - call.started
-        silence = ProviderUnavailable(f"the call was dropped after {waited:.1f} s without an answer from the provider")
-        self.end(call, None if call.completion.has_choice else silence)
+        """The agent hung up. That was its own choice only if the model's answer was flowing, or whole."""
+        quiet = time.time() - call.last_heard
+        flowing = call.completion.raw_finish_reason or (call.completion.has_content and quiet < FLOWING_SECONDS)
+        silence = ProviderUnavailable(f"the call was dropped after {quiet:.1f} s without a word from the provider")
+        self.end(call, None if flowing else call.setback or silence)
 
     def stalled(self, budget: float) -> Failure | None:
         """At the rollout's timeout: the provider's failure, if that and not the agent is what took the time."""
-        silent = max((time.time() - call.last_heard for call in self._under_way), default=0)
-        heard = any(call.completion.has_choice for call in self._under_way) or self._used["max_turns"]
-        if silent > budget / 2 or (self._under_way and not heard):
-            return ProviderUnavailable(f"the provider had given no answer for {silent:.1f} s when the time ran out")
+        if setback := next((call.setback for call in self._under_way if call.setback), None):
+            return setback
+        lost = self._backoff_seconds + max((time.time() - call.last_heard for call in self._under_way), default=0)
+        heard = any(call.completion.has_content for call in self._under_way) or self._used["max_turns"]
+        if lost > budget / 2 or (self._under_way and not heard):
+            return ProviderUnavailable(
+                f"the time ran out, with {lost:.1f} s lost to the provider's silence or failures"
+            )
         return self.failure
 
     def close(self) -> None:

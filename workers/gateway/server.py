@@ -86,7 +86,7 @@ class Gateway:
         if (request.method, request.path) == ("POST", f"/v1{CHAT_PATH}"):
             return await _chat(route, request)
         message = f"the gateway serves POST /v1{CHAT_PATH}, not {request.method} {request.path[:100]}"
-        if request.path in ("/v1/messages", "/v1/responses", "/v1/completions"):
+        if request.path.rstrip("/").endswith(("/messages", "/responses", "/completions")):
             route.set_failure(ProviderRejected(message, 404))
         return _refusal(404, message)
 
@@ -103,7 +103,8 @@ async def _chat(route: Route, request: web.Request) -> web.StreamResponse:
         route.set_failure(ProviderRejected(message, 400))
         return _refusal(400, message)
     try:
-        async with route.provider.post(CHAT_PATH, body) as upstream:
+        async with route.provider.post(CHAT_PATH, body, call.set_back) as upstream:
+            route.answered(call)
             if upstream.content_type == "text/event-stream":
                 wants_usage = bool((asked.get("stream_options") or {}).get("include_usage"))
                 return await _relay(route, call, upstream, request, wants_usage)

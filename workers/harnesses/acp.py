@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ...configs.harness import AcpHarnessConfig, MetadataConfig
 from ...schemas.encoding import encode
-from ..failures import LimitExceeded, ProtocolError
+from ..failures import AgentCrashed, AgentDidNotStart, LimitExceeded, ProtocolError
 from .base import ConfigT, Harness, HarnessSession, SessionContext
 from .connection import Connection
 from .late_window import LateWindow
@@ -38,7 +38,10 @@ class AcpSession(HarnessSession):
         # We offer neither files nor terminals: the agent does its own work, inside the box.
         capabilities = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
         hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": capabilities}
-        agent = await self._connection.request("initialize", hello)
+        try:
+            agent = await self._connection.request("initialize", hello)
+        except AgentCrashed as crash:
+            raise AgentDidNotStart(str(crash)) from None
         if (version := agent.get("protocolVersion", PROTOCOL_VERSION)) != PROTOCOL_VERSION:
             raise ProtocolError(f"the agent speaks ACP version {version!r}, and rollstream speaks {PROTOCOL_VERSION}")
         self._can_close = _dig(agent, "agentCapabilities", "sessionCapabilities", "close") is not None
@@ -66,7 +69,7 @@ class AcpSession(HarnessSession):
             return stop_reason
         if stop_reason not in STOP_REASONS:
             self._transcript.note_oddity("unknown_stop_reason", stop_reason)
-        await self._window.wait(self._connection)
+        await self._window.wait(self._connection, self.context.clock)
         self._prompt = None
         return stop_reason
 
@@ -93,7 +96,7 @@ class AcpSession(HarnessSession):
     def _on_update(self, params: dict[str, Any]) -> None:
         update = params.get("update")
         if not isinstance(update, dict) or not isinstance(update.get("sessionUpdate"), str):
-            self._transcript.note_oddity("malformed_update", encode(params)[:1000].decode(errors="replace"))
+            self._transcript.note_oddity("malformed_update", encode(params)[:8000].decode(errors="replace"))
             return
         self._transcript.add_update(update)
         self._on_meta(update)

@@ -1,8 +1,10 @@
 """The contract of a harness."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 from ...configs.harness import HarnessConfig
@@ -13,6 +15,30 @@ from .transcript import Transcript
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig)
 
 
+class AgentClock:
+    """The agent's time budget. Our own waiting does not count against it."""
+
+    _timeout: asyncio.Timeout | None = None
+
+    @contextlib.asynccontextmanager
+    async def running(self, seconds: float) -> AsyncIterator[None]:
+        async with asyncio.timeout(seconds) as self._timeout:
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        timeout, now = self._timeout, asyncio.get_running_loop().time
+        if not timeout or timeout.expired():
+            yield
+            return
+        remaining = (timeout.when() or 0) - now()
+        timeout.reschedule(None)
+        try:
+            yield
+        finally:
+            timeout.reschedule(now() + remaining)
+
+
 @dataclass(frozen=True)
 class SessionContext:
     box: Runtime
@@ -20,6 +46,7 @@ class SessionContext:
     """The gateway's address and secret, and the config's `env` and `forward_env`."""
     system_prompt: str | None
     transcript: Transcript
+    clock: AgentClock = field(default_factory=AgentClock)
 
 
 class HarnessSession(ABC):

@@ -12,6 +12,7 @@ from typing import Any
 from ...schemas.encoding import decode, encode
 from ..failures import AgentCrashed, Failure, LimitExceeded, ProtocolError
 from ..process import Process, describe_exit
+from ..redaction import head
 from ..runtimes.base import Runtime
 from .transcript import Transcript
 
@@ -60,7 +61,7 @@ class Connection:
             raise self.broken.result()
         message = response.result()
         if message.get("error") is not None:
-            problem = f"the agent answered {method} with the error {encode(message['error']).decode()[:2000]}"
+            problem = f"the agent answered {method} with the error {head(encode(message['error']).decode(), 2000)}"
             raise AgentCrashed(self._transcript.with_stderr(problem))
         if not isinstance(message.get("result"), dict):
             raise ProtocolError(f"the agent's answer to {method} has no result object")
@@ -113,14 +114,14 @@ class Connection:
         except ValueError:
             message = None
         if not isinstance(message, dict):
-            self._transcript.note_oddity("not_json_rpc", line[:1000].decode(errors="replace"))
+            self._transcript.note_oddity("not_json_rpc", line[:8000].decode(errors="replace"))
         elif isinstance(message.get("method"), str):
             self._serve(message)
         elif isinstance(message.get("id"), int) and message["id"] in self._pending:
             self._on_meta(message.get("result"))
             self._pending.pop(message["id"]).set_result(message)
         else:
-            self._transcript.note_oddity("not_json_rpc", line[:1000].decode(errors="replace"))
+            self._transcript.note_oddity("not_json_rpc", line[:8000].decode(errors="replace"))
 
     def _serve(self, message: dict[str, Any]) -> None:
         method, params = message["method"], message.get("params")

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from ...configs.harness import MetadataConfig
+from .base import AgentClock
 from .connection import Connection
 
 
@@ -40,7 +41,7 @@ class LateWindow:
         if _has_fields(value, end.match) or (end.unless and _has_fields(value, end.unless)):
             self._ended.set_result(None)
 
-    async def wait(self, connection: Connection) -> None:
+    async def wait(self, connection: Connection, clock: AgentClock) -> None:
         """Call on the prompt's response."""
         if self._config.end_of_turn:
             await connection.wait(self._ended)
@@ -48,8 +49,9 @@ class LateWindow:
                 raise connection.broken.result()
         elif self._config.grace:
             deadline = self._loop.time() + self._config.grace
-            await connection.wait(self._reported, self._config.grace)
-            await self.settle(connection, deadline)
+            with clock.paused():
+                await connection.wait(self._reported, self._config.grace)
+                await self.settle(connection, deadline)
 
     async def settle(self, connection: Connection, deadline: float) -> None:
         """Until `settle` passes without an update, and no later than the deadline."""

@@ -10,6 +10,7 @@ from ...schemas.messages import Node
 from ...schemas.trace import Turn
 from ..process import Tail
 from ..recording import Allowance, Events
+from ..redaction import head, tail
 from .update_messages import UpdateMessages, chunk_text
 
 STDERR_TAIL_BYTES = 16 * 2**10
@@ -25,6 +26,7 @@ class _OpenTurn:
     record: Turn
     reply: list[str] = field(default_factory=list)
     message_id: Any = None
+    called_tool: bool = False
 
 
 class Transcript:
@@ -70,11 +72,15 @@ class Transcript:
             self._allowance.spend(len(self._outside[-1]))
             return
         self._messages.add_update(update, text)
+        turn = self._open
+        turn.called_tool |= kind == "tool_call"
         if kind == "agent_message_chunk" and text is not None:
-            # The reply is the turn's last message, for an agent that says where its messages begin.
-            if update.get("messageId") not in (None, self._open.message_id):
-                self._open.message_id, self._open.reply = update["messageId"], []
-            self._open.reply.append(text)
+            # The reply is the turn's last message. A new id begins one; without ids, so does a tool call.
+            message_id = update.get("messageId")
+            begins = turn.called_tool and text.strip() if message_id is None else message_id != turn.message_id
+            if begins:
+                turn.message_id, turn.called_tool, turn.reply = message_id, False, []
+            turn.reply.append(text)
 
     def add_meta(self, namespace: str, value: Any) -> None:
         """Raises LimitExceeded."""
@@ -89,7 +95,7 @@ class Transcript:
     def note_oddity(self, kind: str, example: str) -> None:
         """Something that we passed over, for whoever wonders why the agent behaved as it did."""
         self._oddities[kind] += 1
-        entry = {"kind": kind, "text": example[:1000]}
+        entry = {"kind": kind, "text": head(example, 1000)}
         if len(self._examples) < MAX_EXAMPLES and entry not in self._examples:
             self._examples.append(entry)
 
@@ -107,5 +113,5 @@ class Transcript:
         return {key: value for key, value in info.items() if value}
 
     def with_stderr(self, message: str) -> str:
-        tail = str(self.stderr)[-2000:].strip()
-        return f"{message}; its stderr ends:\n{tail}" if tail else message
+        ending = tail(str(self.stderr), 2000).strip()
+        return f"{message}; its stderr ends:\n{ending}" if ending else message

@@ -32,7 +32,7 @@ def unshare_command() -> tuple[str, ...] | None:
             command = (unshare, *options, *_FIRST_PROCESS)
             if subprocess.run(command, input=b"", capture_output=True, check=False).returncode == 0:
                 return command
-    log.warning("This host gives no PID namespaces: a process that leaves its agent's process group can outlive it")
+    log.warning("This host gives no PID namespaces: a process that hides from its agent's session can outlive it")
     return None
 
 

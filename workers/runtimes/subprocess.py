@@ -12,7 +12,7 @@ from ...configs.runtime import RuntimeConfig, SubprocessConfig
 from ..estate import estate
 from ..failures import NotInstalled
 from ..process import Process, Receiver
-from ..reaper import remove_tree
+from ..reaper import kill_strays, remove_tree
 from . import host_files
 from .base import Runtime
 from .namespace import Namespace, unshare_command
@@ -66,6 +66,10 @@ class SubprocessRuntime(Runtime):
         if self._namespace:
             await self._namespace.close()
             self._namespace = None
+        elif self._processes:
+            # Each process that we start leads a session too. The id of one that is gone may be a stranger's by now.
+            sessions = {process.pid for process in self._processes if process.owns_its_id}
+            await asyncio.to_thread(kill_strays, sessions, str(Path(self.home).parent), set(estate().groups))
         for process in self._processes:
             await process.close()
         self._processes.clear()

@@ -1,8 +1,10 @@
 """The child processes that run reward code. One that hangs, spins or dies takes only its own call with it."""
 
 import asyncio
+import contextlib
 import os
 import sys
+from collections.abc import AsyncIterator
 from typing import Any, Self
 
 from ...schemas.encoding import decode, encode
@@ -10,6 +12,7 @@ from ..failures import RewardError
 from ..process import Process, Tail, describe_exit, to_the_end
 
 DEFAULT_PROCESSES = 8
+SLOW_SECONDS = 5
 CHILD_MODULE = f"{__package__}.child"
 
 
@@ -46,13 +49,14 @@ class _Child:
 
 class RewardPool:
     def __init__(self, size: int = DEFAULT_PROCESSES) -> None:
+        self._size = size
         self._slots = asyncio.Semaphore(size)
         self._starting = asyncio.Lock()
         self._idle: list[_Child] = []
 
     async def call(self, request: dict[str, Any], trace: bytes, timeout: float) -> dict[str, Any]:
         """The child's answer: a `score` or an `error`. With no trace, the function is only loaded and checked."""
-        async with self._slots:
+        async with self._slot():
             child = await self._idle_child() or await self._new_child()
             try:
                 async with asyncio.timeout(timeout):
@@ -62,11 +66,30 @@ class RewardPool:
                 await to_the_end(child.process.close())
                 raise
             self._idle.append(child)
+            if len(self._idle) > self._size:
+                await to_the_end(self._idle.pop(0).process.close())
             return answer
 
     async def close(self) -> None:
         while self._idle:
             await self._idle.pop().process.close()
+
+    @contextlib.asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
+        """A call that has run for long may never end, so it lets another start. The caller bounds their number."""
+        await self._slots.acquire()
+        releases = [self._slots.release]
+
+        def release() -> None:
+            if releases:
+                releases.pop()()
+
+        timer = asyncio.get_running_loop().call_later(SLOW_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()
 
     async def _idle_child(self) -> _Child | None:
         while self._idle:

@@ -25,11 +25,15 @@ def replay_spec(source: RunFolder, config: str | None) -> RunSpec:
     """The saved run under a new uid, with the rewards and metrics of the config, if one is given."""
     spec = source.read_spec().model_copy(update={"uid": uuid.uuid4().hex})
     if config:
-        scoring, config_dir = load_scoring(config), find_config(config).parent
+        (scoring, timeout), config_dir = load_scoring(config), find_config(config).parent
         if not scoring.functions():
             raise UsageError(f"{config} has no rewards or metrics; add a table such as [rewards.correct]")
         if not spec.config.taskset.verify and any(item.fn == "verify" for item in scoring.functions().values()):
             raise UsageError(f"{source.path} ran no verify command, so a replay has no result of one to read")
+        for function in scoring.functions().values():
+            if function.file:
+                function.fn = str(config_dir / function.fn)
+        spec.config.env.agent.timeout.scoring = timeout or spec.config.env.agent.timeout.scoring
         spec.config.rewards, spec.config.metrics = scoring.rewards, scoring.metrics
         spec.sources = read_reward_sources(scoring, config_dir)
     return spec

@@ -26,8 +26,9 @@ class EventBuffer:
         self._text_turn: int | None = None
 
     def emit(self, kind: EventType, data: Any) -> None:
-        # Metadata may ride on every chunk, so it does not end a text that could be half a secret.
-        self._flush_text(whole=kind != "meta")
+        # Only these end a message. Anything else may come between the halves of a secret.
+        ends_message = kind.startswith("turn.") or (kind == "update" and data["sessionUpdate"] == "tool_call")
+        self._flush_text(whole=ends_message)
         self._add(kind, self.turn, data)
 
     def emit_text(self, update_kind: str, text: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pydantic import ValidationError
 
@@ -21,13 +21,15 @@ from ..harnesses.base import HarnessSession, SessionContext
 from ..harnesses.transcript import Transcript
 from ..process import to_the_end
 from ..recording import Events
-from ..redaction import Redactor
+from ..redaction import Redactor, head
 from ..runtimes.base import Runtime
 from .agent import Agent, make_agent
 from .workspace import gather_evidence, set_up
 
 SPENT_BUDGETS = ("max_tokens", "max_turn_requests", "refusal")
 """The ACP stop reasons after which no further turn is given."""
+OVERFLOW_CHARACTERS = 10_000
+"""What is kept of each text after a size limit, so that a flood does not travel on to Redis and the disk."""
 
 
 @contextlib.contextmanager
@@ -53,6 +55,7 @@ class Rollout:
         self._route: Route | None = None
         self._session: HarnessSession | None = None
         self._transcript: Transcript | None = None
+        self._overflowed = False
 
     async def run(self) -> None:
         """Fill in the trace. A failure is recorded there, not raised. A cancellation passes, after the clean-up."""
@@ -68,7 +71,7 @@ class Rollout:
             trace.is_completed = True
         except Exception as problem:
             trace.errors.append(as_error(problem, "session").model_copy(update={"attempt": trace.rollout.attempt}))
-            trace.stop_condition = "error"
+            trace.stop_condition, self._overflowed = "error", isinstance(problem, LimitExceeded)
             # What the system refuses, such as a process or disk space, it may grant next time.
             self.remedy = problem.remedy if isinstance(problem, Failure) else "retry"
         finally:
@@ -104,7 +107,7 @@ class Rollout:
             return agent.config.harness.env | forwarded
         session_id = f"{self.trace.rollout.run_uid}-{self.trace.rollout.id}"
         self._route = await self._gateway.open_route(agent.config, self._config.gateway, self._events, session_id)
-        self._redactor.add([self._route.secret, self._route.provider.key])
+        self._redactor.add([self._route.secret, self._route.provider.secret])
         return agent.config.harness.env | forwarded | self._route.environment()
 
     async def _boot(self, agent: Agent) -> Runtime:
@@ -121,7 +124,7 @@ class Rollout:
         """Give the agent its turns, and return the stop condition."""
         data = self._task.info.data
         try:
-            async with asyncio.timeout(seconds):
+            async with session.context.clock.running(seconds):
                 for prompt in (data.prompt, *data.followups):
                     stop_reason = await session.turn(prompt)
                     if spent := self._spent_at_gateway():
@@ -190,6 +193,15 @@ class Rollout:
         if self._route and self._route.calls:
             trace.nodes, trace.calls = self._route.tree.nodes, self._route.calls
             trace.tools = list(self._route.tools.values())
-        if self._redactor.finds(trace.to_json()):
-            said = trace.model_dump(include={"turns", "root_reply", "tools", "nodes", "calls", "info", "errors"})
-            self.trace = WireTrace.model_validate(trace.model_dump() | map_text(said, self._redactor.text))
+        for artifact in trace.info.get("artifacts", {}).values():
+            if "base64" in artifact:
+                artifact["base64"] = self._redactor.base64(artifact["base64"])
+        if self._overflowed:
+            self._change_text(lambda text: head(text, OVERFLOW_CHARACTERS))
+        if self._redactor.finds(self.trace.to_json()):
+            self._change_text(self._redactor.text)
+
+    def _change_text(self, change: Callable[[str], str]) -> None:
+        """Rewrite all that came from the agent, the model and the box."""
+        said = self.trace.model_dump(include={"turns", "root_reply", "tools", "nodes", "calls", "info", "errors"})
+        self.trace = WireTrace.model_validate(self.trace.model_dump() | map_text(said, change))

@@ -7,6 +7,7 @@ from ...configs.taskset import TasksetConfig, VerifyConfig
 from ...schemas.task import Task
 from ..failures import NotInstalled, SetupError
 from ..process import describe_exit
+from ..redaction import tail
 from ..runtimes.base import Runtime
 
 COMMAND_NOT_FOUND = 127
@@ -18,7 +19,7 @@ async def set_up(box: Runtime, task: Task, config: TasksetConfig) -> None:
     for command in config.setup:
         result = await box.run(["sh", "-c", command])
         if result.exit_code:
-            output = (result.stdout + result.stderr)[-2000:].strip()
+            output = tail(result.stdout + result.stderr, 2000).strip()
             raise SetupError(f"the setup command {command!r} {describe_exit(result.exit_code)}:\n{output}")
 
 
@@ -40,9 +41,14 @@ async def gather_evidence(box: Runtime, task: Task, config: TasksetConfig, timeo
 async def _verify(box: Runtime, config: VerifyConfig, timeout: float) -> dict[str, Any]:
     result = await box.run(["sh", "-c", config.command], timeout)
     # A worker without the checker would give every agent a zero.
-    if result.exit_code == COMMAND_NOT_FOUND and (program := re.match(r"\s*([\w.+-]+)(\s|$)", config.command)):
-        lookup = await box.run(["sh", "-c", 'command -v "$0"', program[1]], timeout)
-        if lookup.exit_code:
-            raise NotInstalled(f"the verify command needs {program[1]!r}, which this worker lacks; install it")
+    if result.exit_code == COMMAND_NOT_FOUND and (program := _missing_program(config.command, result.stderr)):
+        raise NotInstalled(f"the verify command needs {program!r}, which this worker lacks; install it")
     timed_out = result.exit_code is None
     return {"exit_code": result.exit_code, "timed_out": timed_out, "stdout": result.stdout, "stderr": result.stderr}
+
+
+def _missing_program(command: str, stderr: str) -> str | None:
+    """A program that the command itself names and the shell did not find. A relative path is the agent's to fill."""
+    words = re.split(r"""[\s;&|()'"`]+""", command)
+    reported = re.findall(r"^sh: (?:(?:line )?\d+: )?(\S+): (?:command not found|not found|No such file)", stderr, re.M)
+    return next((name for name in reported if name in words and (name.startswith("/") or "/" not in name)), None)

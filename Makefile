@@ -2,16 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-data lint chaos verifiers constraints
+.PHONY: demo test test-slow lint chaos constraints
 
 demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not whole_data"
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow"
 
-test-data: .venv/installed-dev
-	$(BIN)/pytest --timeout 900 -m whole_data
+test-slow: .venv/installed-dev .venv-verifiers/installed
+	$(BIN)/pytest --timeout 900 -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -20,9 +20,6 @@ lint: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
-
-# The peer that must be able to read our traces. Its dependencies stay out of our environment.
-verifiers: .venv-verifiers/installed
 
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints
@@ -41,6 +38,7 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/installed
 
+# The peer that must be able to read our traces. Its dependencies stay out of our environment.
 .venv-verifiers/installed:
 	$(PYTHON) -m venv .venv-verifiers
 	.venv-verifiers/bin/pip install --quiet verifiers==0.4.0

@@ -67,8 +67,9 @@ async def test_hidden_files_replace_whatever_the_agent_put_in_their_way(tmp_path
 
 
 async def test_a_missing_checker_is_an_error_but_a_missing_solution_is_not():
-    assert (await Attempt("pass", taskset=verify("no-such-checker x"))).error.type == "NotInstalled"
-    for command in ("./solution.sh", "sh -c no-such-program"):
+    for command in ("no-such-checker x", "cd . && CI=1 no-such-checker", "/no/such/checker -q"):
+        assert (await Attempt("pass", taskset=verify(command))).error.type == "NotInstalled"
+    for command in ("./solution.sh", "echo no-such-$0 > solution.sh; sh solution.sh"):
         assert (await Attempt("pass", taskset=verify(command))).trace.info["verify"]["exit_code"] == 127
 
 
@@ -121,7 +122,7 @@ def run_humaneval(project, model, data, body):
     return [trace["reward"] for trace in project.traces("humaneval").values()]
 
 
-@pytest.mark.whole_data
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "reward"), [(None, 1), ("    pass", 0)], ids=["canonical", "pass"])
 def test_all_of_humaneval(project, model, body, reward):
     assert run_humaneval(project, model, shared("data/humaneval/HumanEval.jsonl"), body) == [reward] * 164

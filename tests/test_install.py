@@ -8,6 +8,7 @@ import pytest
 from .support.world import ROOT, program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git URL"])
 def test_the_demo_runs_when_installed_outside_the_checkout(project, source):
     def call(*argv, cwd=project.path):

@@ -48,11 +48,11 @@ def test_a_plugins_trace_loads_loose_without_it_and_strict_with_it(project):
     with pytest.raises(ValueError, match="the harness plugin 'parrot' is not installed"):
         Trace.model_validate_json(line)
     project.run("replay", "runs/run", "--out", "again")
-    strict = "import sys; from rollstream.schemas import Trace; print(repr(Trace.model_validate_json(input()).agent.config.harness))"
+    strict = "from rollstream.schemas import Trace; print([Trace.model_validate_json(input()).agent.config.harness])"
     output = subprocess.check_output(
         [sys.executable, "-P", "-c", strict], input=line, text=True, env=project.env | installed
     )
-    assert output.startswith("ParrotConfig(")
+    assert output.startswith("[ParrotConfig(")
 
 
 def test_the_folder_of_trace_version_3_still_opens(project):
@@ -103,9 +103,10 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_verifiers_reads_the_same_reward_reply_and_usage(project, model):
     python = ROOT / ".venv-verifiers/bin/python"
-    require(python.exists(), "verifiers' environment; run `make verifiers`")
+    require(python.exists(), "verifiers' environment; run `make test-slow`")
     usage = {"prompt_tokens": 10, "completion_tokens": 4, "prompt_tokens_details": {"cached_tokens": 6}}
     odd = {"content": "model's words", "finish_reason": "content_filter", "usage": usage}
     model.answer = lambda request: odd if request["messages"][-1]["content"] else Raw(400, "empty")

@@ -19,7 +19,8 @@ def one_line(text: str, width: int = 200) -> str:
 
 def show(text: str = "") -> None:
     """A command's result, on stdout."""
-    print(printable(text), flush=True)
+    encoding = sys.stdout.encoding
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def say(text: str) -> None:

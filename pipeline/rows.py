@@ -41,7 +41,10 @@ def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
 
 def _check_text(text: str, first_line: int) -> None:
     if bad := _NOT_TEXT.search(text):
-        raise BadRow(first_line + text.count("\n", 0, bad.start()), "this is not UTF-8 text; save the file as UTF-8")
+        raise BadRow(
+            first_line + text.count("\n", 0, bad.start()),
+            "this is not UTF-8 text, or has a NUL; save the file as UTF-8",
+        )
 
 
 def _lines(file: TextIO) -> Iterator[str]:

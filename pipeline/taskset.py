@@ -75,7 +75,7 @@ def _followups(key: str, value: Any) -> list[str]:
     # A CSV cell holds either a JSON list or the one follow-up.
     if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
         value = _json_cell(key, value)
-    return [_text(key, item) for item in (value if isinstance(value, list) else [value])]
+    return [_text(key, item) for item in (value if isinstance(value, list) else [value]) if item != ""]
 
 
 def _files(key: str, value: Any) -> dict[str, str]:
@@ -103,6 +103,7 @@ _FIELDS = {
     "files": _files,
     "image": _text,
 }
+_SHAPING_FIELDS = {"systemprompt": "system_prompt", "followups": "followups", "followup": "followups"}
 
 
 class TaskSet:
@@ -135,7 +136,15 @@ class TaskSet:
         if not lines_by_id:
             raise UsageError(f"{path} has no tasks")
 
+    def _refuse_near_misses(self, row: Row) -> None:
+        """Passing over a column "System prompt" would quietly run another task than the user meant."""
+        for column in row:
+            key = _SHAPING_FIELDS.get(re.sub(r"[ _-]", "", column).lower())
+            if key and key not in row and key not in self._templates:
+                raise ValueError(f'rename the column {column!r} to {key!r}, or set taskset.{key} = "" to leave it out')
+
     def _build(self, row: Row, position: int) -> Task:
+        self._refuse_near_misses(row)
         given: dict[str, Any] = {}
         for key, convert in _FIELDS.items():
             value = self._templates[key].render(row) if key in self._templates else row.get(key)

@@ -27,7 +27,7 @@ def save(path, outcomes, weight=1.0):
     with folder.traces_path.open("wb") as file:
         for task, scores in enumerate(outcomes):
             for index, score in enumerate(scores):
-                trace = make_trace(spec, str(task), index, kind=["even\x1b[2J", "odd"][task % 2])
+                trace = make_trace(spec, str(task), index, kind=["evén\x1b[2J", "odd"][task % 2])
                 trace.calls = [ModelCall(usage=Usage(prompt_tokens=3, cached_input_tokens=2, completion_tokens=task))]
                 trace.timing.agent = Span(start=1, end=2 + task)
                 trace.errors = [Error(type="Earlier", message="retried")]
@@ -118,7 +118,7 @@ def test_the_command_shows_errors_beside_the_mean_and_text_as_text(project):
     save(project.path / "b", [[1, 1], [1, 1], [0, 0]])
     with folder.traces_path.open("ab") as file:
         file.write(b'{"version": 3, "id": "a line that a sink is still writ')
-    text = project.run("report", "a", "--by", "kind").stdout
+    text = project.run("report", "a", "--by", "kind", PYTHONIOENCODING="ascii").stdout
     for expected in (
         "4 scored, 1 errors",
         "0.5000 +/- 0.2887",
@@ -126,7 +126,7 @@ def test_the_command_shows_errors_beside_the_mean_and_text_as_text(project):
         "1 x AgentCrashed, as in 1-1: boom 1",
         "Unfinished: 1",
         "pass^k",
-        "even\\u001b[2J",
+        "ev\\xe9n\\u001b[2J",
     ):
         assert expected in text
     assert json.loads(project.run("report", "a", "--json").stdout)["reward"]["mean"] == 0.5

@@ -74,6 +74,7 @@ def test_files_as_people_save_them_give_the_same_tasks(name, content):
         ("t.csv", CSV + '"open,3\n', "line 5: not valid CSV"),
         ("t.csv", CSV + "prompt,answer\n", "line 5: the header is repeated"),
         ("t.csv", "prompt,prompt\na,b\n", "'prompt' appears twice"),
+        ("t.csv", "prompt,System Prompt\na,b\n", "rename the column 'System Prompt' to 'system_prompt'"),
         ("t.xlsx", "PK", "save the tasks as one of"),
     ],
 )
@@ -154,6 +155,11 @@ def test_csv_cells_hold_followups_and_files():
 def test_a_cells_indentation_is_kept_unless_the_header_is_padded_too():
     assert read("t.csv", "prompt,body\na,    return 1\n")[0].info.data["body"] == "    return 1"
     assert read("t.csv", 'prompt, body\na, "b, c"\n')[0].info.data["body"] == "b, c"
+
+
+def test_an_empty_template_leaves_a_field_out():
+    data = read("t.csv", "prompt,Follow-ups,system_prompt\na,b,c\n", followups="", system_prompt="")[0].info.data
+    assert (data.followups, data.system_prompt) == ([], None)
 
 
 def test_columns_with_reserved_names_are_kept():

@@ -1,9 +1,10 @@
 """The record of one rollout."""
 
 import uuid
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal
 
 from pydantic import Field, field_validator
+from typing_extensions import TypeVar
 
 from ..configs.agent import AgentConfig, WireAgentConfig
 from ..configs.base import Omitted
@@ -15,7 +16,7 @@ from .task import TaskInfo
 TRACE_VERSION = 3
 CANCELLED = "cancelled"
 
-AgentConfigT = TypeVar("AgentConfigT")
+AgentConfigT = TypeVar("AgentConfigT", default=AgentConfig)
 Status = Literal["scored", "error", "cancelled"]
 
 
@@ -77,7 +78,9 @@ class Timing(Record):
     scoring: Span = Field(default_factory=Span)
 
 
-class BaseTrace(Record, Generic[AgentConfigT]):
+class Trace(Record, Generic[AgentConfigT]):
+    """By default the strict read: the harness and the runtime get their own config types, which needs their plugins."""
+
     version: int = TRACE_VERSION
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     ok: bool = False
@@ -158,9 +161,5 @@ class BaseTrace(Record, Generic[AgentConfigT]):
         return encode(self.model_dump())
 
 
-class Trace(BaseTrace[AgentConfig]):
-    """The strict read: the harness and the runtime get their own config types, so their plugins must be installed."""
-
-
-class WireTrace(BaseTrace[WireAgentConfig]):
+class WireTrace(Trace[WireAgentConfig]):
     """The loose read: any record, with no plugin."""

@@ -203,8 +203,9 @@ async def test_an_endpoint_that_is_down_is_retryable():
         ("chat('hi')", {"gateway": {"timeout": 0.5}}),
         ("chat('hi')", {"env": {"agent": {"timeout": {"rollout": 2}}}}),
         ("import socket; socket.setdefaulttimeout(0.5)\ntry: chat('hi')\nexcept OSError: say('sorry')", {}),
+        ("import threading; threading.Thread(target=chat, args=['hi'], daemon=True).start(); time.sleep(2)", {}),
     ],
-    ids=["the gateway's timeout", "the rollout's timeout", "the agent's own timeout"],
+    ids=["the gateway's timeout", "the rollout's timeout", "the agent's own timeout", "the agent stops waiting"],
 )
 async def test_a_silent_model_is_a_retryable_error_not_a_graded_timeout(model, code, config):
     model.answer = model.stay_silent

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.schemas import Trace, WireTrace
+from rollstream.schemas import Trace, WireAgentConfig, WireTrace
 from rollstream.schemas.encoding import decode, encode
 from rollstream.workers import make_agent
 
@@ -59,7 +59,7 @@ def test_the_folder_of_trace_version_3_still_opens(project):
     shutil.copytree(ROOT / "tests/fixtures/trace-v3", project.path / "old")
     lines = (project.path / "old/traces.jsonl").read_bytes().splitlines()
     for line in lines:
-        for read in (Trace, WireTrace):
+        for read in (Trace, WireTrace, Trace[WireAgentConfig]):
             trace = read.model_validate_json(line)
             assert json.loads(trace.to_json()) == json.loads(line)
             agent = make_agent(trace.agent.config)

@@ -7,13 +7,13 @@ on the matter it raises MissingAcpMeta, so that a lost report never reads as a f
 from collections import defaultdict
 from typing import Any
 
-from ..schemas.trace import BaseTrace, MissingAcpMeta
+from ..schemas.trace import MissingAcpMeta, Trace
 
 NAMESPACE = "ai.primeintellect.prime-agent"
 TERMINAL = ("done", "error", "cancelled")
 
 Report = dict[str, Any]
-AnyTrace = BaseTrace[Any]
+AnyTrace = Trace[Any]
 
 
 def _reports(trace: AnyTrace, field: str) -> list[Report]:

@@ -161,6 +161,13 @@ class Route:
         silence = ProviderUnavailable(f"the call was dropped after {quiet:.1f} s without a word from the provider")
         self.end(call, None if flowing else call.setback or silence)
 
+    def end_turn(self, started: float) -> None:
+        """An agent that ends its turn while it still waits for the turn's first answer has given up on the model."""
+        answered = any(not call.error and call.time.end >= started for call in reversed(self.calls))
+        for call in [] if answered else list(self._under_way):
+            if call.started >= started and not call.completion.has_content:
+                self.abandon(call)
+
     def stalled(self, budget: float) -> Failure | None:
         """At the rollout's timeout: the provider's failure, if that and not the agent is what took the time."""
         if setback := next((call.setback for call in self._under_way if call.setback), None):

@@ -126,7 +126,10 @@ class Rollout:
         try:
             async with session.context.clock.running(seconds):
                 for prompt in (data.prompt, *data.followups):
+                    started = time.time()
                     stop_reason = await session.turn(prompt)
+                    if self._route:
+                        self._route.end_turn(started)
                     if spent := self._spent_at_gateway():
                         return spent
                     if stop_reason in SPENT_BUDGETS:

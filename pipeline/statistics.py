@@ -83,10 +83,12 @@ class Tally:
         self.rewards = ByTask()
         self._statuses: Counter[Status] = Counter()
         self._unjudged: Counter[str] = Counter()
+        self._tasks: set[str] = set()
         self._full_marks = 0.0
 
     def add(self, task: str, status: Status, reward: float | None, full_marks: float) -> None:
         self._statuses[status] += 1
+        self._tasks.add(task)
         if status != "scored":
             self._unjudged[task] += 1
         elif reward is not None:
@@ -106,7 +108,7 @@ class Tally:
 
     def details(self) -> dict[str, Any]:
         return self.summary() | {
-            "tasks": len(self.rewards.values.keys() | self._unjudged.keys()),
+            "tasks": len(self._tasks),
             "reward_interval": interval(list(self.rewards.means().values())),
             "reward_range": self._possible_range(),
             "pass_all_k": self._over_k(pass_all_k),

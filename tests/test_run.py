@@ -130,6 +130,14 @@ def test_a_bad_key_stops_the_run_early_and_it_goes_on_once_mended(project, model
     assert project.summary()["scored"] == 40
 
 
+def test_a_run_without_rewards_has_traces_and_no_mean(project):
+    project.config([OK], rewards=None)
+    assert (
+        "1 rollouts of 1 tasks; 1 scored, 0 errors, 0 cancelled\nMean reward: none"
+        in project.run("run", "run.toml").stdout
+    )
+
+
 def test_fail_under(project):
     project.config([OK, "say('no')"])
     project.run("run", "run.toml", "--fail-under", 0.6, code=3)

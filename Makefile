@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
 
 test-slow: .venv/installed-dev .venv-verifiers/installed
 	$(BIN)/pytest --timeout 900 -m slow

@@ -27,7 +27,7 @@ def redis_megabytes(fleet):
 def growth(fleet):
     """Memory and CPU over 10,000 short rollouts."""
     fleet.config(["ok"] * 10_000, agent=ECHO)
-    workers = fleet.workers(lease=30)
+    workers = fleet.workers()
     fleet.run("submit", "run.toml")
     print("results  session  scorer  sink  redis (MB)")
     for mark in range(2000, 10_001, 2000):
@@ -44,8 +44,8 @@ def sharing(fleet):
     started = time.monotonic()
     fleet.run("submit", "large.toml")
     print(f"submitted in {time.monotonic() - started:.0f} s; Redis holds {redis_megabytes(fleet):.0f} MB")
-    fleet.worker("session", "--concurrency", 8, lease=30)
-    fleet.workers("scorer", "sink", lease=30)
+    fleet.worker("session", "--concurrency", 8)
+    fleet.workers("scorer", "sink")
     wait_for(lambda: fleet.count("scored", "large") > 20)
     fleet.run("submit", "small.toml")
     starts = [trace["timing"]["start"] for trace in fleet.finished("small").values()]
@@ -61,9 +61,9 @@ def recovery(fleet):
     """From SIGKILL of a worker to the second attempt, with the default lease of 30 s."""
     fleet.config([fleet.gated()])
     fleet.run("submit", "run.toml")
-    [doomed] = fleet.workers("session", lease=30)
+    [doomed] = fleet.workers("session")
     wait_for(lambda: fleet.launches)
-    fleet.worker("session", lease=30).wait_to_say("is serving")
+    fleet.worker("session").wait_to_say("is serving")
     doomed.kill()
     started = time.monotonic()
     wait_for(lambda: fleet.launches == 2, seconds=120)
@@ -73,7 +73,7 @@ def recovery(fleet):
 def live(fleet):
     """Memory of one worker with 500 live sessions."""
     fleet.config(["600"] * 500, agent=SLEEP)
-    worker = fleet.worker("session", "--concurrency", 500, lease=30)
+    worker = fleet.worker("session", "--concurrency", 500)
     worker.wait_to_say("is serving")
     idle = megabytes(worker)
     fleet.run("submit", "run.toml")

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import time
+from typing import get_args
 
 import msgspec
 
 from ..configs.errors import UsageError
-from ..pipeline.status import RunStatus, WorkerInfo, find_run, follow_events, get_run, list_runs, list_workers
+from ..pipeline.status import RunStatus, Stage, WorkerInfo, find_run, follow_events, get_run, list_runs, list_workers
 from .exits import Exit
 from .logs import set_up_logging
 from .startup import connect
@@ -58,6 +59,8 @@ def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
 def _show_workers(workers: list[WorkerInfo]) -> None:
     rows = [(worker.name, worker.stage, worker.queue or "", worker.only or "all", worker.busy) for worker in workers]
     show("\n" + (table([("worker", "stage", "queue", "runs", "busy"), *rows]) if rows else "No workers."))
+    if workers and (absent := [stage for stage in get_args(Stage) if all(w.stage != stage for w in workers)]):
+        show(f"Stages with no worker: {', '.join(absent)}")
 
 
 def tail(run: str, url: str | None) -> int:

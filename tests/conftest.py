@@ -76,3 +76,9 @@ def fleet(tmp_path, start_redis):
         yield fleet
         for command in fleet.commands:
             assert "Traceback" not in command.output or getattr(command, "may_crash", False), command.output
+
+
+@pytest.fixture
+def short_leases(fleet):
+    """For tests that wait for a lease to run out."""
+    fleet.lease = 3

@@ -8,6 +8,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import psutil
 import pytest
 
 from .support.model import last_text
@@ -22,12 +23,29 @@ def test_all_of_gsm8k_gives_the_published_score(fleet, model):
     rows = read_jsonl(shared("data/gsm8k/example_model_solutions.jsonl"))
     published = {row["question"]: row["175b_verification"] for row in rows}
     model.answer = lambda request: published[last_text(request)]["solution"]
-    fleet.workers(lease=30)
+    fleet.workers()
     overrides = ["--taskset.path", shared("data/gsm8k/test.jsonl"), "--env.agent.client.base_url", model.url]
     assert fleet.start("submit", "gsm8k", "--wait", *overrides).wait() == 0
     traces = fleet.traces("gsm8k").values()
     assert (len(traces), sum(trace["reward"] == 1 for trace in traces)) == (1319, 742)
     assert all(trace["reward"] == published[trace["task"]["data"]["question"]]["is_correct"] for trace in traces)
+
+
+@pytest.mark.slow
+def test_memory_levels_off_over_ten_thousand_rollouts(fleet):
+    echo = {"harness": {"id": "command", "command": ["cat"]}}
+    fleet.config(["ok"] * 100, agent=echo, rollouts=100, limits={"tail_bytes": 2**19, "lag_bytes": 2**22})
+    workers = [psutil.Process(worker.pid) for worker in fleet.workers()]
+    fleet.run("submit", "run.toml")
+
+    def sizes_at(results):
+        wait_for(lambda: fleet.count("scored") >= results, seconds=600)
+        return [worker.memory_info().rss for worker in workers] + [fleet.redis.client.info()["used_memory"]]
+
+    growth = [(late - early) / 6000 for early, late in zip(sizes_at(3000), sizes_at(9000), strict=True)]
+    # In bytes a rollout. A trace here has 1,500, and the sink keeps an index entry of about 500.
+    assert max(growth) < 1000, growth
+    assert len(fleet.finished()) == 10_000
 
 
 def test_honcho_starts_the_procfile_and_rewards_travel_with_the_run(fleet):
@@ -69,6 +87,7 @@ def test_status_shows_backlogs_workers_and_missing_stages(fleet):
     everything = json.loads(fleet.run("status", "--json").stdout)
     assert (everything["runs"][0]["backlog"]["sink"], everything["runs"][0]["done"]) == (4, False)
     assert [worker["stage"] for worker in everything["workers"]] == ["scorer", "session", "session"]
+    assert "Stages with no worker: sink" in fleet.run("status").stdout
     assert "its runs are: run" in fleet.run("status", "rum", code=2).stderr
 
 
@@ -92,7 +111,7 @@ def test_cancel_stops_the_running_starts_no_more_and_closes_the_group(fleet):
 def test_retry_launches_only_the_errors_and_leaves_the_rest_unchanged(fleet):
     script = f"printf x >> {fleet.path}/launches; read -r word; test $word = ok -o -e {fleet.path}/gate && echo ok"
     fleet.config(["ok"] * 297 + ["no"] * 3, agent={"harness": {"id": "command", "command": ["sh", "-c", script]}})
-    fleet.workers(lease=30)
+    fleet.workers()
     fleet.run("submit", "run.toml", "--wait", code=1)
     scored = {key: trace for key, trace in fleet.traces().items() if trace["ok"]}
     fleet.open_gate()

@@ -82,7 +82,9 @@ async def test_the_shell_survives_what_models_type(model):
 
 
 async def test_a_command_past_its_timeout_is_ended_with_its_jobs(model):
-    attempt = await shell(model, "echo begun; (sleep 3; touch late) | cat", "sleep 1.5", "sleep 1; ls", tool_timeout=2)
+    attempt = await shell(
+        model, "echo begun; (sleep 3; touch late) | cat", "sleep 0.7", "sleep 0.7; ls", tool_timeout=2
+    )
     assert attempt.replies == [
         "begun\n\n[stopped after 2 seconds; the next command gets a new shell]",
         *["(nothing)"] * 2,

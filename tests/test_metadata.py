@@ -120,6 +120,14 @@ async def test_updates_before_the_first_prompt_are_in_the_stream_and_the_trace_b
     )
 
 
+async def test_an_update_between_turns_is_in_the_stream_and_the_trace_but_not_in_a_reply():
+    one_write = "lines, write_out, raw = [], raw, lambda line: lines.append(line); respond(); say('between');"
+    attempt = await Attempt(f"say('a'); {one_write} raw = write_out; raw('\\n'.join(lines))", "say('b')")
+    assert (attempt.replies, len(attempt.trace.info["updates_outside_turns"])) == (["a", "b"], 1)
+    texts = [(event.turn, event.data["content"]["text"]) for event in attempt.events("update")]
+    assert texts == [(0, "a"), (None, "between"), (1, "b")]
+
+
 async def test_a_named_end_of_turn_event_is_awaited_whatever_the_grace():
     attempt = await Attempt(
         "meta({'phase': 'busy'}); meta({'phase': 'over'}, 'other'); respond();"

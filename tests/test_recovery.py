@@ -1,4 +1,4 @@
-"""Workers that are killed, frozen or hindered. The tests' leases are 2 s."""
+"""Workers that are killed, frozen or hindered."""
 
 import resource
 import shutil
@@ -11,6 +11,8 @@ import pytest
 from rollstream.workers.runtimes.namespace import unshare_command
 
 from .support.world import PUPPET, boxes_in, processes_of, require, wait_for
+
+pytestmark = pytest.mark.usefixtures("short_leases")
 
 OK = "say('ok')"
 GATED_REWARD = """
@@ -66,8 +68,8 @@ def test_hosts_with_wrong_clocks_neither_lose_nor_take_healthy_work(fleet):
         fleet.worker("session", "--concurrency", 1, PYTHONPATH="skewed", SKEW=skew)
     fleet.workers("scorer", "sink")
     wait_for(lambda: fleet.launches == 2)
-    three_leases_on = fleet.redis.client.time()[0] + 6
-    wait_for(lambda: fleet.redis.client.time()[0] >= three_leases_on)
+    two_leases_on = fleet.redis.client.time()[0] + 2 * fleet.lease
+    wait_for(lambda: fleet.redis.client.time()[0] >= two_leases_on)
     fleet.open_gate()
     starts = sorted(trace["timing"]["start"] for trace in fleet.finished().values())
     assert (fleet.launches, round((starts[1] - starts[0]) / 86400)) == (2, 2)
@@ -79,7 +81,7 @@ def test_a_scorer_stopped_mid_score_costs_no_second_launch(fleet, number):
     fleet.config([fleet.counting()], rewards={"correct": {"fn": "r.py:f"}})
     fleet.run("submit", "run.toml")
     # What is handed back does not wait for a lease.
-    lease = 2 if number == signal.SIGKILL else 600
+    lease = fleet.lease if number == signal.SIGKILL else 600
     doomed = fleet.worker("scorer", "--drain", 0, lease=lease)
     fleet.workers("session", "sink")
     wait_for((fleet.path / "scoring").exists)

@@ -15,6 +15,7 @@ PASSWORD = "hush-hush/@"
 ENCODED = "hush-hush%2F%40"
 
 
+@pytest.mark.usefixtures("short_leases")
 @pytest.mark.parametrize(("outage", "seconds"), [("stall", 15), ("restart", 5)])
 def test_an_outage_longer_than_the_lease_as_the_agent_finishes_costs_no_second_launch(fleet, outage, seconds):
     fleet.config([fleet.gated()])
@@ -66,8 +67,8 @@ def test_a_task_set_larger_than_redis_goes_through_as_room_frees(fleet):
     fleet.config([row] * 45, limits={"lag_bytes": 2**21, "tail_bytes": 1000})
     producer = fleet.start("submit", "run.toml", "--wait")
     producer.wait_to_say("is full")
-    fleet.worker("session", "--concurrency", 2, lease=30)
-    fleet.workers("scorer", "sink", lease=30)
+    fleet.worker("session", "--concurrency", 2)
+    fleet.workers("scorer", "sink")
     assert producer.finish() == 0
 
 

@@ -26,6 +26,7 @@ def rq_info(fleet):
     return command.output
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_rq_info_shows_our_jobs_and_workers_truthfully(fleet, queue):
     fleet.config(["say('ok')", "os._exit(1)", *[fleet.gated()] * 5])
     fleet.run("submit", "run.toml")

@@ -122,13 +122,14 @@ class Fleet(Project):
     def __init__(self, path, server):
         super().__init__(path)
         self.redis = server
+        self.lease = 30
         self.env["REDIS_URL"] = server.url
 
-    def worker(self, stage, *args, lease=2, **env):
-        return self.start("worker", stage, "--lease", lease, *args, **env)
+    def worker(self, stage, *args, lease=None, **env):
+        return self.start("worker", stage, "--lease", lease or self.lease, *args, **env)
 
-    def workers(self, *stages, lease=2):
-        return [self.worker(stage, lease=lease) for stage in stages or ("session", "scorer", "sink")]
+    def workers(self, *stages):
+        return [self.worker(stage) for stage in stages or ("session", "scorer", "sink")]
 
     def status(self, name="run"):
         return json.loads(self.run("status", name, "--json").stdout)

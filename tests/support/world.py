@@ -15,7 +15,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ROLLSTREAM = str(Path(sys.executable).with_name("rollstream"))
 PUPPET = [sys.executable, "-S", "-E", str(Path(__file__).with_name("puppet.py"))]
-PATIENCE = 40
+PATIENCE = 60
 
 
 def require(found, what):

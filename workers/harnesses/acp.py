@@ -59,7 +59,9 @@ class AcpSession(HarnessSession):
         texts = [f"{system_prompt}\n\n", prompt] if system_prompt else [prompt]
         blocks = [{"type": "text", "text": text} for text in texts]
         self._window = LateWindow(self._metadata)
-        self._prompt = self._connection.send_request("session/prompt", {**self._session, "prompt": blocks})
+        self._prompt = self._connection.send_request(
+            "session/prompt", {**self._session, "prompt": blocks}, self._on_answer
+        )
         stop_reason = (await self._connection.result("session/prompt", self._prompt)).get("stopReason")
         if not isinstance(stop_reason, str):
             raise ProtocolError("the agent's answer to session/prompt has no stopReason")
@@ -86,6 +88,12 @@ class AcpSession(HarnessSession):
         # Metadata that we could not keep must not pass for metadata that never came.
         if connection.broken.done() and isinstance(connection.broken.result(), LimitExceeded):
             raise connection.broken.result()
+
+    def _on_answer(self, result: Any) -> None:
+        # With nothing to wait for, the turn ends exactly here, however the agent's output is cut into reads.
+        stop_reason = _dig(result, "stopReason")
+        if isinstance(stop_reason, str) and not self._metadata.grace and not self._metadata.end_of_turn:
+            self._transcript.close_turn(stop_reason)
 
     def _on_meta(self, carrier: Any) -> None:
         if isinstance(carrier, dict) and isinstance(meta := carrier.get("_meta"), dict):

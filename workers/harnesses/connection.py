@@ -34,7 +34,7 @@ class Connection:
         self._on_meta = on_meta
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
-        self._pending: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._pending: dict[int, tuple[asyncio.Future[dict[str, Any]], Callable[[Any], None]]] = {}
         self._partial = bytearray()
         self.broken: asyncio.Future[Failure] = self._loop.create_future()
         """Why no more will be read from the agent."""
@@ -44,10 +44,12 @@ class Connection:
         self.process.exited.add_done_callback(self._on_exit)
         self.process.stdout_closed.add_done_callback(self._on_stdout_closed)
 
-    def send_request(self, method: str, params: dict[str, Any]) -> "asyncio.Future[dict[str, Any]]":
-        """The future holds the whole response message; `result` reads it."""
-        request_id = next(self._ids)
-        response = self._pending[request_id] = self._loop.create_future()
+    def send_request(
+        self, method: str, params: dict[str, Any], on_result: Callable[[Any], None] = lambda _: None
+    ) -> "asyncio.Future[dict[str, Any]]":
+        """The future holds the whole response, for `result`. `on_result` runs before the next message is read."""
+        request_id, response = next(self._ids), self._loop.create_future()
+        self._pending[request_id] = response, on_result
         self._send({"id": request_id, "method": method, "params": params})
         return response
 
@@ -119,7 +121,9 @@ class Connection:
             self._serve(message)
         elif isinstance(message.get("id"), int) and message["id"] in self._pending:
             self._on_meta(message.get("result"))
-            self._pending.pop(message["id"]).set_result(message)
+            response, on_result = self._pending.pop(message["id"])
+            on_result(message.get("result"))
+            response.set_result(message)
         else:
             self._transcript.note_oddity("not_json_rpc", line[:8000].decode(errors="replace"))
 

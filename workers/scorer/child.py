@@ -73,6 +73,8 @@ def main() -> None:
     os.dup2(2, 1)
     # Last, so that a user's module is found without shadowing an installed one.
     sys.path.append(os.curdir)
+    # Now, so that it does not count against the first reward's timeout.
+    WireTrace.model_rebuild()
     with asyncio.Runner() as runner:
         answers.write(b"{}\n")
         answers.flush()

@@ -360,3 +360,19 @@ async def test_a_cancellation_that_the_client_swallows_still_arrives(pipe):
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
+
+
+async def test_a_run_whose_keys_were_deleted_by_hand_holds_up_no_other(pipe):
+    limits = {"max_live": 1, "pool": "provider"}
+    await pipe.submit(1, "deleted", limits=limits, queue="deleted")
+    await pipe.submit(1, "damaged")
+    await pipe.take(1, pipe.new_session(SHORT, "deleted"))
+    await pipe.store.redis.delete("rollstream:damaged:traces", *await pipe.store.redis.keys("rollstream:deleted:*"))
+    await pipe.submit(1, limits=limits)
+
+    async def worked():
+        await pipe.session.heartbeat(0)
+        return await pipe.work()
+
+    await eventually(worked)
+    assert (await pipe.score(), len(await pipe.store_all())) == (1, 1)

@@ -38,6 +38,7 @@ local function key(run, suffix) return 'rollstream:' .. run .. ':' .. suffix end
 local RUNS = 'rollstream:.runs'       -- set
 local OPEN = 'rollstream:.open'       -- sorted set: runs with work left for any stage, by when a rollout last started
 local LEASES = 'rollstream:.leases'   -- sorted set: RUN:ROLLOUT by expiry
+local POOLS = 'rollstream:.pools'     -- hash: RUN:ROLLOUT -> the pool that it runs in
 local WORKERS = 'rollstream:.workers' -- hash: name -> description
 local ALIVE = 'rollstream:.alive'     -- sorted set: worker by expiry
 local FLEET = 'rollstream:.fleet'     -- hash: when any worker was last heard, and until when leases are spared
@@ -75,11 +76,16 @@ local function as_table(flat)
   return fields
 end
 
--- The runs that a worker serves, the one that has waited longest first. It leaves alone a version it does not know.
+-- Workers leave alone a version that they do not know, and a run whose streams someone has deleted.
+local function is_served(run)
+  return get(run, 'v') == VERSION and call('EXISTS', key(run, 'completed'), key(run, 'traces')) == 2
+end
+
+-- The one that has waited longest comes first.
 local function open_runs(only)
   local runs = {}
   for _, run in ipairs(only and {only} or call('ZRANGE', OPEN, 0, -1)) do
-    if get(run, 'v') == VERSION then runs[#runs + 1] = run end
+    if is_served(run) then runs[#runs + 1] = run end
   end
   return runs
 end

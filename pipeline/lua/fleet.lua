@@ -30,6 +30,7 @@ function transitions.heartbeat(a)
       local run, rollout = string.match(held, '(.*):(.*)')
       if not get(run, 'v') or not note(run, rollout, 'token') then
         call('ZREM', LEASES, held)
+        leave_pool(held)
       elseif get(run, 'v') == VERSION then
         expire(run, rollout)
       end

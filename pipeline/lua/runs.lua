@@ -13,7 +13,7 @@ local function running_rollouts(run)
   local rollouts = {}
   for _, held in ipairs(call('SMEMBERS', pool_key(get(run, 'pool')))) do
     local owner, rollout = string.match(held, '(.*):(.*)')
-    if owner == run then rollouts[#rollouts + 1] = rollout end
+    if owner == run and note(run, rollout, 'token') then rollouts[#rollouts + 1] = rollout end
   end
   return rollouts
 end
@@ -26,7 +26,7 @@ local function apply_settings(run, settings)
     running = running_rollouts(run)
   end
   for _, rollout in ipairs(running) do
-    call('SMOVE', pool_key(get(run, 'pool')), pool_key(settings.pool), run .. ':' .. rollout)
+    join_pool(run .. ':' .. rollout, settings.pool)
     if settings.queue ~= get(run, 'queue') then rq.remove(run, rollout, note(run, rollout, 'token')) end
   end
   for field, value in pairs(settings) do set(run, field, value) end

@@ -7,6 +7,17 @@ local function lease(run, rollout, token, duration)
   rq.renew(run, rollout, token, now + duration)
 end
 
+local function leave_pool(held)
+  call('SREM', pool_key(call('HGET', POOLS, held) or ''), held)
+  call('HDEL', POOLS, held)
+end
+
+local function join_pool(held, pool)
+  leave_pool(held)
+  call('SADD', pool_key(pool), held)
+  call('HSET', POOLS, held, pool)
+end
+
 local function start(run, rollout, a)
   local attempt = bump_note(run, rollout, 'attempt')
   local token = a.request .. attempt
@@ -15,7 +26,7 @@ local function start(run, rollout, a)
   set_note(run, rollout, 'seq', 0)
   set_state(run, rollout, 'running')
   call('SREM', key(run, 'admitted'), rollout)
-  call('SADD', pool_key(get(run, 'pool')), run .. ':' .. rollout)
+  join_pool(run .. ':' .. rollout, get(run, 'pool'))
   call('ZADD', OPEN, call('HINCRBY', FLEET, 'starts', 1), run)
   rq.start(run, rollout, a.worker, a.job)
   lease(run, rollout, token, a.lease)
@@ -25,7 +36,7 @@ end
 
 local function release(run, rollout)
   call('ZREM', LEASES, run .. ':' .. rollout)
-  call('SREM', pool_key(get(run, 'pool')), run .. ':' .. rollout)
+  leave_pool(run .. ':' .. rollout)
   rq.remove(run, rollout, note(run, rollout, 'token'))
   drop_notes(run, rollout, 'token', 'worker')
 end
@@ -74,7 +85,7 @@ local function take_job(a, id)
   local run, uid, rollout = rq.parse(id)
   if a.only and run ~= a.only then return end
   if not run or get(run, 'uid') ~= uid then return rq.refuse(a.queue, id) end
-  if get(run, 'v') ~= VERSION then return end
+  if not is_served(run) then return end
   if state_of(run, rollout) ~= 'queued' then
     call('LREM', rq.queue_key(a.queue), 1, id)
     if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end

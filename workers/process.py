@@ -67,7 +67,7 @@ class Process(asyncio.SubprocessProtocol):
     def __init__(self, on_stdout: Receiver, on_stderr: Receiver) -> None:
         self._loop = asyncio.get_running_loop()
         self._receivers = {1: on_stdout, 2: on_stderr}
-        self._closed = False
+        self._closed = self._released = False
         self.exited: asyncio.Future[int] = self._loop.create_future()
         """The exit status, once the output has been delivered. A descendant that holds a pipe does not delay it."""
         self.stdout_closed: asyncio.Future[None] = self._loop.create_future()
@@ -94,7 +94,7 @@ class Process(asyncio.SubprocessProtocol):
     @property
     def owns_its_id(self) -> bool:
         """Once it has been reaped, a process with its id is a stranger, and its own group and session are empty."""
-        return self._transport.get_returncode() is None or not _exists(self.pid)
+        return self._transport.get_returncode() is None or not (self._released or _exists(self.pid))
 
     def write(self, data: bytes) -> None:
         if not self._stdin.is_closing():
@@ -126,7 +126,7 @@ class Process(asyncio.SubprocessProtocol):
         if self.owns_its_id:
             kill_group(self.pid)
         await within(KILL_SECONDS, self.exited)
-        estate().release(self.pid)
+        self._release_id()
         if self._stdin.get_write_buffer_size():
             self._stdin.abort()
         self._transport.close()
@@ -152,6 +152,22 @@ class Process(asyncio.SubprocessProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.exited.done():
             self.exited.set_result(cast(int, self._transport.get_returncode()))
+            # An empty group's id may be given to a stranger, whom the reaper must not kill.
+            if not _group_exists(self.pid):
+                self._release_id()
+
+    def _release_id(self) -> None:
+        if not self._released:
+            self._released = True
+            estate().release(self.pid)
+
+
+def _group_exists(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def _exists(pid: int) -> bool:

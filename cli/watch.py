@@ -59,7 +59,8 @@ def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
 def _show_workers(workers: list[WorkerInfo]) -> None:
     rows = [(worker.name, worker.stage, worker.queue or "", worker.only or "all", worker.busy) for worker in workers]
     show("\n" + (table([("worker", "stage", "queue", "runs", "busy"), *rows]) if rows else "No workers."))
-    if workers and (absent := [stage for stage in get_args(Stage) if all(w.stage != stage for w in workers)]):
+    absent = sorted(set(get_args(Stage)) - {worker.stage for worker in workers})
+    if workers and absent:
         show(f"Stages with no worker: {', '.join(absent)}")
 
 

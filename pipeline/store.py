@@ -32,7 +32,7 @@ SOCKET_SECONDS = 10
 FULL_SHARE = 0.8
 IN_PROCESS = "fakeredis"
 # A replica that is not yet promoted, a failed save and a slow script all pass, as a restart does.
-_PASSING = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS", "OOM")
+_PASSING = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS")
 
 
 class RedisAway(UsageError):

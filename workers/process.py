@@ -55,6 +55,7 @@ class Tail:
         self._data = b""
 
     def __call__(self, data: bytes) -> None:
+        # One character more than we show, so that `tail` can tell that the text was cut.
         self._data = (self._data + data)[-self._size - 4 :]
 
     def __str__(self) -> str:

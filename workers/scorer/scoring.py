@@ -48,7 +48,7 @@ def _redactor(spec: RunSpec) -> Redactor:
     names = [agent.client and agent.client.api_key_var, *agent.harness.forward_env]
     names += [function.args.get("api_key_var") for function in spec.config.functions().values()]
     names += [name for name in os.environ if name.endswith(("_KEY", "_TOKEN", "_SECRET", "_PASSWORD"))]
-    return Redactor(os.environ.get(name, "").strip() for name in names if isinstance(name, str))
+    return Redactor(os.environ.get(name) for name in names if isinstance(name, str))
 
 
 class Scoring:

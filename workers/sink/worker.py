@@ -32,6 +32,7 @@ class _Desk:
         self.traces = TraceFile(folder.traces_path, uid)
         self.spec_version = 0
         self.resume_at = 0.0
+        self.warned_at: float | None = None
 
     def is_here(self) -> bool:
         stored = self.folder.find_spec()
@@ -82,7 +83,6 @@ class SinkWorker(Worker[SinkMember]):
         self._desks: dict[str, _Desk] = {}
         self._held: set[str] = set()
         self._surveyed_at = 0.0
-        self._warned_at: dict[str, float] = {}
 
     @property
     def busy(self) -> int:
@@ -98,16 +98,19 @@ class SinkWorker(Worker[SinkMember]):
         self._held = {run.name for run in runs if run.holder == self.member.name}
         for uid in self._desks.keys() - {run.uid for run in runs}:
             self._desks.pop(uid).traces.close()
-            self._warned_at.pop(uid, None)
         moved = False
         for run in runs:
-            desk = self._desks.setdefault(run.uid, _Desk(RunFolder(self._out / run.name), run.uid))
+            if run.uid not in self._desks:
+                self._desks[run.uid] = _Desk(RunFolder(self._out / run.name), run.uid)
+            desk = self._desks[run.uid]
             try:
                 moved |= time.monotonic() >= desk.resume_at and await self._serve(run, desk)
             except RedisAway:
                 raise
             except FolderBusy as problem:
-                self._warn_if_lasting(run, problem)
+                # A lock is usually free again at once, so only a lasting wait is worth a line.
+                desk.warned_at = desk.warned_at or time.monotonic()
+                _warn(run, desk, f"Waiting: {problem}")
             except (OSError, UsageError) as problem:
                 await self._stall(run, desk, problem)
         return moved
@@ -136,7 +139,7 @@ class SinkWorker(Worker[SinkMember]):
             return bool(rescore)
         traces = [(outline, entry.line) for entry in entries if (outline := _read(run, entry))]
         await asyncio.to_thread(desk.write, traces, run.last_written, bool(edition))
-        self._warned_at.pop(run.uid, None)
+        desk.warned_at = None
         if edition:
             await self.member.finish(run, edition)
             log.info("Done: %s", desk.folder.path, extra={"run": run.name})
@@ -151,7 +154,7 @@ class SinkWorker(Worker[SinkMember]):
             return False
         if run.home and not await asyncio.to_thread(desk.can_take_over, run.last_written):
             desk.resume_at = time.monotonic() + RETRY_SECONDS
-            self._warn(run, f"Standing by: the run's results are in {run.home}, and {desk.folder.path} lacks them")
+            _warn(run, desk, f"Standing by: the run's results are in {run.home}, and {desk.folder.path} lacks them")
             return False
         if not await self.member.hold(run):
             return False
@@ -163,18 +166,15 @@ class SinkWorker(Worker[SinkMember]):
     async def _stall(self, run: OpenRun, desk: _Desk, problem: Exception) -> None:
         desk.resume_at = time.monotonic() + RETRY_SECONDS
         self.handled["stalled"] += 1
-        self._warn(run, f"Cannot write to {desk.folder.path}: {problem}. Nothing is lost; mend that and it goes on")
+        _warn(run, desk, f"Cannot write to {desk.folder.path}: {problem}. Nothing is lost; mend that and it goes on")
         if not run.home:
             await self.member.renew([run.name], release=True)
 
-    def _warn(self, run: OpenRun, message: str) -> None:
-        if time.monotonic() - self._warned_at.get(run.uid, -REMIND_SECONDS) >= REMIND_SECONDS:
-            self._warned_at[run.uid] = time.monotonic()
-            log.error("%s", message, extra={"run": run.name})
 
-    def _warn_if_lasting(self, run: OpenRun, problem: FolderBusy) -> None:
-        self._warned_at.setdefault(run.uid, time.monotonic())
-        self._warn(run, f"Waiting: {problem}")
+def _warn(run: OpenRun, desk: _Desk, message: str) -> None:
+    if desk.warned_at is None or time.monotonic() - desk.warned_at >= REMIND_SECONDS:
+        desk.warned_at = time.monotonic()
+        log.error("%s", message, extra={"run": run.name})
 
 
 def _read(run: OpenRun, entry: TraceEntry) -> Outline | None:

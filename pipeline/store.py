@@ -42,7 +42,7 @@ class RedisAway(UsageError):
 def public_url(url: str) -> str:
     """The URL without its password, which may stand before the host or in the query."""
     scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
 
 
 class Store:
@@ -62,7 +62,7 @@ class Store:
         try:
             parts = urlsplit(url)
             # An unescaped '/', '?' or '#' in a password would put part of it where messages show the address.
-            if parts.scheme != "unix" and "@" in parts.path + parts.fragment:
+            if "@" in parts.query.partition("=")[0] or (parts.scheme != "unix" and "@" in parts.path + parts.fragment):
                 raise ValueError
             options: dict[str, Any] = {"socket_timeout": SOCKET_SECONDS, **parse_url(url)}
             options |= {"protocol": 2, "decode_responses": False, "max_connections": 32, "timeout": None}

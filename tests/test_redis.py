@@ -6,6 +6,9 @@ import time
 
 import pytest
 
+from rollstream.configs import UsageError
+from rollstream.pipeline.store import Store
+
 from .support.project import Fleet
 from .support.redis_server import DURABLE, free_port
 from .support.world import program, wait_for
@@ -101,6 +104,12 @@ def test_tls_with_a_password_that_is_never_printed(project, start_redis):
         assert "hush" not in result.output
     sink.wait_to_say(f"is serving rediss://127.0.0.1:{port}/1")
     assert "hush" not in sink.output + str(project.traces())
+
+
+def test_an_unescaped_character_puts_no_part_of_a_password_in_messages():
+    assert Store.from_url("redis://host:1/0?password=hush@hush").label == "redis://host:1/0"
+    with pytest.raises(UsageError, match="percent-encode"):
+        Store.from_url("redis://user:123?hush@host")
 
 
 def test_cluster_is_refused_by_name_and_eviction_draws_a_warning(project, start_redis):

@@ -1,0 +1,81 @@
+"""`rollstream harness`"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..configs.agent import SCRIPTED_URL
+from ..configs.errors import UsageError, suggest
+from ..configs.harness_ids import BUILT_IN
+from ..configs.loading import load_seat
+from ..configs.plugins import plugin_names
+from ..configs.presets import OTHER_APIS
+from ..workers.presets.catalog import PRESETS
+from .exits import Exit
+from .terminal import say, show, table
+
+CHECK_SECONDS = 120
+OURS = [name for name in BUILT_IN if name not in PRESETS]
+
+
+def list_harnesses(as_json: bool) -> int:
+    plain = {"version": None, "api": None, "path": None}
+    rows = [{"id": name, "installed": "built in", "tested": "run in CI", **plain} for name in OURS]
+    rows += [_preset_row(name) for name in PRESETS if name not in plugin_names("harness")]
+    rows += [{"id": name, "installed": "plugin", "tested": None, **plain} for name in plugin_names("harness")]
+    columns = {"id": "Id", "installed": "Installed", "version": "Known version", "api": "Model API", "tested": "Tested"}
+    cells = [list(columns.values()), *([row[column] or "" for column in columns] for row in rows)]
+    show(json.dumps(rows, indent=2) if as_json else table(cells))
+    return Exit.OK
+
+
+def _preset_row(name: str) -> dict[str, Any]:
+    preset = PRESETS[name](PRESETS[name].config_type(id=name))
+    path = str(preset.installation.folder) if preset.installation else preset.own_copy
+    return {
+        "id": name,
+        "installed": "yes" if preset.installation else "on PATH" if path else "no",
+        "tested": preset.tested,
+        "version": preset.packages.version if preset.packages else preset.source.rpartition(" ")[2],
+        "api": OTHER_APIS.get(name, "chat completions"),
+        "path": path,
+    }
+
+
+def install(ids: Sequence[str]) -> int:
+    wanted = []
+    for name in ids:
+        if name in OURS:
+            raise UsageError(f"{name} is built in, and needs no install")
+        if not (preset := PRESETS.get(name)):
+            raise UsageError(f"{name!r} is not a preset; {suggest(name, PRESETS)}")
+        if not preset.packages:
+            raise UsageError(
+                f"{name} is in no registry; get {preset.source}, and put {preset.program!r} on PATH or name it in "
+                "harness.program"
+            )
+        wanted.append(preset.packages)
+    for packages in wanted:
+        if not packages.installed:
+            say(f"Installing {' '.join(packages.requirements)} ...")
+        verb = "now" if packages.install() else "already"
+        show(f"{packages.name} {packages.version} is {verb} installed in {packages.folder}")
+    return Exit.OK
+
+
+def check(config: str, overrides: Mapping[str, str], as_json: bool) -> int:
+    from ..workers.session.checkup import examine
+    from .startup import run_with_children
+
+    unlimited = dict.fromkeys(("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens"))
+    scripted = {"model": "scripted", "client": {"base_url": SCRIPTED_URL}, "timeout.rollout": CHECK_SECONDS}
+    trace, findings = run_with_children(examine(load_seat(config, overrides, scripted | unlimited)))
+    errors = [f"{error.type}: {error.message}" for error in trace.errors]
+    passed = all(finding.ok for finding in findings) and not errors
+    if as_json:
+        show(json.dumps({"ok": passed, "steps": list(map(dataclasses.asdict, findings)), "errors": errors}, indent=2))
+    else:
+        marks = {True: "ok", False: "FAILED", None: "-"}
+        show("\n".join([table([(marks[item.ok], item.step, item.detail) for item in findings]), *errors]))
+    return Exit.OK if passed else Exit.FAILURES

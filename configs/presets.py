@@ -1,0 +1,80 @@
+"""The real agents that rollstream knows how to launch."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from .base import Omitted
+from .harness import EndOfTurn, HarnessConfig, MetadataConfig, PunctualMetadataConfig
+
+PRIME_AGENT_NAMESPACE = "ai.primeintellect.prime-agent"
+
+
+class PresetConfig(HarnessConfig):
+    asks_before: ClassVar[tuple[str, ...]] = ()
+    """Of "execute" and "edit", the kinds of tool that the agent can be made to ask for every time."""
+
+    metadata: PunctualMetadataConfig = PunctualMetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
+    program: Omitted[Annotated[str, Field(min_length=1)]] = None
+    """A copy of the user's own, in place of the installed one."""
+    args: list[str] = []
+    settings: dict[str, Any] = {}
+    """Laid over the agent's own config, as we write it."""
+
+    @model_validator(mode="after")
+    def _policy_can_be_kept(self) -> Self:
+        for kind in ("execute", "edit"):
+            if self.permissions and not self.permissions.allows(kind) and kind not in self.asks_before:
+                raise ValueError(
+                    f"{self.id} uses {kind!r} tools without asking, so permissions cannot deny them; "
+                    "allow them, and confine the agent with a runtime"
+                )
+        return self
+
+
+class AskingPresetConfig(PresetConfig):
+    asks_before: ClassVar[tuple[str, ...]] = ("execute", "edit")
+
+
+class PrimeAgentMetadataConfig(MetadataConfig):
+    end_of_turn: Omitted[EndOfTurn] = EndOfTurn(
+        namespace=PRIME_AGENT_NAMESPACE,
+        match={"phase": "terminalQuiescence"},
+        unless={"terminalQuiescenceExpected": False},
+    )
+
+
+class PrimeAgentConfig(PresetConfig):
+    metadata: PrimeAgentMetadataConfig = PrimeAgentMetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
+    autonomous: bool = False
+    gates: list[Annotated[str, Field(min_length=1)]] = []
+    """Shell commands that must pass before an autonomous turn ends."""
+    max_continuations: Omitted[Annotated[int, Field(gt=0)]] = None
+    kernel_python: Omitted[str] = None
+
+    @model_validator(mode="after")
+    def _gates_need_autonomy(self) -> Self:
+        if (self.gates or self.max_continuations) and not self.autonomous:
+            raise ValueError("gates and max_continuations work only in autonomous mode; set autonomous = true")
+        return self
+
+
+class PoolConfig(PresetConfig):
+    metadata: MetadataConfig = MetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
+
+
+OTHER_APIS = {"claude-code": "Messages", "codex": "Responses"}
+"""The presets that do not speak chat completions."""
+
+PRESETS: dict[str, type[PresetConfig]] = {
+    "claude-code": AskingPresetConfig,
+    "codex": PresetConfig,
+    "pi": PresetConfig,
+    "kimi-code": AskingPresetConfig,
+    "hermes": PresetConfig,
+    "openclaw": PresetConfig,
+    "opencode": AskingPresetConfig,
+    "rlm": PresetConfig,
+    "prime-agent": PrimeAgentConfig,
+    "pool": PoolConfig,
+}

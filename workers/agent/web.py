@@ -1,0 +1,51 @@
+"""HTTP requests that a cancel can interrupt.
+
+Importing `http.client` would double the CPU cost of a rollout, and it cannot be interrupted. HTTP/1.0 needs no client:
+the answer is not chunked, and ends with the connection.
+"""
+
+import re
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .client import Client
+
+
+class Response:
+    def __init__(
+        self, client: "Client", url: str, headers: dict[str, str], body: bytes, timeout: float | None = None
+    ) -> None:
+        """Post JSON. Raises OSError, also for silence past the timeout."""
+        self._lines = lines = _post(client, url, headers, body, timeout)
+        status = b"".join(next(lines, b"").split()[1:2]).decode(errors="replace")
+        fields = (line.decode(errors="replace").partition(":") for line in iter(lambda: next(lines, b"").strip(), b""))
+        self.headers = {name.lower(): value.strip() for name, _, value in fields}
+        if not status.startswith("2"):
+            raise OSError(f"the answer is {status or 'nothing'}: {b' '.join(lines)[:2000].decode(errors='replace')}")
+
+    def events(self) -> Iterator[bytes]:
+        """The data of each server-sent event, or the whole body from a server that does not stream."""
+        if "text/event-stream" not in self.headers.get("content-type", ""):
+            yield b"\n".join(self._lines)
+        for line in self._lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                yield data
+
+
+def _post(client: "Client", url: str, headers: dict[str, str], body: bytes, timeout: float | None) -> Iterator[bytes]:
+    parts = re.fullmatch(r"(https?)://((?:\[(.+)\]|([^:/]+))(?::(\d+))?)(/.*)?", url)
+    if not parts:
+        raise OSError(f"{url!r} is not a full URL")
+    secure, host = parts[1] == "https", parts[3] or parts[4]
+    fields = {"Host": parts[2], "Content-Type": "application/json", "Content-Length": len(body), **headers}
+    head = f"POST {parts[6] or '/'} HTTP/1.0\r\n" + "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+    connection = socket.create_connection((host, int(parts[5] or (443 if secure else 80))))
+    if secure:
+        import ssl
+
+        connection = ssl.create_default_context().wrap_socket(connection, server_hostname=host)
+    with connection:
+        connection.sendall(head.encode() + b"\r\n" + body)
+        yield from client.lines(connection.fileno(), connection.recv, timeout)

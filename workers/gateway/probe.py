@@ -1,0 +1,29 @@
+"""One small call, to see whether a seat's model answers."""
+
+from ...configs.agent import AgentConfig
+from ...configs.presets import OTHER_APIS
+from ...schemas.encoding import encode
+from ..redaction import read_key
+from .chat import ChatApi
+from .messages import MessagesApi
+from .provider import Provider, new_http_session
+from .responses import ResponsesApi
+
+SECONDS = 60
+QUESTION = [{"role": "user", "content": "Say ok."}]
+
+
+async def probe_model(seat: AgentConfig) -> str:
+    """Returns the name of the API: the one that a preset speaks, and else chat completions. Raises a Failure."""
+    assert seat.client
+    spoken = OTHER_APIS.get(seat.harness.id, "")
+    api = ResponsesApi() if "Responses" in spoken else MessagesApi() if spoken else ChatApi()
+    asked = {"model": seat.model, "input" if isinstance(api, ResponsesApi) else "messages": QUESTION}
+    # Some of OpenAI's models refuse `max_tokens`, and the Messages API requires it.
+    asked |= {"max_tokens": 16} if isinstance(api, MessagesApi) else {}
+    body = encode(api.with_sampling(asked, seat.sampling.model_dump()))
+    async with new_http_session() as http:
+        provider = Provider(http, seat.client.base_url, read_key(seat.client.api_key_var), SECONDS, retries=0)
+        async with provider.post(api.path, body, headers=api.upstream_headers({}, provider.key)) as response:
+            api.answer_type(asked).add_body(provider.without_key(await provider.read(response)))
+    return api.name

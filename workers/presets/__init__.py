@@ -1,0 +1,1 @@
+"""Real agents, each a small declaration over the one ACP session."""

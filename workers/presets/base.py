@@ -1,0 +1,145 @@
+"""What the presets share: finding the program, and turning a declaration into a session."""
+
+import json
+import shlex
+import shutil
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from ...configs.presets import PresetConfig
+from ..failures import NotInstalled
+from ..harnesses.acp import PLAIN, AcpSession, Dialect
+from ..harnesses.base import Harness, HarnessSession, SessionContext
+from ..runtimes.base import Needs
+from .packages import Packages
+
+PresetConfigT = TypeVar("PresetConfigT", bound=PresetConfig)
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+PROVIDER = "rollstream"
+"""The gateway's name in an agent's own config."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a declaration is made from."""
+
+    context: SessionContext
+
+    @property
+    def model(self) -> str:
+        return self.context.env["OPENAI_MODEL"]
+
+    @property
+    def base_url(self) -> str:
+        return self.context.env["OPENAI_BASE_URL"]
+
+    @property
+    def key(self) -> str:
+        return self.context.env[KEY_VARIABLE]
+
+    def path(self, name: str) -> str:
+        """Under the rollout's private HOME, which goes with its box."""
+        return f"{self.context.box.home}/{name}"
+
+    def mcp_table(self) -> dict[str, dict[str, Any]]:
+        """The task's servers, in the form that agents' config files share."""
+        return {
+            server["name"]: {"url": server["url"]}
+            if "url" in server
+            else {
+                "command": server["command"],
+                "args": server["args"],
+                "env": {item["name"]: item["value"] for item in server["env"]},
+            }
+            for server in self.context.mcp_servers
+        }
+
+
+@dataclass(frozen=True)
+class Launch:
+    args: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, Any] = field(default_factory=dict)
+    """Under HOME. What is not text is written as JSON."""
+    dialect: Dialect = PLAIN
+    mcp_in_config: bool = False
+    """`files` names the servers, so `session/new` does not."""
+
+
+class Preset(Harness[PresetConfigT]):
+    takes_images = takes_mcp_servers = only_relays = True
+
+    program: ClassVar[str]
+    needs_bash: ClassVar[bool] = False
+    """Without it every command of the agent fails, and it goes on."""
+    packages: ClassVar[Packages | None] = None
+    source: ClassVar[str] = ""
+    """For an agent that is in no registry: where it is published, and the version that we know."""
+    tested: ClassVar[str] = "run by make test-agents"
+
+    @abstractmethod
+    def declare(self, site: Site) -> Launch: ...
+
+    def check_host(self) -> None:
+        if self.installation or self.own_copy:
+            return
+        if self.config.program:
+            raise NotInstalled(f"{self.config.program!r} is not an executable program; correct harness.program")
+        remedy = f"run `rollstream harness install {self.config.id}`"
+        if not self.packages:
+            remedy = f"get {self.source}, and put {self.program!r} on PATH or name it in harness.program"
+        raise NotInstalled(f"{self.config.id} is not installed on this host; {remedy}")
+
+    @property
+    def installation(self) -> Packages | None:
+        return self.packages if self.packages and not self.config.program and self.packages.installed else None
+
+    @property
+    def own_copy(self) -> str | None:
+        found = shutil.which(self.config.program or self.program)
+        return found and str(Path(found).absolute())
+
+    def needs(self) -> Needs:
+        if installation := self.installation:
+            return Needs(code=(str(installation.folder),), interpreters=(str(installation.interpreter),))
+        return Needs.of_command([self.own_copy or self.program])
+
+    def argv(self, site: Site, program: str) -> list[str]:
+        """How to call one of the agent's programs."""
+        if installation := self.installation:
+            box = site.context.box
+            return [box.host_program(str(installation.interpreter)), box.host_path(str(installation.script(program)))]
+        return [self.own_copy or program] if program == self.program else [program]
+
+    def script(self, site: Site, program: str) -> str:
+        """The same as a file's text, for an agent that wants one path."""
+        return f'#!/bin/sh\nexec {shlex.join(self.argv(site, program))} "$@"\n'
+
+    def settings(self, ours: dict[str, Any]) -> dict[str, Any]:
+        return _merged(ours, self.config.settings)
+
+    async def open_session(self, context: SessionContext) -> HarnessSession:
+        self.check_host()
+        if self.needs_bash and (await context.box.run(["sh", "-c", "command -v bash"])).exit_code:
+            raise NotInstalled(f"{self.config.id} runs its commands in bash, which the box lacks; add it to the image")
+        launch = self.declare(Site(context))
+        files = {name: item if isinstance(item, str) else json.dumps(item) for name, item in launch.files.items()}
+        await context.box.write_files(context.box.home, files)
+        servers = () if launch.mcp_in_config else context.mcp_servers
+        context = replace(context, env={**launch.env, **context.env}, mcp_servers=servers)
+        argv = [*self.argv(Site(context), self.program), *launch.args, *self.config.args]
+        return await self.start(context, launch.dialect, argv)
+
+    async def start(self, context: SessionContext, dialect: Dialect, argv: Sequence[str]) -> HarnessSession:
+        return await AcpSession(context, self.config, dialect).start(argv)
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in over.items()
+    }

@@ -1,0 +1,35 @@
+"""Claude Code, through the ACP project's adapter."""
+
+from ...configs.presets import AskingPresetConfig
+from ..harnesses.acp import Dialect
+from .base import Launch, Preset, Site
+from .packages import Npm
+
+# Without a rule, it runs what it takes for read-only without asking.
+_TOOLS = ["Bash", "Edit", "Write", "NotebookEdit", "Read", "Glob", "Grep", "WebFetch", "WebSearch"]
+
+
+class ClaudeCode(Preset[AskingPresetConfig]):
+    config_type = AskingPresetConfig
+    program = "claude-agent-acp"
+    needs_bash = True
+    packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"])
+
+    def declare(self, site: Site) -> Launch:
+        # The mode "auto" asks another model about each command.
+        permissions = {"defaultMode": "default", "ask": _TOOLS if self.config.permissions else []}
+        return Launch(
+            env={
+                "CLAUDE_CONFIG_DIR": site.path(".claude"),
+                "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+                "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
+                # That header opens the system prompt and varies, which would defeat the endpoint's prefix cache.
+                "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+                # Only Anthropic's own endpoint loads a tool that was left out for a search to find.
+                "ENABLE_TOOL_SEARCH": "false",
+                "DISABLE_AUTOUPDATER": "1",
+            },
+            files={".claude/settings.json": self.settings({"permissions": permissions})},
+            # A session with a name needs no call for a title.
+            dialect=Dialect(session_meta={"claudeCode": {"options": {"extraArgs": {"name": "rollout"}}}}),
+        )

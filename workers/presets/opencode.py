@@ -1,0 +1,45 @@
+"""OpenCode."""
+
+import platform
+import sys
+
+from ...configs.presets import AskingPresetConfig
+from .base import KEY_VARIABLE, PROVIDER, Launch, Preset, Site
+from .packages import Npm
+
+_SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+
+
+class OpenCode(Preset[AskingPresetConfig]):
+    config_type = AskingPresetConfig
+    program = "opencode"
+    packages = Npm("opencode", "1.19.5", ["opencode-ai@1.19.5"])
+
+    def argv(self, site: Site, program: str) -> list[str]:
+        if not self.installation:
+            return super().argv(site, program)
+        # Its install script, which we do not run, would link this binary.
+        machine = "x64" if platform.machine() == "x86_64" else "arm64"
+        binary = self.installation.folder / f"node_modules/opencode-{sys.platform}-{machine}/bin/opencode"
+        return [site.context.box.host_path(str(binary))]
+
+    def declare(self, site: Site) -> Launch:
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": site.base_url, "apiKey": f"{{env:{KEY_VARIABLE}}}"},
+            "models": {site.model: {"modalities": {"input": ["text", "image"], "output": ["text"]}}},
+        }
+        config = {
+            "model": f"{PROVIDER}/{site.model}",
+            "share": "disabled",
+            "enabled_providers": [PROVIDER],
+            "agent": {"title": {"disable": True}},
+            "provider": {PROVIDER: provider},
+            **({"permission": "ask"} if self.config.permissions else {}),
+        }
+        return Launch(
+            args=["acp"],
+            env={"OPENCODE_CONFIG": site.path("opencode.json")}
+            | {f"OPENCODE_DISABLE_{it}": "1" for it in _SWITCHED_OFF},
+            files={"opencode.json": self.settings(config)},
+        )

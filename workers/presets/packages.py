@@ -1,0 +1,104 @@
+"""Installs an agent's tested version from npm or PyPI."""
+
+import shutil
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...configs.errors import UsageError
+from ..cache import cache_folder, exclusively
+from ..reaper import remove_tree
+from ..redaction import tail
+
+FINISHED = "installed"
+"""Written last, so that an install that was cut short is never used."""
+
+
+@dataclass(frozen=True)
+class Packages(ABC):
+    name: str
+    version: str
+    requirements: Sequence[str]
+
+    @property
+    def folder(self) -> Path:
+        return cache_folder() / "agents" / f"{self.name}-{self.version}"
+
+    @property
+    def installed(self) -> bool:
+        # The interpreter is a link to the user's own, which an upgrade may have removed.
+        return (self.folder / FINISHED).exists() and self.interpreter.exists()
+
+    def install(self) -> bool:
+        """Whether there was anything to do. Raises UsageError."""
+        with exclusively(self.folder.name) as lock:
+            if self.installed:
+                return False
+            if self.folder.exists():
+                remove_tree(str(self.folder))
+            self.folder.mkdir(parents=True)
+            for step in self._steps():
+                done = subprocess.run(
+                    step, cwd=self.folder, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[lock], check=False
+                )
+                if done.returncode:
+                    output = tail((done.stdout + done.stderr).decode(errors="replace"), 2000).strip()
+                    raise UsageError(f"cannot install {self.name}; mend this and try again:\n{output}")
+            (self.folder / FINISHED).touch()
+            return True
+
+    @property
+    @abstractmethod
+    def interpreter(self) -> Path: ...
+
+    @abstractmethod
+    def script(self, program: str) -> Path: ...
+
+    @abstractmethod
+    def _steps(self) -> Iterator[Sequence[str]]: ...
+
+
+@dataclass(frozen=True)
+class Npm(Packages):
+    node: tuple[int, int] = (22, 19)
+    """The oldest that will do."""
+
+    @property
+    def interpreter(self) -> Path:
+        return self.folder / "node"
+
+    def script(self, program: str) -> Path:
+        return (self.folder / "node_modules" / ".bin" / program).resolve()
+
+    def _steps(self) -> Iterator[Sequence[str]]:
+        node, npm = shutil.which("node"), shutil.which("npm")
+        # A version manager's shim would not find its Node from the agent's HOME.
+        asked = node and subprocess.run(
+            [node, "-p", "process.versions.node + ' ' + process.execPath"], capture_output=True, text=True, check=False
+        )
+        version, _, path = asked.stdout.strip().partition(" ") if asked else ("", "", "")
+        if not npm or not path or tuple(map(int, version.split(".")[:2])) < self.node:
+            raise UsageError(
+                f"{self.name} needs Node.js {self.node[0]}.{self.node[1]} or later, with npm, and PATH has "
+                f"{version if npm and version else 'none'}; put one first on PATH and try again"
+            )
+        self.interpreter.symlink_to(path)
+        # Install scripts would run third parties' code on the host, outside any box.
+        yield [npm, "install", "--prefix", ".", "--ignore-scripts", "--no-audit", "--no-fund", *self.requirements]
+
+
+@dataclass(frozen=True)
+class PyPi(Packages):
+    @property
+    def interpreter(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    def script(self, program: str) -> Path:
+        return self.folder / "bin" / program
+
+    def _steps(self) -> Iterator[Sequence[str]]:
+        yield [sys.executable, "-P", "-m", "venv", str(self.folder)]
+        yield [str(self.interpreter), "-P", "-m", "pip", "install", "--quiet", *self.requirements]

@@ -1,0 +1,73 @@
+"""RLM, whose one tool is an IPython kernel. Early versions read variables and leave their metrics in a file; later
+ones read the `_meta` of `session/new` and report in `_meta`. Each ignores what is meant for the other."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...configs.presets import PresetConfig
+from ...schemas.encoding import decode, dig
+from ..harnesses.acp import AcpSession, Dialect
+from ..harnesses.base import HarnessSession, SessionContext
+from .base import Launch, Preset, Site
+
+RUNTIME_NAMESPACE = "ai.prime.rlm/runtime-v1"
+SESSION_NAMESPACE = "ai.prime.rlm/session-v1"
+
+
+class _Session(AcpSession):
+    async def shut_down(self) -> None:
+        await super().shut_down()
+        transcript = self.context.transcript
+        reported = dig(transcript.last_meta(SESSION_NAMESPACE) or await self._state(), "metrics")
+        transcript.reports["agent_metrics"] = {
+            name: float(value)
+            for name, value in (reported.items() if isinstance(reported, dict) else ())
+            if isinstance(value, int | float) and math.isfinite(value)
+        }
+
+    async def _state(self) -> Any:
+        box = self.context.box
+        found = await box.run(["sh", "-c", 'cat "$0"/sessions/*/meta.json', self.context.env["RLM_HOME"]], timeout=10)
+        with contextlib.suppress(ValueError):
+            return decode(found.stdout)
+
+
+class Rlm(Preset[PresetConfig]):
+    config_type = PresetConfig
+    takes_images = False
+    program = "rlm"
+    source = "github.com/PrimeIntellect-ai/nano-rlm at 83ef01f"
+
+    def declare(self, site: Site) -> Launch:
+        policy = self.config.settings
+        runtime = {
+            "session_id": "rollout",
+            "model": site.model,
+            # The gateway has already backed off.
+            "provider": {"base_url": site.base_url, "api_key": site.key, "max_retries": 0},
+            "policy": policy,
+            "skills": [],
+            "kernel_env": {},
+            **dict.fromkeys(("system_prompt_path", "append_to_system_prompt", "search_api_key")),
+        }
+        return Launch(
+            args=["--acp"],
+            env={
+                "RLM_HOME": site.path(".rlm"),
+                "RLM_BASE_URL": site.base_url,
+                "RLM_API_KEY": site.key,
+                "RLM_MODEL": site.model,
+                "RLM_SDK_MAX_RETRIES": "0",
+                **{
+                    f"RLM_{name.upper()}": str(int(value) if isinstance(value, bool) else value)
+                    for name, value in policy.items()
+                },
+            },
+            # It stops its kernel before it reports.
+            dialect=Dialect(session_meta={RUNTIME_NAMESPACE: runtime}, close_seconds=20),
+        )
+
+    async def start(self, context: SessionContext, dialect: Dialect, argv: Sequence[str]) -> HarnessSession:
+        return await _Session(context, self.config, dialect).start(argv)

@@ -1,0 +1,104 @@
+"""What an agent may reach from its box: its model, the task's MCP servers, and the variables that it is handed."""
+
+from typing import Any
+
+from ...configs.run import WireRunConfig
+from ...schemas.encoding import encode
+from ...schemas.trace import Turn, WireTrace
+from ..failures import ContextExceeded
+from ..gateway.route import Route
+from ..gateway.server import Gateway
+from ..gateway.tool_route import ToolRoute
+from ..recording import Events
+from ..redaction import Redactor, read_variable
+from ..runtimes.base import Runtime
+from .agent import Agent
+from .stdio_servers import describe_stdio_server
+
+
+class Access:
+    def __init__(self, config: WireRunConfig, gateway: Gateway, events: Events, redactor: Redactor) -> None:
+        self.route: Route | None = None
+        self._config, self._gateway, self._events, self._redactor = config, gateway, events, redactor
+        self._servers = config.taskset.mcp_servers or {}
+        self._tools: ToolRoute | None = None
+        self._env: dict[str, str] = {}
+        self._only_relays = False
+
+    async def open(self, agent: Agent, session_id: str) -> None:
+        """Read the secrets and open the routes. Raises NotInstalled for a variable that is not set."""
+        forwarded = agent.forwarded_env()
+        self._redactor.add(forwarded.values())
+        self._redactor.add(read_variable(name, "forward_env") for name in self._config.taskset.forward_env or ())
+        self._env = agent.config.harness.env | forwarded
+        self._only_relays = agent.harness.only_relays
+        if agent.config.model:
+            self.route = await self._gateway.open_route(agent.config, self._config.gateway, self._events, session_id)
+            self._redactor.add_passing(self.route.secret)
+            self._redactor.add([self.route.provider.secret])
+        if any(server.url for server in self._servers.values()):
+            self._tools = self._gateway.open_tool_route(self._servers)
+            self._redactor.add_passing(self._tools.secret)
+            self._redactor.add(self._tools.keys.values())
+
+    async def environment(self, box: Runtime) -> dict[str, str]:
+        return self._env | (self.route.environment(await box.reach(self._gateway)) if self.route else {})
+
+    async def mcp_servers(self, box: Runtime) -> list[dict[str, Any]]:
+        """As ACP's `session/new` takes them."""
+        servers = []
+        for name, server in self._servers.items():
+            if server.url and self._tools:
+                url = self._tools.url(await box.reach(self._gateway), name)
+                servers.append({"type": "http", "name": name, "url": url, "headers": []})
+            else:
+                servers.append(await describe_stdio_server(box, name, server))
+        return servers
+
+    def correct_reply(self, turn: Turn) -> None:
+        """An agent's notice, such as "API Error: 400" for a spent budget, must not be judged as its answer."""
+        if not self.route or not self._only_relays or (verdict := self.route.verdict).is_the_models(turn.reply):
+            return
+        if self.route.spent_budget or isinstance(verdict.failure, ContextExceeded) or verdict.last_words == "":
+            turn.reply = verdict.last_words or ""
+
+    def end_turn(self, started: float, reply: str) -> None:
+        if self.route:
+            self.route.end_turn(started, reply)
+
+    def time_out(self, budget: float) -> None:
+        if self.route:
+            self.route.time_out(budget)
+        if self._tools:
+            self._tools.time_out(budget)
+
+    def raise_tool_failure(self) -> None:
+        if self._tools and self._tools.failure:
+            raise self._tools.failure
+
+    def spent_budget(self) -> str | None:
+        """The budget that ran out at the gateway, if any. Raises the failure of the model or of a server."""
+        self.raise_tool_failure()
+        if not self.route:
+            return None
+        if isinstance(failure := self.route.verdict.failure, ContextExceeded):
+            return "context_length"
+        if failure:
+            raise failure
+        return self.route.spent_budget
+
+    def record(self, trace: WireTrace) -> None:
+        if not (route := self.route) or not route.calls:
+            return
+        trace.nodes, trace.calls, trace.tools = route.tree.nodes, route.calls, list(route.tools.values())
+        if route.flaw:
+            trace.mark_unfit(route.flaw)
+        # Ids cannot be redacted.
+        if route.trains and self._redactor.finds_lasting(
+            encode([trace.tools, *(node.message.model_dump() for node in trace.nodes)])
+        ):
+            trace.drop_tokens("its tokens would spell out a secret")
+
+    def close(self) -> None:
+        for route in filter(None, (self.route, self._tools)):
+            self._gateway.close_route(route)

@@ -1,0 +1,142 @@
+"""Takes an agent through a short rollout against the scripted model, to see what works."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from ...configs.env import PRIMARY
+from ...configs.run import RunConfig
+from ...schemas.event import EventType
+from ...schemas.job import Job, RunSpec
+from ...schemas.task import Task, TaskInfo, WireTaskData
+from ...schemas.trace import WireTrace
+from ..gateway.scripted import STALL
+from ..gateway.server import Gateway
+from ..recording import Unwatched
+from ..redaction import Redactor
+from .rollout import Rollout
+from .solo import solo_spec
+
+PROMPTS = ("Use the shell to multiply 1237 by 89.", "Which product did you work out?", f"{STALL}.")
+PRODUCT = "110093"
+# For the agent to reach the model, so that there is something to cancel.
+CANCEL_AFTER_SECONDS = 1
+# A command agent has no session, so only a turn shows whether it starts.
+TRIAL_TURN_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    step: str
+    ok: bool | None
+    """None if the agent never got that far."""
+    detail: str
+
+
+class _LastTurn(Unwatched):
+    def __init__(self) -> None:
+        self.started = asyncio.get_running_loop().create_future()
+
+    def emit(self, kind: EventType, data: Any) -> None:
+        if kind == "turn.started" and self.turn == len(PROMPTS) - 1:
+            self.started.set_result(None)
+
+
+async def examine(config: RunConfig) -> tuple[WireTrace, list[Finding]]:
+    spec = solo_spec(config)
+    task = Task(info=TaskInfo(data=WireTaskData(prompt=PROMPTS[0], followups=list(PROMPTS[1:]))))
+    events = _LastTurn()
+    async with Gateway() as gateway:
+        rollout = Rollout(spec, Job.first(spec, "check-0"), task, gateway, events, Redactor())
+        work = asyncio.create_task(rollout.run())
+        try:
+            await asyncio.wait([work, events.started], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work], timeout=CANCEL_AFTER_SECONDS)
+        finally:
+            work.cancel()
+            await asyncio.wait([work])
+    return rollout.traces[0], _findings(rollout.traces[0])
+
+
+async def open_and_close(spec: RunSpec, task: Task, role: str) -> str | None:
+    """Boot the seat's box, set up the task and start its agent. Returns what went wrong."""
+    async with Gateway() as gateway:
+        rollout = _Opening(spec, Job.first(spec, "check-0"), task, gateway, Unwatched(), Redactor())
+        rollout.role = role
+        await rollout.run()
+    error = rollout.traces[0].errors[-1]
+    return None if rollout.opened else f"{error.type}: {error.message}"
+
+
+class _Opened(Exception):
+    """Ends the attempt before anything is verified."""
+
+
+class _Opening(Rollout):
+    role: str
+    opened = False
+
+    async def _play(self) -> None:
+        borrows = self.role == "judge" and self._spec.config.env.id == "agentic-judge"
+        seat = await self.open(self.role, box=(await self.open(PRIMARY, guests=[self.role])).box if borrows else None)
+        if seat.trace.agent.config.harness.id == "command":
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(seat.turn(self._task.info.data.prompt), TRIAL_TURN_SECONDS)
+        self.opened = True
+        raise _Opened
+
+
+def _findings(trace: WireTrace) -> list[Finding]:
+    about = " ".join(trace.info.get("agent_info", {}).values()) or "the agent"
+    opened = Finding("session", bool(trace.turns), f"{about} opened it in {trace.timing.setup.seconds:.1f} s")
+    if not trace.turns:
+        opened = Finding("session", False, "it did not open")
+    steps = [
+        ("model", 0, _model_calls),
+        ("tool call", 0, _tool_call),
+        ("first turn", 0, _first_turn),
+        ("second turn", 1, _second_turn),
+        ("cancel", 2, _cancel),
+    ]
+    return [opened] + [
+        Finding(step, *judge(trace)) if turn < len(trace.turns) else Finding(step, None, "not reached")
+        for step, turn, judge in steps
+    ]
+
+
+def _model_calls(trace: WireTrace) -> tuple[bool, str]:
+    answered = [call for call in trace.calls if not call.error]
+    if not answered:
+        return False, "no call reached the gateway; the agent must use OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
+    return True, f"{len(answered)} calls to {', '.join(sorted({str(call.endpoint) for call in answered}))}"
+
+
+def _tool_call(trace: WireTrace) -> tuple[bool, str]:
+    results = [str(node.message.content) for node in trace.nodes if node.message.role == "tool"]
+    names = [call.name for node in trace.nodes for call in node.message.tool_calls or []]
+    if any(PRODUCT in result for result in results):
+        return True, f"{names[0] if names else 'a tool'} ran a command"
+    if results:
+        return False, f"the command's output did not come back; the model got {results[0]!r}"
+    return False, "the agent offered no tool that takes a `command`, `cmd` or `code`, or ran none"
+
+
+def _first_turn(trace: WireTrace) -> tuple[bool, str]:
+    turn = trace.turns[0]
+    return turn.stop_reason == "end_turn" and bool(turn.reply), f"{turn.stop_reason or 'unfinished'}: {turn.reply!r}"
+
+
+def _second_turn(trace: WireTrace) -> tuple[bool, str]:
+    turn = trace.turns[1]
+    if turn.stop_reason == "end_turn" and PRODUCT in turn.reply:
+        return True, "the model saw the first turn again"
+    return False, f"the reply lacks the first turn's result; {turn.stop_reason or 'unfinished'}: {turn.reply!r}"
+
+
+def _cancel(trace: WireTrace) -> tuple[bool, str]:
+    if trace.turns[2].stop_reason not in ("cancelled", None):
+        return False, f"the turn ended with {trace.turns[2].stop_reason}, though the model never answered"
+    if "unanswered_cancel" in trace.info.get("ignored", {}).get("counts", {}):
+        return False, "the agent did not answer, and was ended"
+    return not trace.errors, "the agent failed first" if trace.errors else "the agent stopped"

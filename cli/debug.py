@@ -1,0 +1,84 @@
+"""`rollstream debug`"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..configs.env import WireEnvConfig
+from ..configs.errors import UsageError, suggest
+from ..configs.loading import find_config
+from ..pipeline.folder import RunFolder
+from ..schemas.job import RunSpec
+from ..schemas.task import Task
+from ..schemas.trace import WireTrace
+from ..workers.failures import NotInstalled
+from ..workers.harnesses.debug import DebugHarness
+from ..workers.runtimes.view import hide
+from ..workers.session.agent import make_agent
+from ..workers.session.solo import run_alone
+from .exits import exit_status
+from .logs import set_up_logging
+from .planning import check_rewards, check_variables, load_plan, warn_of_the_box
+from .startup import run_with_children
+from .terminal import say
+
+UNHURRIED_SECONDS = 7 * 24 * 3600
+
+
+def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, command: Sequence[str]) -> int:
+    set_up_logging()
+    plan = load_plan(config, overrides)
+    if task_id not in plan.hashes:
+        raise UsageError(f"there is no task {task_id!r}; {suggest(task_id, list(plan.hashes)[:1000])[:500]}")
+    task = next(task for task in plan.tasks if task.info.key == task_id)
+    spec, task = _without_the_agent(plan.spec, task)
+    agent = make_agent(spec.config.env.agent)
+    agent.harness = DebugHarness(agent.harness, command)
+    check_variables(spec)
+    try:
+        agent.check_host()
+    except NotInstalled as error:
+        raise UsageError(str(error)) from None
+    warn_of_the_box(plan)
+    out.mkdir(parents=True, exist_ok=True)
+    hide(out, find_config(config))
+
+    async def work() -> WireTrace:
+        await check_rewards(spec, scored_here=True)
+        say(f"Booting the box of task {task_id}." + ("" if command else " Leave its shell to verify."))
+        trace = await run_alone(spec, task, agent)
+        trace.agent.name, trace.agent.trainable = "debug", False
+        trace.info.setdefault("image_cached", None)
+        return trace
+
+    trace = run_with_children(work())
+    folder = _save(spec, trace, RunFolder(out / spec.name))
+    if verify := trace.info.get("verify"):
+        say(f"{verify['stdout']}{verify['stderr']}".rstrip() or "The verify command printed nothing.")
+    error = trace.errors[-1] if trace.errors else None
+    say(f"{error.type}: {error.message}" if error else f"Reward: {trace.reward}")
+    say(f"Trace: {folder.traces_path}")
+    return exit_status(failures=not trace.ok)
+
+
+def _without_the_agent(spec: RunSpec, task: Task) -> tuple[RunSpec, Task]:
+    """One turn, with no model, no tool servers and no hurry."""
+    spec, task = spec.model_copy(deep=True, update={"tasks": 1}), task.model_copy(deep=True)
+    config, seat = spec.config, spec.config.env.agent
+    config.name, config.rollouts, config.taskset.mcp_servers = f"{config.name[:94]}-debug", 1, None
+    seat.model, seat.client, seat.timeout.rollout = None, None, UNHURRIED_SECONDS
+    config.env = WireEnvConfig(agent=seat)
+    task.info.data.followups = []
+    if task.harbor:
+        task.harbor.agent_seconds = None
+    return spec, task
+
+
+def _save(spec: RunSpec, trace: WireTrace, folder: RunFolder) -> RunFolder:
+    if folder.path.exists():
+        with folder.lock("run"):
+            folder.move_aside()
+    folder.path.mkdir(parents=True)
+    folder.write_spec(spec)
+    folder.traces_path.write_bytes(trace.to_json() + b"\n")
+    folder.summarise(spec.uid)
+    return folder

@@ -1,0 +1,147 @@
+"""Turns Harbor task folders into tasks."""
+
+import hashlib
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ..configs.errors import UsageError, describe, suggest
+from ..configs.loading import read_text
+from ..configs.run import RunConfig
+from ..schemas.task import VARIABLE, HarborParts, Task, TaskInfo, Tree, WireTaskData
+from . import trees
+from .answers import check_columns
+from .harbor_settings import Settings
+
+_CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))*(?:[ \t]*\n)*", re.IGNORECASE)
+_COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
+_SIGNS_OF_A_TASK = ("task.toml", "instruction.md", "tests/test.sh")
+
+
+def _is_task(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _SIGNS_OF_A_TASK)
+
+
+class HarborTaskSet:
+    """Iterating reads the folders anew. A task that we cannot run as Harbor would raises UsageError."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
+
+    def __iter__(self) -> Iterator[Task]:
+        return map(self._read, self._folders()[: self._config.taskset.limit])
+
+    def from_memory(self, task: object) -> Task:
+        """The task of that name. Raises ValueError."""
+        by_name = {folder.name: folder for folder in self._folders()}
+        if not isinstance(task, str) or task not in by_name:
+            raise ValueError(f"name a Harbor task by its folder; {suggest(str(task), by_name)[:500]}")
+        return self._read(by_name[task])
+
+    def _folders(self) -> list[Path]:
+        root = Path(self._config.taskset.path)
+        children = (
+            child for child in sorted(root.iterdir()) if child.is_dir() and not child.name.startswith((".", "__"))
+        )
+        if folders := [root] if _is_task(root) else [child for child in children if _is_task(child)]:
+            return folders
+        raise UsageError(f"{root} has no Harbor tasks; each is a folder with task.toml and instruction.md")
+
+    def _read(self, folder: Path) -> Task:
+        try:
+            return self._build(folder)
+        except ValidationError as error:
+            raise UsageError(f"{folder / 'task.toml'}:\n  {describe(error.errors())}") from None
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{folder / 'task.toml'} is not valid TOML: {error}") from None
+        except (ValueError, OSError) as error:
+            raise UsageError(f"{folder}: {error}") from None
+
+    def _build(self, folder: Path) -> Task:
+        # As JSON, so that dates become text.
+        settings = Settings.model_validate_json(json.dumps(tomllib.loads(read_text(folder / "task.toml")), default=str))
+        _refuse_unsupported(folder, settings)
+        self._check_variables(settings)
+        if not (prompt := _CANARY_LINES.sub("", read_text(folder / "instruction.md"))).strip():
+            raise ValueError("instruction.md is empty; fill it in or remove the task")
+        files = trees.pack(folder / "environment", folder) if (folder / "environment").is_dir() else {}
+        image, build = self._image(settings, files)
+        parts = self._parts(folder, settings, {} if "Dockerfile" in files else files)
+        given = {"id": folder.name, "prompt": prompt, "image": image}
+        data = WireTaskData.from_row(settings.metadata, given)
+        check_columns(data, self._config)
+        packed = [trees.digest(tree) for tree in (parts.tests, parts.solution, parts.workspace, files)]
+        # Other timeouts may change on a resume.
+        decisive = parts.model_dump(
+            exclude={"folder", "tests", "solution", "workspace", "verifier_seconds", "build_seconds"}
+        )
+        content = json.dumps([data.model_dump(), decisive, packed], sort_keys=True)
+        info = TaskInfo(
+            type="HarborTask", key=folder.name, hash=hashlib.sha256(content.encode()).hexdigest(), data=data
+        )
+        return Task(info=info, harbor=parts, build=build)
+
+    def _image(self, settings: Settings, files: Tree) -> tuple[str | None, Tree | None]:
+        """The task's image, and what to build it from. bwrap has no use for an image, and reads the Dockerfile."""
+        config, has_dockerfile = self._config, "Dockerfile" in files
+        named = config.taskset.image or settings.environment.docker_image
+        if config.env.agent.runtime.type == "bwrap":
+            return named, files if has_dockerfile else None
+        return (trees.image_name(files), files) if has_dockerfile and not named else (named, None)
+
+    def _parts(self, folder: Path, settings: Settings, workspace: Tree) -> HarborParts:
+        environment, seat = settings.environment, self._config.env.agent
+        ours = seat.timeout.model_fields_set
+        return HarborParts(
+            folder=str(folder.resolve()),
+            tests=_pack_with_script(folder, "tests", "test.sh"),
+            solution=_pack_with_script(folder, "solution", "solve.sh") if seat.harness.id == "oracle" else {},
+            workspace=workspace,
+            agent_seconds=None if "rollout" in ours else settings.agent.timeout_sec,
+            verifier_seconds=None if "finalize" in ours else settings.verifier.timeout_sec,
+            build_seconds=environment.build_timeout_sec,
+            agent_user=settings.agent.user,
+            verifier_user=settings.verifier.user,
+            env=environment.env,
+            verifier_env=settings.verifier.env,
+            solution_env=settings.solution.env,
+            workdir=environment.workdir,
+            cpu=environment.cpus,
+            memory=environment.memory_mb and environment.memory_mb / 1024,
+            network=environment.network_mode == "public",
+            healthcheck=environment.healthcheck,
+        )
+
+    def _check_variables(self, settings: Settings) -> None:
+        """A task from elsewhere must not help itself to the worker's secrets."""
+        tables = [settings.environment, settings.verifier]
+        tables += [settings.solution] if self._config.env.agent.harness.id == "oracle" else []
+        for value in (value for table in tables for value in table.env.values()):
+            wanted = VARIABLE.fullmatch(value)
+            if wanted and wanted["default"] is None and wanted["name"] not in (self._config.taskset.forward_env or ()):
+                raise ValueError(f"the task reads {wanted['name']} from the worker; allow that in taskset.forward_env")
+
+
+def _refuse_unsupported(folder: Path, settings: Settings) -> None:
+    found = list(settings.unsupported())
+    found += [
+        f"docker compose (environment/{name})" for name in _COMPOSE_FILES if (folder / "environment" / name).exists()
+    ]
+    found += ["earlier context (trajectory.json)"] if (folder / "trajectory.json").exists() else []
+    if found:
+        raise ValueError(f"rollstream does not support {', '.join(found)}; move this task out of the folder")
+
+
+def _pack_with_script(task: Path, folder: str, script: str) -> Tree:
+    if not (path := task / folder / script).is_file():
+        raise ValueError(f"{folder}/{script} is missing; add it, or move this task out of the folder")
+    with path.open("rb") as file:
+        first_line = file.readline(4096)
+    if first_line.endswith(b"\r\n") or first_line.startswith((b"\xef\xbb\xbf", b"\xff\xfe")):
+        raise ValueError(f"{folder}/{script} would not run as Windows saved it; save it as UTF-8 with LF and no BOM")
+    tree = trees.pack(task / folder, task)
+    return tree | {script: trees.file_entry(path, executable=True)}

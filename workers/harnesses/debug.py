@@ -1,0 +1,101 @@
+"""Gives the user the agent's place in a box: one command, or a shell, joined to this process's terminal."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Iterator, Sequence
+
+from ...configs.harness import HarnessConfig
+from ..process import LiveProcess, Receiver, Tail
+from ..runtimes.base import Needs
+from .base import Harness, HarnessSession, SessionContext
+
+OUTPUT_TAIL_BYTES = 64 * 2**10
+SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
+# The box's programs get pipes, so a terminal is made inside it.
+_IN_A_TERMINAL = """
+import os, pty, sys
+resize = ["sh", "-c", 'stty cols "$COLUMNS" rows "$LINES" 2>/dev/null; exec "$@"', "-"]
+sys.exit(os.waitstatus_to_exitcode(pty.spawn(resize + sys.argv[1:])))
+"""
+
+
+@contextlib.contextmanager
+def _raw_terminal() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    tty.setraw(0)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def _pass_input(process: LiveProcess) -> None:
+    """From a thread, since an event loop cannot wait on a file."""
+    loop = asyncio.get_running_loop()
+
+    def pump() -> None:
+        with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(OSError):
+                while data := os.read(0, 2**16):
+                    loop.call_soon_threadsafe(process.write, data)
+            loop.call_soon_threadsafe(process.close_stdin)
+
+    threading.Thread(target=pump, daemon=True).start()
+
+
+class DebugSession(HarnessSession):
+    _process: LiveProcess | None = None
+
+    def __init__(self, context: SessionContext, command: Sequence[str]) -> None:
+        super().__init__(context)
+        self._command = command
+
+    async def answer(self, prompt: str) -> str:
+        box, transcript, stdout = self.context.box, self.context.transcript, Tail(OUTPUT_TAIL_BYTES)
+        argv, env, interactive = [*(self._command or SHELL)], self.context.env, os.isatty(0) and os.isatty(1)
+        if interactive:
+            columns, lines = shutil.get_terminal_size()
+            argv = [box.host_program(sys.executable), "-I", "-S", "-c", _IN_A_TERMINAL, *argv]
+            env = {"TERM": os.environ.get("TERM", "xterm"), "COLUMNS": str(columns), "LINES": str(lines)} | env
+        with _raw_terminal() if interactive else contextlib.nullcontext():
+            self._process = await box.open_process(argv, env, _shown(1, stdout), _shown(2, transcript.stderr))
+            _pass_input(self._process)
+            status = await asyncio.shield(self._process.exited)
+        transcript.reports["debug"] = {"command": list(self._command), "exit_code": status}
+        transcript.add_text(str(stdout))
+        return "end_turn"
+
+    async def shut_down(self) -> None:
+        if self._process:
+            await self._process.stop(patience=0.5)
+
+
+def _shown(descriptor: int, kept: Receiver) -> Receiver:
+    def receive(data: bytes) -> None:
+        kept(data)
+        with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as output:
+            output.write(data)
+
+    return receive
+
+
+class DebugHarness(Harness[HarnessConfig]):
+    """The box is made as for the harness that it replaces."""
+
+    takes_images = takes_mcp_servers = True
+
+    def __init__(self, replaced: Harness[HarnessConfig], command: Sequence[str]) -> None:
+        super().__init__(replaced.config)
+        self._replaced, self._command = replaced, command
+
+    def needs(self) -> Needs:
+        return self._replaced.needs()
+
+    async def open_session(self, context: SessionContext) -> HarnessSession:
+        return DebugSession(context, self._command)

@@ -1,0 +1,55 @@
+"""A box that belongs to someone else."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ..process import LiveProcess, Receiver
+from .base import Runtime, Service
+
+
+class Borrowed(Runtime):
+    """The owner's files and workspace, with a HOME of its own. It ends only the process groups that it started."""
+
+    def __init__(self, box: Runtime) -> None:
+        super().__init__(box.config)
+        self._box = box
+        self._processes: list[LiveProcess] = []
+        self.id, self.workspace, self.plan = box.id, box.workspace, box.plan
+        self.home = f"{box.home}/.{secrets.token_hex(3)}"
+
+    async def start(self) -> None:
+        await self._box.write_files(self.home, {})
+
+    async def open_process(
+        self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
+    ) -> LiveProcess:
+        self._processes.append(await self._box.open_process(argv, {"HOME": self.home, **env}, on_stdout, on_stderr))
+        return self._processes[-1]
+
+    async def write_files(self, folder: str, files: Mapping[str, str]) -> None:
+        await self._box.write_files(folder, files)
+
+    async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
+        return await self._box.collect(globs, max_bytes, exclude)
+
+    async def reach(self, service: Service) -> str:
+        return await self._box.reach(service)
+
+    def host_path(self, path: str) -> str:
+        return self._box.host_path(path)
+
+    def host_program(self, path: str) -> str:
+        return self._box.host_program(path)
+
+    def raise_if_lost(self) -> None:
+        self._box.raise_if_lost()
+
+    async def end_processes(self) -> None:
+        while self._processes:
+            await self._processes.pop().close()
+
+    async def close(self) -> None:
+        await self.end_processes()
+        # It may hold the secret of a gateway's route.
+        await self._box.run(["rm", "-rf", self.home])

@@ -1,0 +1,79 @@
+"""A sandbox by bubblewrap: the host's programs, read-only, around a root, processes and network of its own."""
+
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from ...configs.runtime import BwrapConfig
+from ..failures import Unsupported
+from . import view
+from .base import Needs
+from .bwrap_base import HOME, STEWARD_PROGRAM, base_command, find_bwrap
+from .link import Refused
+from .sandbox import DEFAULT_WORKDIR, STEWARD_OPTIONS, Sandbox
+from .stand_in import StandIn
+
+PATH = f"{Path(sys.executable).parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Tasks like to work there, and a worker in a container often has its own files there.
+_OWN_SOURCES = Path("/usr/src")
+
+
+class BwrapRuntime(Sandbox):
+    config_type = BwrapConfig
+    config: BwrapConfig  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def check_host(self) -> None:
+        find_bwrap()
+
+    async def _boot(self, root: Path) -> None:
+        stand_in = StandIn.of(self.plan.build) if self.plan.build else StandIn()
+        self.id, self.home = root.name, HOME
+        self.workspace = self.config.workdir or self.plan.workdir or stand_in.workdir or DEFAULT_WORKDIR
+        self._env = stand_in.environment({"PATH": PATH})
+        self.config = self.config.model_copy(update={"workdir": self.workspace})
+        (root / ".src").mkdir()
+        command = base_command(root, self.config.network)
+        command += ["--bind", str(root / ".src"), str(_OWN_SOURCES)] if _OWN_SOURCES.is_dir() else []
+        mounts, options = _mounts_for(self.plan.needs)
+        command += options
+        for mask in view.masks(mounts, self.plan.hidden):
+            command += [*(["--tmpfs"] if mask.source.is_dir() else ["--ro-bind", os.devnull]), str(mask.target)]
+        await self._link.open([*command, os.path.realpath(sys.executable), *STEWARD_OPTIONS, STEWARD_PROGRAM], {})
+        try:
+            self.workspace = await self._furnish("/tmp", "/var/tmp", HOME, *stand_in.folders, self.workspace)
+            for copy in stand_in.copies:
+                await self._link.call("copy", *copy)
+        except Refused as error:
+            raise Unsupported(f"{error}; on bwrap the host's folders are read-only, so use docker or podman") from None
+
+
+@cache
+def _mounts_for(needs: Needs) -> tuple[list[view.Mount], list[str]]:
+    """All that the box shows of the host, and the options for what the base does not."""
+    interpreters = [sys.executable, *needs.interpreters]
+    installed = [str(path) for interpreter in interpreters for path in view.installation_of(interpreter)]
+    system = [view.Mount(path, path) for path in view.SYSTEM]
+    mounts = view.outermost(
+        mount for mount in view.in_place([*installed, *needs.code, *needs.mounts]) if not _is_system(mount.target)
+    )
+    options = [word for source, target in mounts for word in ("--ro-bind", str(source), str(target))]
+    for link in {link for interpreter in interpreters for link in _links_to(interpreter)}:
+        if not _is_system(link) and not view.is_under(link, (mount.target for mount in mounts)):
+            options += ["--symlink", str(link.resolve()), str(link)]
+    return [*system, *mounts], options
+
+
+def _is_system(path: Path) -> bool:
+    return view.is_under(path, view.SYSTEM) and not path.is_relative_to(_OWN_SOURCES)
+
+
+def _links_to(interpreter: str) -> Iterator[Path]:
+    path = Path(interpreter)
+    while path.is_symlink():
+        yield path
+        path = Path(os.path.normpath(path.parent / path.readlink()))
+    # It may lie in a folder that is itself a link.
+    if path != path.resolve():
+        yield path

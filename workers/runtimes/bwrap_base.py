@@ -1,0 +1,97 @@
+"""The part of a bwrap box that is the same for all of a worker's boxes, and so is prepared once."""
+
+import contextlib
+import os
+import py_compile
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from ..estate import estate
+from ..failures import NotInstalled
+from . import view
+from .sandbox import STEWARD
+
+HOME = "/home/agent"
+SHARED = "/.rollstream"
+"""As deep as /etc, so that relative links still lead where they did."""
+STEWARD_PROGRAM = f"{SHARED}/steward/__main__.pyc"
+
+_ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1", "--hostname", "box")
+_DEVICES = ("--proc", "/proc", "--dev", "/dev")
+# Not all of /etc: a worker that is root could read its secrets. A mount costs a millisecond, so most is copied.
+_MOUNTED = ("alternatives", "ssl/certs", "pki/ca-trust", "pki/tls/certs")
+_COPIED = (
+    *("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "debian_version", "ssl/openssl.cnf"),
+    *("mime.types", "services", "protocols", "fonts", "terminfo", "python3*", "java*", "perl"),
+)
+_OF_THE_NETWORK = ("resolv.conf", "hosts", "nsswitch.conf")
+
+
+def _system_options() -> list[str]:
+    options = []
+    for path in view.SYSTEM:
+        if path.is_symlink():
+            options += ["--symlink", str(path.readlink()), str(path)]
+        elif path.exists():
+            options += ["--ro-bind", str(path), str(path)]
+    return [*options, *_DEVICES]
+
+
+@cache
+def find_bwrap() -> str:
+    if not (program := shutil.which("bwrap")):
+        remedy = "install the package bubblewrap" if sys.platform == "linux" else "it is for Linux; use a container"
+        raise NotInstalled(f"the bwrap runtime needs the program bwrap; {remedy}")
+    command = [program, *_ISOLATION, *_system_options(), "/bin/sh", "-c", ":"]
+    probe = subprocess.run(command, capture_output=True, text=True, check=False)
+    if probe.returncode:
+        raise NotInstalled(
+            f"bwrap cannot make a sandbox on this host ({probe.stderr.strip()}); allow unprivileged user namespaces "
+            "(on Ubuntu, with an AppArmor profile for bwrap; in a container, with --privileged), or use another runtime"
+        )
+    return program
+
+
+@cache
+def _shared_folder() -> tuple[Path, list[str]]:
+    """It holds the steward and our copy of /etc. Also returns the names in that copy."""
+    folder, uid, gid = estate().scratch / "bwrap", os.getuid(), os.getgid()
+    # The steward could not keep its bytecode itself, and compiling takes longer than all else in its start.
+    for source in Path(STEWARD).glob("*.py"):
+        py_compile.compile(str(source), str(folder / "steward" / f"{source.stem}.pyc"), doraise=True)
+    own = {
+        "passwd": f"{'agent' if uid else 'root'}:x:{uid}:{gid}::{HOME}:/bin/bash\n",
+        "group": f"{'agent' if gid else 'root'}:x:{gid}:\n",
+        "hosts": "127.0.0.1 localhost box\n::1 localhost\n",
+    }
+    for name, text in own.items():
+        (folder / name).write_text(text)
+    names = [str(path.relative_to("/etc")) for pattern in _COPIED for path in Path("/etc").glob(pattern)]
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        # What this user cannot read, a box could not either.
+        with contextlib.suppress(OSError):
+            if Path("/etc", name).is_dir():
+                shutil.copytree(Path("/etc", name), folder / name, symlinks=True)
+            else:
+                shutil.copyfile(Path("/etc", name), folder / name)
+    return folder, [*own, *names]
+
+
+def base_command(root: Path, network: bool) -> list[str]:
+    return [find_bwrap(), *_ISOLATION, "--bind", str(root), "/", *_base_options(network)]
+
+
+@cache
+def _base_options(network: bool) -> tuple[str, ...]:
+    folder, names = _shared_folder()
+    mounted = [name for name in (*_MOUNTED, *(_OF_THE_NETWORK if network else ())) if Path("/etc", name).exists()]
+    options = [*_system_options(), "--ro-bind", str(folder), SHARED, "--tmpfs", "/etc"]
+    for name in names:
+        options += [] if name in mounted else ["--symlink", f"{SHARED}/{name}", f"/etc/{name}"]
+    for name in mounted:
+        options += ["--ro-bind", f"/etc/{name}", f"/etc/{name}"]
+    return (*options, "--share-net") if network else tuple(options)

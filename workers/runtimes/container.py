@@ -1,0 +1,118 @@
+"""A container, by docker or podman."""
+
+import contextlib
+import csv
+import io
+import os
+import sys
+import uuid
+from pathlib import Path
+
+from ...configs.runtime import ContainerConfig, RuntimeConfig
+from ..failures import BoxError, NotInstalled, Unsupported
+from . import view
+from .engine import Image, find_engine
+from .link import Refused
+from .sandbox import DEFAULT_WORKDIR, STEWARD, STEWARD_OPTIONS, Sandbox
+from .toolkit import KIT, Toolkit, host_path
+
+# Elsewhere the host's programs cannot run in a Linux container, so the image must have its own.
+LENDS_PROGRAMS = sys.platform == "linux"
+
+
+def _mount(**fields: object) -> list[str]:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(f"{key}={value}" for key, value in fields.items())
+    return ["--mount", line.getvalue()]
+
+
+class ContainerRuntime(Sandbox):
+    config_type = ContainerConfig
+    config: ContainerConfig  # pyright: ignore[reportIncompatibleVariableOverride]
+    close_seconds = 30
+    _image: Image
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        super().__init__(config)
+        self.id = f"rollstream-{uuid.uuid4().hex[:16]}"
+
+    def check_host(self) -> None:
+        find_engine(self.config.type)
+
+    async def prepare(self) -> None:
+        config, plan = self.config, self.plan
+        if not (name := plan.image or config.image):
+            raise NotInstalled(f"the {config.type} runtime needs an image; set env.agent.runtime.image")
+        self._image = await find_engine(config.type).image(name, plan.build, plan.build_seconds)
+        self.image_was_cached = self._image.was_cached
+        self.workspace = config.workdir or plan.workdir or self._image.workdir or plan.last_workdir or DEFAULT_WORKDIR
+        resolved = {"cpu": config.cpu or plan.cpu, "memory": config.memory or plan.memory}
+        resolved["network"] = plan.network if config.network is None else config.network
+        self.config = config.model_copy(update={"image": name, "workdir": self.workspace, **resolved})
+
+    def host_path(self, path: str) -> str:
+        return host_path(path)
+
+    def host_program(self, path: str) -> str:
+        if not LENDS_PROGRAMS:
+            return "node" if Path(path).name.startswith("node") else "python3"
+        return self._toolkit().program(path)
+
+    async def become(self, user: str | None) -> None:
+        try:
+            users_home = os.fsdecode(await self._link.call("become", user or self._image.user))
+        except Refused as error:
+            raise Unsupported(str(error)) from None
+        self.home = await self._furnish(self._image.home or users_home)
+
+    def _toolkit(self) -> Toolkit:
+        return Toolkit([sys.executable, *self.plan.needs.interpreters])
+
+    async def _boot(self, root: Path) -> None:
+        if not hasattr(self, "_image"):
+            await self.prepare()
+        engine, toolkit = find_engine(self.config.type), self._toolkit()
+        python = toolkit.argv(sys.executable) if LENDS_PROGRAMS else ["python3"]
+        options = [*engine.run_options(), *self._limit_options(), *self._mount_options(root)]
+        # The steward is root, so that it can start programs as any user.
+        options += ["--name", self.id, "--user", "0", "--workdir", "/", "--entrypoint", python[0]]
+        steward = [*python[1:], *STEWARD_OPTIONS, self.host_path(STEWARD)]
+        await self._link.open([engine.program, "run", *options, "--", str(self.config.image), *steward], os.environ)
+        await self._furnish("/tmp")
+        if LENDS_PROGRAMS and self.plan.needs.code:
+            await self._link.call("link", toolkit.missing_links())
+        await self.become(None)
+        self.workspace = await self._furnish(self.workspace)
+        if self.plan.runs_entrypoint and self._image.entrypoint:
+            waiting = ["sh", "-c", "while sleep 3600; do :; done"]
+            await self.open_process([*self._image.entrypoint, *waiting], {}, lambda _: None, lambda _: None)
+        await self.become(self.plan.user)
+
+    def _limit_options(self) -> list[str]:
+        config = self.config
+        options = [] if config.network else ["--network", "none"]
+        if config.cpu:
+            # Docker refuses more cores than the host has.
+            options += ["--cpus", f"{min(config.cpu, os.cpu_count() or config.cpu):g}"]
+        if config.memory:
+            size = f"{round(config.memory * 1024)}m"
+            options += ["--memory", size, "--memory-swap", size]
+        return options
+
+    def _mount_options(self, root: Path) -> list[str]:
+        code = [STEWARD, *self.plan.needs.code]
+        mounts = [view.Mount(Path(path).resolve(), Path(self.host_path(path))) for path in code]
+        if LENDS_PROGRAMS:
+            self._toolkit().write(root / "kit")
+            mounts += [view.Mount(root / "kit", Path(KIT)), *self._toolkit().mounts()]
+        mounts = view.outermost([*mounts, *view.in_place(self.plan.needs.mounts)])
+        (root / "nothing").mkdir()
+        for mask in view.masks(mounts, self.plan.hidden):
+            mounts.append(view.Mount(root / "nothing" if mask.source.is_dir() else Path(os.devnull), mask.target))
+        return [word for source, target in mounts for word in _mount(type="bind", src=source, dst=target, ro="true")]
+
+    async def _after_close(self, ended_well: bool) -> None:
+        if not ended_well:
+            # Mostly there is nothing left to remove, as after a start that failed.
+            with contextlib.suppress(BoxError):
+                await find_engine(self.config.type).call("rm", "--force", self.id)

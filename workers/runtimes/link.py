@@ -1,0 +1,188 @@
+"""The worker's end of the pipes to a box's steward."""
+
+import asyncio
+import itertools
+import marshal
+import signal
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from ..failures import BoxError
+from ..process import KILL_SECONDS, LiveProcess, Process, Receiver, Tail, describe_exit, within
+from ..steward import frames
+from .base import Service
+
+MAX_CONNECTIONS = 256
+
+
+class Refused(OSError):
+    """The steward could not do what it was asked."""
+
+
+class Link:
+    _process: Process
+
+    def __init__(self) -> None:
+        self.complaints = Tail(2000)
+        self._unpacker = frames.Unpacker()
+        self._numbers = itertools.count(0, 2)
+        self._calls: dict[int, asyncio.Future[tuple[int, bytes]]] = {}
+        self._channels: dict[int, Callable[[int, bytes], None]] = {}
+        self._services: dict[bytes, Service] = {}
+        self._connections: set[_Connection] = set()
+        self._loss: str | None = None
+
+    async def open(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        self._process = await Process.spawn(argv, env, "/", self._receive, self.complaints)
+        self._process.exited.add_done_callback(lambda exited: self._lose(describe_exit(exited.result())))
+
+    async def close(self, patience: float) -> bool:
+        """Whether the launcher ended well, by itself."""
+        if not hasattr(self, "_process"):
+            return True
+        self._process.close_stdin()
+        ended = await within(patience, self._process.exited) and self._process.exited.result() == 0
+        await self._process.close()
+        self._lose("was closed")
+        return ended
+
+    def raise_if_lost(self) -> None:
+        if self._loss:
+            raise BoxError(f"the box {self._loss}: {str(self.complaints).strip() or 'it gave no reason'}")
+
+    def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
+        self._process.write(frames.pack(kind, channel, payload))
+
+    async def call(self, *request: Any, channel: int | None = None) -> bytes:
+        """Raises Refused, and BoxError."""
+        self.raise_if_lost()
+        channel = next(self._numbers) if channel is None else channel
+        answer = self._calls[channel] = asyncio.get_running_loop().create_future()
+        self.send(frames.CALL, channel, marshal.dumps(request, 4))
+        kind, payload = await answer
+        self.raise_if_lost()
+        if kind == frames.FAILED:
+            raise Refused(payload.decode(errors="replace"))
+        return payload
+
+    async def spawn(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: str, on_stdout: Receiver, on_stderr: Receiver
+    ) -> LiveProcess | None:
+        """None for a program that the box lacks."""
+        process = _Remote(self, next(self._numbers), on_stdout, on_stderr)
+        self._channels[process.channel] = process.receive
+        return process if await self.call("spawn", list(argv), dict(env), cwd, channel=process.channel) else None
+
+    async def listen(self, service: Service) -> int:
+        """A port on the box's own loopback, whose connections the service gets."""
+        channel = next(self._numbers)
+        self._services[str(channel).encode()] = service
+        return int(await self.call("listen", channel=channel))
+
+    def forget(self, channel: int) -> None:
+        self._channels.pop(channel, None)
+
+    def _receive(self, data: bytes) -> None:
+        try:
+            for kind, channel, payload in [] if self._loss else self._unpacker.feed(data):
+                if kind in (frames.DONE, frames.FAILED):
+                    if not (answer := self._calls.pop(channel)).done():
+                        answer.set_result((kind, payload))
+                elif kind == frames.CONNECTED:
+                    self._connect(channel, self._services[payload])
+                elif receive := self._channels.get(channel):
+                    receive(kind, payload)
+        except (ValueError, KeyError) as error:
+            self._lose(f"sent what is no message of ours ({error})")
+
+    def _connect(self, channel: int, service: Service) -> None:
+        if len(self._connections) >= MAX_CONNECTIONS:
+            self.send(frames.DROP, channel)
+            return
+        connection = _Connection(self, channel, service, self._connections.discard)
+        self._connections.add(connection)
+        self._channels[channel] = connection.receive
+
+    def _lose(self, how: str) -> None:
+        self._loss = self._loss or how
+        for answer in self._calls.values():
+            if not answer.done():
+                answer.set_result((frames.FAILED, b""))
+        for receive in list(self._channels.values()):
+            receive(frames.EXITED, str(-signal.SIGKILL).encode())
+
+
+class _Remote(LiveProcess):
+    def __init__(self, link: Link, channel: int, on_stdout: Receiver, on_stderr: Receiver) -> None:
+        super().__init__()
+        self.channel = channel
+        self._link = link
+        self._receivers = {frames.DATA: on_stdout, frames.STDERR: on_stderr}
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if kind == frames.EXITED:
+            self._link.forget(self.channel)
+            self.exited.set_result(int(payload))
+            self.close_stdin()
+        elif kind == frames.END:
+            self.stdout_closed.set_result(None)
+        else:
+            self._receivers[kind](payload)
+
+    @property
+    def unread_input(self) -> int:
+        return 0  # The steward holds it, and ends a process that leaves too much.
+
+    def write(self, data: bytes) -> None:
+        self._link.send(frames.DATA, self.channel, data)
+
+    def close_stdin(self) -> None:
+        self._link.send(frames.END, self.channel)
+
+    def send_signal(self, number: int) -> None:
+        self._link.send(frames.SIGNAL, self.channel, str(int(number)).encode())
+
+    async def close(self) -> None:
+        self._link.send(frames.DROP, self.channel)
+        await within(KILL_SECONDS, self.exited)
+
+
+class _Connection(asyncio.Protocol):
+    """One connection from the box, joined to a service by a pair of sockets."""
+
+    def __init__(self, link: Link, channel: int, service: Service, on_end: Callable[["_Connection"], None]) -> None:
+        self._link, self._channel, self._on_end = link, channel, on_end
+        self._transport: asyncio.Transport | None = None
+        self._early: list[tuple[int, bytes]] = []
+        self._joining = asyncio.create_task(self._join(service))
+
+    async def _join(self, service: Service) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+            await service.serve(theirs)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: self, ours)
+        except OSError as error:
+            self.connection_lost(error)
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if not self._transport:
+            self._early.append((kind, payload))
+        elif kind != frames.DATA or self._transport.get_write_buffer_size() > frames.MAX_BACKLOG_BYTES:
+            self._transport.abort()
+        elif not self._transport.is_closing():
+            self._transport.write(payload)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        for frame in self._early:
+            self.receive(*frame)
+        self._early.clear()
+
+    def data_received(self, data: bytes) -> None:
+        self._link.send(frames.DATA, self._channel, data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._link.send(frames.END, self._channel)
+        self._link.forget(self._channel)
+        self._on_end(self)

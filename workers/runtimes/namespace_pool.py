@@ -1,0 +1,43 @@
+"""Passes unchanged namespaces from box to box, since making one is a tenth of a light rollout's CPU."""
+
+import asyncio
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from ..process import to_the_end
+from .namespace import Namespace
+
+MAX_SPARES = 32
+
+
+class NamespacePool:
+    """It keeps spares only while another namespace is in use, so an idle worker has no process left over."""
+
+    def __init__(self) -> None:
+        self._spares: list[Namespace] = []
+        self._in_use: set[Namespace] = set()
+
+    async def take(self, command: Sequence[str]) -> Namespace:
+        while self._spares and not self._spares[-1].is_as_new():
+            await self._spares.pop().close()
+        namespace = self._spares.pop() if self._spares else await Namespace.create(command)
+        self._in_use.add(namespace)
+        return namespace
+
+    async def give_back(self, namespace: Namespace, all_exited: bool) -> None:
+        """Nothing runs in it afterwards."""
+        self._in_use.discard(namespace)
+        if self._in_use and all_exited and len(self._spares) < MAX_SPARES and namespace.is_as_new():
+            self._spares.append(namespace)
+            return
+        ending = [namespace]
+        if not self._in_use:
+            ending, self._spares = [namespace, *self._spares], []
+        await to_the_end(asyncio.gather(*(each.close() for each in ending)))
+
+
+_POOLS: WeakKeyDictionary[asyncio.AbstractEventLoop, NamespacePool] = WeakKeyDictionary()
+
+
+def namespace_pool() -> NamespacePool:
+    return _POOLS.setdefault(asyncio.get_running_loop(), NamespacePool())

@@ -1,0 +1,92 @@
+"""What bwrap and containers share: a steward inside does the work, so no path of the box is ever followed outside."""
+
+import asyncio
+import os
+import tempfile
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...configs.runtime import RuntimeConfig
+from ...schemas.encoding import decode
+from ..estate import estate
+from ..failures import NotInstalled
+from ..process import LiveProcess, Receiver
+from ..reaper import remove_tree
+from ..steward.files import Entries, text_entries
+from .base import Runtime, Service
+from .link import Link
+
+STEWARD = str(Path(__file__).resolve().parent.parent / "steward")
+STEWARD_OPTIONS = ("-S", "-E", "-B", "-X", "utf8")
+DEFAULT_WORKDIR = "/workspace"
+
+
+class Sandbox(Runtime):
+    close_seconds: ClassVar[float] = 5
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        super().__init__(config)
+        self._root: Path | None = None
+        self._link = Link()
+        self._env: dict[str, str] = {}
+        self._origins: dict[Service, str] = {}
+
+    @abstractmethod
+    async def _boot(self, root: Path) -> None:
+        """Open the link, and set the id, the workspace and the home. `root` is a folder for the box's use."""
+
+    async def _after_close(self, ended_well: bool) -> None:
+        pass
+
+    async def start(self) -> None:
+        self._root = Path(tempfile.mkdtemp(prefix="box-", dir=estate().scratch))
+        await self._boot(self._root)
+
+    async def _furnish(self, *folders: str) -> str:
+        """Make those that are missing. Returns where the last really is, since later writes follow no link."""
+        return os.fsdecode(await self._link.call("furnish", folders))
+
+    async def open_process(
+        self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
+    ) -> LiveProcess:
+        env = {"HOME": self.home, **self._env, **self.plan.env, **env}
+        if process := await self._link.spawn(argv, env, self.workspace, on_stdout, on_stderr):
+            return process
+        raise NotInstalled(
+            f"{argv[0]!r} is not an executable program in the {self.config.type} box; "
+            "install it there, or give its full path and name its folder in harness.mounts"
+        )
+
+    def raise_if_lost(self) -> None:
+        self._link.raise_if_lost()
+
+    async def reach(self, service: Service) -> str:
+        if service not in self._origins:
+            self._origins[service] = f"http://127.0.0.1:{await self._link.listen(service)}"
+        return self._origins[service]
+
+    async def write_files(self, folder: str, files: Mapping[str, str]) -> None:
+        await self.write_entries(folder, text_entries(dict(files)))
+
+    async def write_entries(self, folder: str, entries: Entries, emptied: bool = False) -> None:
+        await self._link.call("write", folder, entries, emptied)
+
+    async def read_file(self, path: str, limit: int) -> bytes | None:
+        found = await self._link.call("read", path, limit)
+        return found[1:] if found else None
+
+    async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
+        return decode(await self._link.call("collect", self.workspace, list(globs), max_bytes, list(exclude)))
+
+    async def end_processes(self) -> None:
+        await self._link.call("end_processes")
+
+    async def close(self) -> None:
+        if root := self._root:
+            self._root = None
+            try:
+                await self._after_close(await self._link.close(self.close_seconds))
+            finally:
+                await asyncio.to_thread(remove_tree, str(root))

@@ -1,0 +1,39 @@
+"""What a rollout asks of its box, gathered from the task, the task set and the harness."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ...configs.taskset import TasksetConfig
+from ...schemas.job import RunSpec
+from ...schemas.task import Task
+from ..runtimes.base import BoxPlan, Needs
+from .harbor import resolve
+
+
+def plan_box(spec: RunSpec, taskset: TasksetConfig, task: Task, needs: Needs, is_primary: bool) -> BoxPlan:
+    image = task.info.data.image
+    for server in (taskset.mcp_servers or {}).values():
+        needs += Needs.of_command(server.command or [])
+    sources = [str(Path(spec.config_dir, name)) for name in spec.sources]
+    plan = BoxPlan(
+        needs=needs,
+        # `rollstream run` hides its own folder, wherever that is. A fleet's sink is most likely in one of these.
+        hidden=[*filter(None, [taskset.path]), *sources, f"{spec.config_dir}/runs", "runs"],
+        image=image,
+        build=task.build or (spec.build if is_primary and not image else None),
+    )
+    if not (harbor := task.harbor):
+        return plan
+    return replace(
+        plan,
+        hidden=[*plan.hidden, harbor.folder, str(Path(harbor.folder).parent)],
+        build_seconds=harbor.build_seconds,
+        env=resolve(harbor.env, taskset.forward_env or ()),
+        workdir=harbor.workdir,
+        last_workdir="/",
+        user=harbor.agent_user,
+        cpu=harbor.cpu,
+        memory=harbor.memory,
+        network=harbor.network,
+        runs_entrypoint=True,
+    )

@@ -1,0 +1,37 @@
+"""What passes between a worker and a steward, over the steward's stdin and stdout.
+
+A frame belongs to a channel: one call, one process or one connection. The worker numbers calls and processes evenly,
+and the steward numbers connections oddly. A call's arguments are marshalled; nothing that comes from the box is.
+"""
+
+CALL, DONE, FAILED, DATA, STDERR, END, EXITED, SIGNAL, DROP, CONNECTED = range(10)
+HEADER_BYTES = 9
+MAX_PAYLOAD_BYTES = 256 * 2**20
+MAX_BACKLOG_BYTES = 128 * 2**20
+"""For a channel whose reader does not read."""
+
+
+def pack(kind: int, channel: int, payload: bytes = b"") -> bytes:
+    return bytes([kind]) + channel.to_bytes(4, "big") + len(payload).to_bytes(4, "big") + payload
+
+
+class Unpacker:
+    def __init__(self) -> None:
+        self._unread = bytearray()
+
+    def feed(self, data: bytes) -> "list[tuple[int, int, bytes]]":
+        """The frames that are now whole. Raises ValueError for what is no frame."""
+        unread, frames, start = self._unread, [], 0
+        unread += data
+        while len(unread) - start >= HEADER_BYTES:
+            size = int.from_bytes(unread[start + 5 : start + 9], "big")
+            if unread[start] > CONNECTED or size > MAX_PAYLOAD_BYTES:
+                raise ValueError(bytes(unread[start : start + 200]))
+            if (end := start + HEADER_BYTES + size) > len(unread):
+                break
+            frames.append(
+                (unread[start], int.from_bytes(unread[start + 1 : start + 5], "big"), bytes(unread[end - size : end]))
+            )
+            start = end
+        del unread[:start]
+        return frames

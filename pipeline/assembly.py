@@ -1,0 +1,50 @@
+"""Puts a feed's entries together: seats into episodes, and episodes into groups."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..schemas.episode import WireEpisode
+from ..schemas.trace import WireTrace
+
+
+@dataclass(eq=False)
+class Group:
+    """The rollouts of one task. Errors and cancellations are members."""
+
+    id: str
+    size: int
+    policy_version: int | None
+    episodes: list[WireEpisode] = field(default_factory=list)
+    """By index. There are fewer than `size` only where the stream never had the others, or has them no more."""
+    entry_ids: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def traces(self) -> list[WireTrace]:
+        """Of each episode's primary seat."""
+        return [episode.traces[0] for episode in self.episodes]
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self.open: dict[str, Group] = {}
+        self.whole: deque[Group] = deque()
+        """In the order in which they closed, which is the same for whoever reads the entries again."""
+        self._seats: list[WireTrace] = []
+
+    def add(self, entry_id: str, trace: WireTrace) -> None:
+        rollout = trace.rollout
+        group = self.open.setdefault(rollout.group, Group(rollout.group, rollout.group_size, rollout.policy_version))
+        group.entry_ids.append(entry_id)
+        # An episode's entries are consecutive, though a late reader may have missed the first of them.
+        self._seats = [*(seat for seat in self._seats if seat.rollout.id == rollout.id), trace]
+        if len(self._seats) < rollout.seats:
+            return
+        others = [episode for episode in group.episodes if episode.traces[0].rollout.id != rollout.id]
+        group.episodes = sorted([*others, WireEpisode.of(self._seats)], key=lambda it: it.traces[0].rollout.index)
+        self._seats = []
+        if len(group.episodes) >= group.size:
+            self.close([group.id])
+
+    def close(self, group_ids: Iterable[str]) -> None:
+        self.whole += map(self.open.pop, group_ids)

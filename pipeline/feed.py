@@ -1,0 +1,232 @@
+"""Reads a run's results under a name, missing none."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+from ..configs.base import check_name
+from ..configs.errors import UsageError
+from ..schemas.trace import WireTrace
+from .assembly import Assembly, Group
+from .keys import run_key
+from .status import get_run
+from .store import RedisAway, Store, connect
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+READ_ENTRIES = 256
+WAIT_MILLISECONDS = 250
+STALL_SECONDS = 10
+_STALLS = {
+    b"empty": "nothing is under way; a group whose id the run has seen is not run again",
+    b"behind": "no rollout starts while a feed is behind; if it is this one, raise limits.lag_bytes above a batch",
+}
+
+
+class FeedLost(UsageError):
+    """Another reader holds the name, or the feed or its run is gone."""
+
+
+class EntriesGone(UsageError):
+    """The stream no longer begins at the run's first result."""
+
+
+class AsyncFeed:
+    """Use it with `async with`. What it gives stays in Redis until `ack`, and comes again to the next reader."""
+
+    def __init__(
+        self,
+        run: str,
+        name: str,
+        *,
+        redis: str | None = None,
+        max_staleness: int | None = None,
+        late_ok: bool = False,
+        lease: float = 30,
+    ) -> None:
+        if check_name(name, "a feed") == "sink":
+            raise UsageError("'sink' is the name of rollstream's own reader; choose another")
+        self.run, self.name, self.max_staleness = run, name, max_staleness
+        self.stale = 0
+        """How many groups, or traces, this reader has withheld."""
+        self.missed = 0
+        """With `late_ok`: how many entries were gone before it began."""
+        self.ended = False
+        """The run will have no more results, and this reader has given all."""
+        self._url, self._late_ok, self._lease = redis, late_ok, lease
+        self._resources = contextlib.AsyncExitStack()
+        self._position = "0"
+        self._unread: deque[tuple[str, WireTrace]] = deque()
+        self._assembly = Assembly()
+        self._given: dict[int, tuple[object, list[str]]] = {}
+        self._mode: str | None = None
+        self._newest_version: int | None = None
+        self._stalled_since: float | None = None
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as resources:
+            self._store: Store = await resources.enter_async_context(connect(self._url))
+            uid = (await get_run(self._store, self.run)).uid
+            self._store.patient = True
+            self._claim = {"run": self.run, "uid": uid, "name": self.name, "token": secrets.token_hex(12)}
+            await self._hold()
+            resources.push_async_callback(self._let_go, asyncio.create_task(self._keep_holding()))
+            self._resources = resources.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._resources.aclose()
+
+    async def groups(
+        self, count: int = 1, *, policy_version: int | None = None, timeout: float | None = None
+    ) -> list[Group]:
+        """That many whole groups; fewer only at the timeout or the run's end."""
+
+        def ready() -> list[tuple[Group, list[str], int | None]]:
+            while self._unread:
+                self._assembly.add(*self._unread.popleft())
+            return [(group, group.entry_ids, group.policy_version) for group in self._assembly.whole]
+
+        return await self._gather("groups", ready, self._assembly.whole, count, policy_version, timeout)
+
+    async def traces(
+        self, count: int = 1, *, policy_version: int | None = None, timeout: float | None = None
+    ) -> list[WireTrace]:
+        """That many traces as they were scored, of every seat; fewer only at the timeout or the run's end."""
+
+        def ready() -> list[tuple[WireTrace, list[str], int | None]]:
+            return [(trace, [entry_id], trace.rollout.policy_version) for entry_id, trace in self._unread]
+
+        return await self._gather("traces", ready, self._unread, count, policy_version, timeout)
+
+    async def ack(self, items: Iterable[Group | WireTrace] | None = None) -> None:
+        """Be done with these, in one step; or, with no argument, with all that was given so far."""
+        listed = [items] if isinstance(items, Group | WireTrace) else items
+        keys = list(self._given) if listed is None else [id(item) for item in listed]
+        if not self._given.keys() >= set(keys):
+            raise UsageError(
+                f"ack takes {self._mode or 'items'} that this feed gave, and that are not yet acknowledged"
+            )
+        await self._transition("acknowledge_feed", ids=[entry for key in keys for entry in self._given[key][1]])
+        for key in keys:
+            self._given.pop(key, None)
+
+    async def _gather(
+        self,
+        mode: str,
+        ready: Callable[[], list[tuple[T, list[str], int | None]]],
+        queue: deque[Any],
+        count: int,
+        policy_version: int | None,
+        timeout: float | None,
+    ) -> list[T]:
+        """Items leave the queue only as they are returned, so that a cancelled call loses none."""
+        if (self._mode or mode) != mode:
+            raise UsageError(f"this feed reads {self._mode}; open another, under another name, for {mode}")
+        self._mode, deadline, is_over = mode, None if timeout is None else time.monotonic() + timeout, False
+        while True:
+            current = self._newest_version if policy_version is None else policy_version
+            found = ready()
+            if stale := [
+                (index, ids) for index, (_, ids, version) in enumerate(found) if self._is_stale(version, current)
+            ]:
+                await self._transition(
+                    "acknowledge_feed", ids=[entry for _, ids in stale for entry in ids], stale=len(stale)
+                )
+                for index, _ in reversed(stale):
+                    del queue[index]
+                self.stale += len(stale)
+            elif len(found) >= count or is_over:
+                break
+            else:
+                is_over = await self._read(deadline)
+        for item, ids, _ in found[:count]:
+            queue.popleft()
+            self._given[id(item)] = item, ids
+        self.ended &= not queue
+        return [item for item, _, _ in found[:count]]
+
+    def _is_stale(self, version: int | None, current: int | None) -> bool:
+        if self.max_staleness is None or version is None or current is None:
+            return False
+        return current - version > self.max_staleness
+
+    async def _read(self, deadline: float | None) -> bool:
+        """Returns whether there is no use in waiting longer."""
+        entries, settled, has_all, why_idle, version = await self._transition(
+            "read_feed", after=self._position, count=READ_ENTRIES, open_groups=list(self._assembly.open)
+        )
+        self._newest_version, self.ended = int(version) if version else None, bool(has_all)
+        for entry_id, _, line in entries:
+            self._unread.append((entry_id.decode(), WireTrace.model_validate_json(line)))
+            self._position = entry_id.decode()
+        self._assembly.close(group.decode() for group in settled)
+        self._notice_stall(why_idle)
+        if entries or (settled and not has_all):
+            return False
+        left = (
+            WAIT_MILLISECONDS
+            if deadline is None
+            else min(WAIT_MILLISECONDS, round((deadline - time.monotonic()) * 1000))
+        )
+        if has_all or left <= 0:
+            return True
+        streams: Any = {run_key(self.run, "traces"): "$"}
+        await self._store.attempt(lambda: self._store.redis.xread(streams, count=1, block=left))
+        return False
+
+    def _notice_stall(self, why: bytes) -> None:
+        self._stalled_since = (self._stalled_since or time.monotonic()) if why else None
+        if self._stalled_since and time.monotonic() - self._stalled_since > STALL_SECONDS:
+            self._stalled_since = time.monotonic() + 30 * STALL_SECONDS
+            log.warning("Feed %s of run %s waits, and %s.", self.name, self.run, _STALLS[why])
+
+    async def _hold(self) -> None:
+        """A reader that crashed holds the name until its lease ends. One that lives renews it meanwhile."""
+        deadline = None
+        while True:
+            outcome, amount = await self._transition("hold_feed", late_ok=self._late_ok)
+            if outcome == b"made":
+                log.warning("%r is not in `feeds`. The run now keeps results for it, until it is dropped.", self.name)
+            if outcome in (b"held", b"made"):
+                self.missed = amount
+                return
+            if outcome == b"late":
+                raise EntriesGone(
+                    f"the first {amount} results of run {self.run!r} have left the stream; name {self.name!r} in "
+                    "`feeds` from the start, or pass late_ok=True and find those in the run's folder"
+                )
+            deadline = deadline or time.monotonic() + amount / 1000 + 0.5
+            if outcome == b"gone":
+                raise FeedLost(f"run {self.run!r} was deleted or replaced; open the feed again")
+            if time.monotonic() > deadline:
+                raise FeedLost(f"another reader holds {self.name!r} of run {self.run!r}; stop it, or use another name")
+            await asyncio.sleep(0.1)
+
+    async def _keep_holding(self) -> None:
+        with contextlib.suppress(FeedLost):
+            while True:
+                await asyncio.sleep(self._lease / 4)
+                await self._transition("renew_feed")
+
+    async def _let_go(self, keeper: "asyncio.Task[None]") -> None:
+        keeper.cancel()
+        await asyncio.wait([keeper])
+        self._store.patient = False
+        with contextlib.suppress(RedisAway):
+            await self._store.transition("renew_feed", **self._claim, lease=0)
+
+    async def _transition(self, transition: str, /, **arguments: Any) -> Any:
+        if reply := await self._store.transition(
+            transition, **self._claim, lease=round(self._lease * 1000), **arguments
+        ):
+            return reply
+        raise FeedLost(
+            f"feed {self.name!r} of run {self.run!r} was taken by another reader or dropped, or the run is gone"
+        )

@@ -1,0 +1,78 @@
+"""Checks that a run's tasks, harness and runtime go together, before anything is enqueued."""
+
+from pathlib import Path
+
+from ..configs.env import PRIMARY
+from ..configs.errors import UsageError
+from ..configs.run import RunConfig
+from ..configs.runtime import ContainerConfig
+from ..schemas.task import Task, Tree
+from . import trees
+
+_ROW_TEMPLATES = ("id", "prompt", "system_prompt", "followups", "files", "prompt_images")
+
+
+def check_fit(config: RunConfig, is_harbor: bool) -> None:
+    seat, taskset = config.env.agent, config.taskset
+    if taskset.path:
+        refuse_mounting(config, Path(taskset.path), "the tasks")
+    for role, other in config.env.seats().items():
+        if role != PRIMARY and isinstance(other.runtime, ContainerConfig) and other.runtime.dockerfile:
+            raise UsageError(f"env.{role}.runtime.image: only env.agent's is built from a Dockerfile; name an image")
+    if not is_harbor:
+        needs_harbor = {
+            "the oracle harness": seat.harness.id == "oracle",
+            "taskset.forward_env": taskset.forward_env,
+            "the verify reward's args.key": any(it.fn == "verify" and it.args for it in config.functions().values()),
+        }
+        for what in (what for what, used in needs_harbor.items() if used):
+            raise UsageError(f"{what} is for Harbor tasks; point taskset.path at a folder of them, or remove it")
+        return
+    templates = [key for key in _ROW_TEMPLATES if getattr(taskset, key) is not None]
+    for key in templates + (["verify.files"] if taskset.verify and taskset.verify.files else []):
+        raise UsageError(
+            f"taskset.{key} is a template over rows, and {taskset.path} is a folder of Harbor tasks; remove it"
+        )
+    if seat.runtime.type == "subprocess":
+        raise UsageError(
+            f"{taskset.path} is a folder, so it is read as Harbor tasks, which need their own /tests and /logs; "
+            "set env.agent.runtime.type to docker, podman or bwrap"
+        )
+
+
+def refuse_mounting(config: RunConfig, path: Path, what: str) -> None:
+    """A box hides a folder that lies within a mount, but cannot hide the mount itself."""
+    seat = config.env.agent
+    if (
+        seat.runtime.type != "subprocess"
+        and path.is_dir()
+        and path.resolve() in {Path(it).resolve() for it in seat.harness.mounts}
+    ):
+        raise UsageError(f"harness.mounts would show {what} in {path} to the agent; give them a folder of their own")
+
+
+def name_the_image(config: RunConfig) -> tuple[RunConfig, Tree | None]:
+    """In place of a Dockerfile's path, the name of what it builds; and the files to build that from."""
+    config = config.model_copy(deep=True)
+    runtime = config.env.agent.runtime
+    if not isinstance(runtime, ContainerConfig) or not runtime.dockerfile:
+        return config, None
+    path = Path(runtime.dockerfile)
+    try:
+        build = trees.pack_build(path)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"env.agent.runtime.image: {error}") from None
+    if (
+        len(build) > 1
+        and config.taskset.path
+        and Path(config.taskset.path).is_relative_to(path if path.is_dir() else path.parent)
+    ):
+        raise UsageError(f"{path} copies files from a folder that holds the tasks too; give it a folder of its own")
+    runtime.image = trees.image_name(build)
+    return config, build
+
+
+def check_image(task: Task, config: RunConfig) -> None:
+    runtime = config.env.agent.runtime
+    if isinstance(runtime, ContainerConfig) and not (task.info.data.image or runtime.image):
+        raise UsageError(f"task {task.info.key!r} has no image for {runtime.type}; set env.agent.runtime.image")

@@ -1,0 +1,94 @@
+"""A run that a program feeds with groups, for as long as it likes."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from ..configs.base import check_name
+from ..configs.errors import UsageError
+from ..configs.loading import find_config, load_config, load_table
+from ..configs.run import RunConfig
+from ..schemas.encoding import encode
+from . import producer
+from .control import drop_feed
+from .feed import AsyncFeed
+from .fit import check_image
+from .status import get_run
+from .store import connect
+
+ConfigSource = str | Path | Mapping[str, Any] | RunConfig
+
+
+class AsyncRun:
+    """Use it with `async with`. Leaving by an exception keeps the run open, for the program's next start."""
+
+    def __init__(self, config: ConfigSource, *, redis: str | None = None, fresh: bool = False) -> None:
+        if isinstance(config, str | Path):
+            config, config_dir = load_config(config), find_config(config).parent
+        else:
+            config, config_dir = config if isinstance(config, RunConfig) else load_table(config), Path.cwd()
+        self._plan = producer.Plan(config, config_dir, fed=True)
+        self._url, self._fresh = redis, fresh
+        self._resources = contextlib.AsyncExitStack()
+        self.name, self.group_size = config.name, config.rollouts
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as resources:
+            self._store = await resources.enter_async_context(connect(self._url))
+            self._store.patient = True
+            await producer.open_fed(self._store, self._plan, self._fresh)
+            self._resources = resources.pop_all()
+        return self
+
+    async def __aexit__(self, problem: object, *_: object) -> None:
+        async with self._resources:
+            if not problem:
+                await self.close()
+
+    async def submit(
+        self, task: str | Mapping[str, Any], *, group: str | None = None, policy_version: int | None = None
+    ) -> str:
+        """Add `rollouts` rollouts of a prompt or a row, and return the group's id. A known id adds nothing."""
+        group = uuid.uuid4().hex if group is None else check_name(group, "a group's id")
+        if policy_version is not None and type(policy_version) is not int:
+            raise UsageError(f"policy_version must be an int, such as the trainer's step, not {policy_version!r}")
+        try:
+            built = self._plan.tasks.from_memory(task)
+        except ValueError as error:
+            raise UsageError(f"the task of group {group!r}: {error}") from None
+        check_image(built, self._plan.config)
+        built.policy_version = policy_version
+        await self._store.require_room()
+        # As text, since Lua would round a large number.
+        version = None if policy_version is None else str(policy_version)
+        outcome = await self._transition("add_group", [encode(built.model_dump())], group=group, policy_version=version)
+        if outcome not in (b"added", b"known"):
+            raise UsageError(f"run {self.name!r} takes no more groups. {outcome.decode()}")
+        return group
+
+    async def cancel(self, group: str) -> None:
+        """Stop the group's agents, and record as cancelled those of its rollouts that have no result."""
+        await self._transition("cancel_group", group=check_name(group, "a group's id"))
+
+    async def close(self, *, wait: bool = False) -> None:
+        """Take no more groups. Those submitted still run; `wait` returns when all their results are on disk."""
+        await self._transition("close_run")
+        while wait and not (await get_run(self._store, self.name)).done:
+            await asyncio.sleep(0.1)
+
+    async def status(self) -> dict[str, Any]:
+        """The counts of `rollstream status --json`."""
+        return (await get_run(self._store, self.name)).counts()
+
+    def feed(self, name: str, **options: Any) -> AsyncFeed:
+        return AsyncFeed(self.name, name, redis=self._url, **options)
+
+    async def drop_feed(self, name: str) -> None:
+        """Stop keeping results for a reader that is gone for good."""
+        await drop_feed(self._store, self.name, name)
+
+    async def _transition(self, name: str, payloads: list[bytes] | None = None, /, **arguments: Any) -> Any:
+        return await self._store.transition(name, payloads or (), run=self.name, uid=self._plan.spec.uid, **arguments)

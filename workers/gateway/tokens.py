@@ -1,0 +1,120 @@
+"""Gets a call's token ids and logprobs from the server that sampled them. We never tokenise."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...schemas.encoding import decode, dig, encode
+from ...schemas.messages import Usage, WeightVersion
+from ..failures import Failure, NoTokenIds, ProviderDenied, ProviderRejected
+from .api import Json
+from .provider import Provider
+
+# The one request that vLLM, SGLang and llama.cpp all take. Each passes over the keys that it does not know.
+ASKING = {"stream": False, "logprobs": True, "return_token_ids": True, "return_weight_versions": True}
+REMEDY = 'serve the model with vLLM, SGLang or llama.cpp, or set client.type = "eval"'
+_ABOUT_OUR_KEYS = re.compile(r"return_token_ids|return_weight_versions|logprobs")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    prompt: list[int]
+    completion: list[int]
+    logprobs: list[Any]
+    weight_versions: list[WeightVersion] | None
+
+    def flaw(self, usage: Usage | None) -> str | None:
+        """Why a trainer could not trust them."""
+        counts = {"token ids": len(self.completion), "logprobs": len(self.logprobs)}
+        if len({*counts.values(), usage.completion_tokens if usage else len(self.completion)}) > 1:
+            told = ", ".join(f"{count} {what}" for what, count in counts.items())
+            return f"a call gave {told} and a usage of {usage and usage.completion_tokens} tokens"
+        if usage and usage.input_tokens != len(self.prompt):
+            return f"a call gave {len(self.prompt)} ids for its prompt, and a usage of {usage.input_tokens} tokens"
+        # vLLM writes minus infinity as -9999.
+        if not all(isinstance(it, int | float) and math.isfinite(it) and it > -9999 for it in self.logprobs):
+            return "a call gave a logprob that is no finite number"
+        return None
+
+
+def training_request(request: Json) -> Json:
+    return {key: value for key, value in request.items() if key != "stream_options"} | ASKING
+
+
+def blame_server(failure: Failure) -> Failure:
+    """A server that refuses what we added to the request will refuse it every time."""
+    if type(failure) is ProviderRejected and _ABOUT_OUR_KEYS.search(failure.body):
+        return NoTokenIds(f"{failure}. It gives no token ids; {REMEDY}", failure.status_code)
+    return failure
+
+
+def _ids(*candidates: Any) -> list[int] | None:
+    return next((it for it in candidates if isinstance(it, list) and all(type(token) is int for token in it)), None)
+
+
+async def read_tokens(provider: Provider, request: bytes, answer: Json) -> Tokens:
+    """Raises a Failure, and one of MALFORMED."""
+    choice = answer["choices"][0]
+    entries = dig(choice, "logprobs", "content") or []
+    completion = _ids(choice.get("token_ids"), choice.get("response_token_ids"))
+    prompt = _ids(answer.get("prompt_token_ids"), choice.get("prompt_token_ids"))
+    if completion is None and entries and (completion := _ids([entry.get("id") for entry in entries])):
+        prompt = prompt or await _ask_llama_cpp(provider, request)
+    if completion is None or not prompt or (completion and not entries):
+        lacking = "logprobs" if completion and prompt else "token ids"
+        raise NoTokenIds(f"{provider.base_url} gave no {lacking}; {REMEDY}")
+    spans = choice.get("weight_versions")
+    if not spans and (version := dig(answer, "metadata", "weight_version")) is not None:
+        spans = [{"version": version, "start": 0, "end": len(completion)}]
+    versions = [WeightVersion.model_validate(span | {"version": str(span["version"])}) for span in spans or []]
+    return Tokens(prompt, completion, [entry.get("logprob") for entry in entries], versions or None)
+
+
+async def _ask_llama_cpp(provider: Provider, request: bytes) -> list[int] | None:
+    """It leaves the prompt's ids out of its answer, and will do again what it did to get them."""
+    server = replace(provider, base_url=provider.base_url.removesuffix("/v1"))
+
+    async def post(path: str, body: bytes) -> Json:
+        async with server.post(path, body) as response:
+            return decode(await server.read(response))
+
+    try:
+        text = (await post("/apply-template", request))["prompt"]
+        asked = {"model": decode(request)["model"], "content": text, "add_special": True, "parse_special": True}
+        return _ids((await post("/tokenize", encode(asked)))["tokens"])
+    except ProviderDenied:
+        return None
+
+
+def for_the_agent(answer: Json, request: Json) -> tuple[str, bytes]:
+    """The content type and the body that the agent would have got."""
+    ours = {
+        "prompt_token_ids",
+        "token_ids",
+        "response_token_ids",
+        "weight_versions",
+        *(() if request.get("logprobs") else ["logprobs"]),
+    }
+    choices = [{key: value for key, value in choice.items() if key not in ours} for choice in answer["choices"]]
+    whole = {key: value for key, value in answer.items() if key not in ours} | {"choices": choices}
+    if not request.get("stream"):
+        return "application/json", encode(whole)
+    usage, chunk = whole.pop("usage", None), whole | {"object": "chat.completion.chunk"}
+    events = []
+    for choice in choices:
+        delta = {key: value for key, value in choice.pop("message").items() if value not in (None, [])}
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
+        events.append(chunk | {"choices": [choice | {"delta": delta, "finish_reason": None}]})
+        events.append(
+            chunk
+            | {
+                "choices": [
+                    {"index": choice.get("index", 0), "delta": {}, "finish_reason": choice.get("finish_reason")}
+                ]
+            }
+        )
+    if usage and dig(request, "stream_options", "include_usage"):
+        events.append(chunk | {"choices": [], "usage": usage})
+    return "text/event-stream", b"".join(b"data: " + data + b"\n\n" for data in (*map(encode, events), b"[DONE]"))

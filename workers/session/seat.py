@@ -1,0 +1,225 @@
+"""One agent's part in a rollout. It owns that agent's box, its access to the gateway and its session."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+from ...configs.env import PRIMARY
+from ...configs.run import WireRunConfig
+from ...schemas.messages import Span
+from ...schemas.task import Task
+from ...schemas.trace import RuntimeInfo, WireTrace
+from ..failures import AgentCrashed, BoxError, Failure, FlowError, LimitExceeded, SetupError
+from ..harnesses.base import HarnessSession, SessionContext
+from ..harnesses.transcript import Transcript
+from ..recording import Events
+from ..runtimes.base import Runtime
+from ..runtimes.borrowed import Borrowed
+from . import harbor
+from .access import Access
+from .agent import Agent
+from .turnstile import Turnstile
+from .workspace import gather_evidence, set_up
+
+SPENT_BUDGETS = ("max_tokens", "max_turn_requests", "refusal")
+"""The ACP stop reasons after which no further turn is given."""
+
+
+class BudgetSpent(Exception):
+    """The seat of this role was given a turn after its budget had run out, which ends the flow."""
+
+
+@contextlib.contextmanager
+def _timed(span: Span) -> Iterator[None]:
+    span.start = span.start or time.time()
+    try:
+        yield
+    finally:
+        span.end = time.time()
+
+
+class Seat:
+    _session: HarnessSession | None = None
+
+    def __init__(
+        self,
+        config: WireRunConfig,
+        task: Task,
+        trace: WireTrace,
+        agent: Agent,
+        box: Runtime,
+        access: Access,
+        events: Events,
+    ) -> None:
+        self.trace, self.box = trace, box
+        self.spent: str | None = None
+        """The budget that has run out, if any."""
+        self.failure: Exception | None = None
+        """Kept here, so that a flow that catches it cannot turn it into a score."""
+        self._taskset, self._task, self._agent, self._access = config.taskset, task, agent, access
+        self._transcript = Transcript(events, agent.config.harness.metadata, task.info.data.system_prompt)
+        self._budget = (task.harbor and task.harbor.agent_seconds) or agent.config.timeout.rollout
+        self._finished = False
+
+    @property
+    def last_reply(self) -> str:
+        return self._transcript.turns[-1].reply if self._transcript.turns else ""
+
+    async def start(self, turnstile: Turnstile | None = None) -> None:
+        box, seconds, rollout = self.box, self._agent.config.timeout.setup, self.trace.rollout
+        role = "" if self.trace.agent.name == PRIMARY else f"-{self.trace.agent.name}"
+        self.trace.timing.start = time.time()
+        with self._keeping_failure():
+            self._agent.check_task(self._task, self._taskset)
+            await self._access.open(self._agent, f"{rollout.run_uid}-{rollout.id}{role}")
+            try:
+                with _timed(self.trace.timing.boot):
+                    await box.prepare()
+                    deadline = asyncio.get_running_loop().time() + seconds
+                    async with asyncio.timeout_at(deadline):
+                        await self._boot()
+                with _timed(self.trace.timing.setup):
+                    async with asyncio.timeout_at(deadline):
+                        await set_up(box, self._task, self._taskset)
+                        context = await self._context()
+                    passage = turnstile.passage() if turnstile else contextlib.nullcontext(0)
+                    async with passage as waited, asyncio.timeout_at(deadline + waited):
+                        self.trace.timing.setup.start += waited
+                        self._session = await self._agent.harness.open_session(context)
+            except TimeoutError:
+                problem = f"the setup commands and the agent's start took over {seconds:g} s"
+                problem += f" (env.{self.trace.agent.name}.timeout.setup)"
+                if self._agent.config.harness.id == "acp":
+                    problem = f'{problem}; if it does not speak ACP, its harness.id is "command"'
+                raise SetupError(self._transcript.with_stderr(problem)) from None
+            except Failure:
+                box.raise_if_lost()
+                self._access.raise_tool_failure()
+                raise
+
+    async def turn(self, prompt: str) -> str:
+        """The agent's reply. Afterwards `spent` says whether it can take another."""
+        if self.spent:
+            raise BudgetSpent(self.trace.agent.name)
+        if not self._session or not isinstance(prompt, str):
+            raise FlowError(f"seat {self.trace.agent.name!r} takes a turn only with a text, and before its finish")
+        with self._keeping_failure(), _timed(self.trace.timing.agent):
+            self.spent = await self._play(self._session, prompt)
+            if self.spent and self.trace.agent.name != PRIMARY and not self.trace.agent.trainable:
+                raise FlowError(f"it stopped at {self.spent}, which is no fault of the agent; raise that budget")
+        return self.last_reply
+
+    def reward(self, name: str, score: float, weight: float = 1.0) -> None:
+        """Give this seat a reward, beside any of the config's."""
+        if not math.isfinite(score) or not math.isfinite(weight):
+            raise FlowError(f"the flow's reward {name!r} is not a finite number")
+        self.trace.info.setdefault("flow_rewards", {})[str(name)] = {"score": float(score), "weight": float(weight)}
+
+    async def finish(self) -> None:
+        """End the agent, then verify and collect. The box stays until the episode ends, and can be lent."""
+        if self._finished:
+            return
+        self._finished = True
+        with self._keeping_failure(), _timed(self.trace.timing.finalize):
+            await self._dismiss_agent()
+            self.box.raise_if_lost()
+            self.trace.info |= await gather_evidence(
+                self.box, self._task, self._taskset, self._agent.config.timeout.finalize
+            )
+        self.trace.stop_condition = self.spent or self.trace.stop_condition or "agent_completed"
+
+    async def clean_up(self) -> None:
+        """End all that is left, and put what happened in the trace."""
+        with contextlib.suppress(LimitExceeded):
+            await self._dismiss_agent()
+        with self._teardown("the box"):
+            await self.box.close()
+        trace = self.trace
+        trace.turns, trace.nodes = self._transcript.turns, self._transcript.nodes()
+        trace.info |= self._transcript.info()
+        trace.root_reply = trace.last_reply
+        self._access.record(trace)
+
+    async def _boot(self) -> None:
+        box = self.box
+        try:
+            await box.start()
+        except OSError as error:
+            raise BoxError(f"the box did not start: {error}") from None
+        self.trace.agent.runtime = RuntimeInfo(**box.config.model_dump(), id=box.id, borrowed=isinstance(box, Borrowed))
+        if box.image_was_cached is not None:
+            self.trace.info["image_cached"] = box.image_was_cached
+
+    async def _context(self) -> SessionContext:
+        task = self._task
+        return SessionContext(
+            self.box,
+            await self._access.environment(self.box),
+            task.info.data.system_prompt,
+            self._transcript,
+            images=task.images,
+            mcp_servers=await self._access.mcp_servers(self.box),
+            solution=harbor.solution(task.harbor, self._taskset.forward_env or ()),
+        )
+
+    async def _play(self, session: HarnessSession, prompt: str) -> str | None:
+        """Returns the budget that ran out, if any."""
+        started, transcript, access, clock = time.time(), self._transcript, self._access, session.context.clock
+        try:
+            async with clock.running(self._budget - clock.used):
+                stop_reason = await session.turn(prompt)
+        except TimeoutError:
+            access.time_out(self._budget)
+            spent = access.spent_budget()
+            self.trace.is_timeout = True
+            await self._dismiss_agent()
+            return spent or "agent_timeout"
+        except LimitExceeded:
+            raise
+        except Failure as failure:
+            self.box.raise_if_lost()
+            if isinstance(failure, AgentCrashed):
+                transcript.close_turn(None)
+                access.correct_reply(transcript.turns[-1])
+            # An agent that gives up because its model call failed is not the cause.
+            if spent := access.spent_budget():
+                return spent
+            raise
+        self.box.raise_if_lost()
+        access.correct_reply(transcript.turns[-1])
+        access.end_turn(started, transcript.turns[-1].reply)
+        return access.spent_budget() or (stop_reason if stop_reason in SPENT_BUDGETS else None)
+
+    async def _dismiss_agent(self) -> None:
+        session, self._session = self._session, None
+        try:
+            with self._teardown("the session", unless=LimitExceeded):
+                if session:
+                    await session.close()
+        finally:
+            self._access.close()
+
+    @contextlib.contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as problem:
+            self.failure = self.failure or problem
+            raise
+        except asyncio.CancelledError:
+            self.failure = self.failure or FlowError(
+                "the flow cut the seat's work short; set the seat's timeouts instead"
+            )
+            raise
+
+    @contextlib.contextmanager
+    def _teardown(self, what: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        """A failed teardown is noted. It neither voids the work nor hides an earlier error."""
+        try:
+            yield
+        except unless:
+            raise
+        except Exception as problem:
+            self.trace.info.setdefault("teardown_errors", []).append(f"{what}: {type(problem).__name__}: {problem}")

@@ -1,0 +1,1 @@
+"""The dashboard: read-only pages over run folders and Redis."""

@@ -1,0 +1,67 @@
+"""Turns a template into a page. Whatever it prints is text: markup is escaped, and control codes are spelled out."""
+
+import re
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from aiohttp import web
+from markupsafe import Markup
+
+from ...schemas.messages import Message
+from .. import story
+from ..terminal import printable
+
+SHOWN_CHARACTERS = 100_000
+_PICTURE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]+")
+
+
+def _finalize(value: Any) -> Any:
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return "" if value is None else value
+    if len(value) > SHOWN_CHARACTERS and not _PICTURE.fullmatch(value):
+        half, cut = SHOWN_CHARACTERS // 2, len(value) - SHOWN_CHARACTERS
+        value = f"{value[:half]}\n[{cut:,} more characters are in the JSON]\n{value[-half:]}"
+    return printable(value.replace("\r\n", "\n"))
+
+
+def _pictures(message: Message) -> list[str]:
+    """Those that the trace holds itself. An address is never fetched."""
+    parts = message.content if isinstance(message.content, list) else []
+    return [url for part in parts if _PICTURE.fullmatch(url := str(part.get("image_url", {}).get("url")))]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    return f"{seconds // 60:.0f} min {int(seconds % 60)} s"
+
+
+def link(*parts: str) -> str:
+    return "/" + "/".join(quote(part, safe="@", errors="replace") for part in parts)
+
+
+_JINJA = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    finalize=_finalize,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_JINJA.globals |= {"link": link, "story": story}
+_JINJA.filters |= {
+    "thousands": "{:,}".format,
+    "score": lambda value: "" if value is None else f"{round(value, 3):g}",
+    "fixed": lambda value, sign="": "" if value is None else f"{value:{sign}.3f}",
+    "duration": _duration,
+    "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)) if moment else "",
+    "pictures": _pictures,
+}
+
+
+def render(template: str, status: int = 200, **values: Any) -> web.Response:
+    page = _JINJA.get_template(template).render({"live": False, "notes": []} | values)
+    return web.Response(status=status, text=page, content_type="text/html")

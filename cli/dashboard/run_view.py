@@ -1,0 +1,123 @@
+"""One run as the dashboard sees it: from its folder where that is here, and from Redis while it has the run."""
+
+import asyncio
+import json
+from collections import Counter, deque
+from typing import Any
+
+from ...configs.errors import UsageError
+from ...pipeline import live
+from ...pipeline.folder import RunFolder, read_seats
+from ...pipeline.status import RunStatus
+from ...pipeline.store import Store
+from ...schemas.job import RunSpec
+from ...schemas.trace import WireTrace
+from . import charts
+from .results import Results, Row
+
+PATIENCE_SECONDS = 1
+SLICE_SECONDS = 0.02
+KEPT_EVENTS = 100_000
+
+
+class RunView:
+    def __init__(self, name: str, spec: RunSpec, folder: RunFolder | None) -> None:
+        self.name, self.spec, self.folder = name, spec, folder
+        self.store: Store | None = None
+        self.status: RunStatus | None = None
+        self.results = Results(spec)
+        self.problem = ""
+        self._reading: asyncio.Task[None] | None = None
+        self._overview: tuple[object, dict[str, Any]] = None, {}
+        self._events: deque[dict[str, str]] = deque(maxlen=KEPT_EVENTS)
+        self._reading_events = asyncio.Lock()
+
+    @property
+    def total(self) -> int:
+        planned = self.status.total if self.status else self.spec.tasks * self.spec.config.rollouts
+        return max(planned, len(self.results.rows))
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reading and not self._reading.done())
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.status and not self.status.done)
+
+    @property
+    def changed_at(self) -> float:
+        return self.folder.traces_path.stat().st_mtime if self.folder else 0
+
+    @property
+    def unseen(self) -> int:
+        """Results that left the stream before we looked, and are on another host's disk."""
+        return max(0, self.status.results - len(self.results.rows)) if self.status and not self.folder else 0
+
+    def stored_summary(self) -> dict[str, Any] | None:
+        """If it is current. It saves reading every finished run for the list of them."""
+        if self.folder and not self.is_live:
+            try:
+                path = self.folder.path / "summary.json"
+                summary = json.loads(path.read_bytes())
+                return summary if path.stat().st_mtime >= self.changed_at and "mean" in summary["reward"] else None
+            except (OSError, ValueError, LookupError, TypeError):
+                return None
+        return None
+
+    def overview(self) -> dict[str, Any]:
+        """The figures and charts over all results. They are worked out again only when there are new ones."""
+        if (tally := self.results.tally) is not self._overview[0]:
+            rows = self.results.rows.values()
+            failed = [row for row in rows if row.cause]
+            examples, causes = {row.cause: row for row in reversed(failed)}, Counter(row.cause for row in failed)
+            overview = {
+                "figures": tally.details(),
+                "causes": [(count, examples[cause]) for cause, count in causes.most_common()],
+                "stops": sorted({row.stop for row in rows}),
+                "stopped_early": Counter(row.stop for row in rows if row.stopped_early).most_common(),
+                "rewards": charts.reward_bars(rows),
+                "throughput": charts.throughput_bars(rows),
+            }
+            self._overview = tally, overview
+        return self._overview[1]
+
+    async def catch_up(self) -> None:
+        """Read what is new. A large file goes on in the background, and pages show what there is."""
+        if not self._reading or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+        await asyncio.wait([self._reading], timeout=PATIENCE_SECONDS)
+
+    async def _read(self) -> None:
+        try:
+            while self.folder and not self.results.read_file(self.folder.traces_path, SLICE_SECONDS):
+                await asyncio.sleep(0)
+            while not self.folder and self.store and not await self.results.read_stream(self.store):
+                pass
+            self.problem = ""
+        except (UsageError, OSError) as problem:
+            self.problem = str(problem)
+
+    async def lines(self, row: Row) -> bytes:
+        """As stored: a line for each seat."""
+        if self.folder and not isinstance(row.place, str):
+            return self.results.read_lines(self.folder.traces_path, *row.place)
+        found = await live.read_results(self.store, self.spec.name, *str(row.place).split()) if self.store else []
+        if not found:
+            home = self.status.home if self.status else "the sink's folder"
+            raise UsageError(f"Rollout {row.id} has left the stream. It is in {home}; start the dashboard there.")
+        return b"\n".join(found[0][2])
+
+    async def seats(self, row: Row) -> list[WireTrace]:
+        return read_seats(await self.lines(row), f"Rollout {row.id}")
+
+    async def events(self, rollout: str) -> list[dict[str, str]]:
+        """Those of its latest attempt."""
+        async with self._reading_events:
+            if self.store:
+                after = self._events[-1]["id"] if self._events else "0-0"
+                self._events.extend(await live.read_events(self.store, self.spec.name, after))
+        events = [event for event in self._events if event.get("rollout") == rollout]
+        # A resume on a new Redis counts attempts from 1 again.
+        start = max((index for index, event in enumerate(events) if event["type"] == "rollout.started"), default=0)
+        return [event for event in events[start:] if event["attempt"] == events[-1]["attempt"]]

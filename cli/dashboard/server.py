@@ -1,0 +1,76 @@
+"""`rollstream dashboard`"""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from aiohttp import web
+
+from ...configs.errors import UsageError
+from ...pipeline.store import open_store
+from ..exits import Exit
+from ..logs import set_up_logging
+from ..terminal import say, show
+from .catalog import Catalog
+from .pages import Pages
+from .rendering import render
+
+HEADERS = {
+    # Behind the escaping, a second wall: no script but our file runs, and nothing loads from elsewhere.
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
+    "img-src 'self' data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
+
+
+@web.middleware
+async def _guard(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    # Any web page can point a name of its own at 127.0.0.1, and then read what answers to it.
+    if request.url.host not in LOOPBACK_NAMES:
+        return web.Response(status=403, text="Open the dashboard as 127.0.0.1 or localhost.", headers=HEADERS)
+    try:
+        response = await handler(request)
+    except web.HTTPNotFound:
+        response = render("problem.html", status=404, problem="There is no such page.")
+    except (UsageError, OSError) as problem:
+        response = render("problem.html", status=404, problem=str(problem))
+    response.headers.update(HEADERS)
+    return response
+
+
+def dashboard(folder: Path, url: str | None, port: int) -> int:
+    async def serve() -> None:
+        stopped = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+        async with contextlib.aclosing(Catalog(folder, open_store(url) if url else None)) as catalog:
+            app = web.Application(middlewares=[_guard])
+            app.add_routes([*Pages(catalog).routes(), web.static("/static", Path(__file__).with_name("static"))])
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+            await runner.setup()
+            try:
+                await _listen(runner, port)
+                await stopped.wait()
+            finally:
+                await runner.cleanup()
+
+    set_up_logging()
+    if not folder.is_dir():
+        say(f"Note: there is no folder {folder} yet. Runs show as they come; for others, name their folder.")
+    asyncio.run(serve())
+    return Exit.OK
+
+
+async def _listen(runner: web.AppRunner, port: int) -> None:
+    try:
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+    except OSError:
+        raise UsageError(f"cannot listen on port {port}, which may be in use; pass another --port") from None
+    show(f"Dashboard: http://127.0.0.1:{runner.addresses[0][1]}/")

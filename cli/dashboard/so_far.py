@@ -1,0 +1,57 @@
+"""The trace of a live rollout, as far as its events tell it."""
+
+from typing import Any
+
+from ...configs.env import PRIMARY
+from ...schemas.encoding import decode
+from ...schemas.job import Job, RunSpec
+from ...schemas.messages import Error, ModelCall
+from ...schemas.task import Task, TaskInfo
+from ...schemas.trace import Turn, WireTrace
+from ...workers.harnesses.update_messages import UpdateMessages, chunk_text
+from ...workers.recording import Allowance
+
+MISSING = "[This part is not in the events stream. The finished trace will have it.]"
+
+
+class _Seat:
+    def __init__(self, trace: WireTrace) -> None:
+        self.trace = trace
+        self.messages = UpdateMessages(None, Allowance("", limit=2**62))
+
+    def add(self, kind: str, in_turn: bool, data: dict[str, Any]) -> None:
+        trace = self.trace
+        if kind == "turn.started" or (in_turn and not trace.turns):
+            trace.turns.append(Turn(prompt=data.get("prompt", MISSING)))
+            self.messages.add_prompt(trace.turns[-1].prompt, ())
+        if "truncated" in data:
+            return
+        if kind == "update" and in_turn:
+            self.messages.add_update(data, chunk_text(data))
+        elif kind == "turn.ended":
+            trace.turns[-1].reply, trace.turns[-1].stop_reason = data["reply"], data["stop_reason"]
+        elif kind == "model.call":
+            # Its node is one of the gateway's, and these nodes come from the updates.
+            trace.calls.append(ModelCall.model_validate(data | {"node": None}))
+        elif kind == "meta":
+            history = trace.info.setdefault("acp_meta", {}).setdefault(data["namespace"], [])
+            if in_turn:
+                trace.turns[-1].meta.setdefault(data["namespace"], []).append(len(history))
+            history.append(data["value"])
+        elif kind == "rollout.retried":
+            trace.errors.append(Error(type=data["type"], message=data["message"]))
+
+
+def seats_so_far(spec: RunSpec, rollout: str, task: bytes, events: list[dict[str, str]]) -> list[WireTrace]:
+    job, known = Job.first(spec, rollout), Task.model_validate(decode(task)) if task else Task(info=TaskInfo())
+    seats, role = {PRIMARY: _Seat(spec.new_trace(job, known))}, PRIMARY
+    for event in events:
+        data = decode(event["data"])
+        # An update names no seat, and belongs to the one that spoke last.
+        role = role if event["type"] == "update" else data.get("seat", role)
+        seats[role] = seats.get(role) or _Seat(spec.new_trace(job, known, role))
+        seats[role].add(event["type"], bool(event["turn"]), data)
+    for seat in seats.values():
+        seat.trace.nodes = seat.messages.nodes()
+        seat.trace.rollout.attempt = int(events[-1]["attempt"]) if events else 0
+    return [seat.trace for seat in seats.values()]

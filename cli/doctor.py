@@ -1,0 +1,121 @@
+"""`rollstream doctor`"""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
+
+from ..configs.agent import SCRIPTED_URL, AgentConfig
+from ..configs.errors import UsageError
+from ..pipeline.status import list_workers
+from ..pipeline.store import connect
+from ..workers.failures import Failure
+from ..workers.gateway.probe import probe_model
+from ..workers.presets.catalog import PRESETS
+from ..workers.runtimes.namespace import unshare_command
+from ..workers.session.agent import RUNTIMES, agents_of, make_agent
+from ..workers.session.checkup import open_and_close
+from ..workers.session.flows import find_flow
+from .exits import Exit
+from .logs import set_up_logging
+from .planning import check_rewards, check_variables, load_plan, warn_of_relative_paths
+from .private_redis import find_server, private_redis
+from .startup import run_with_children
+from .terminal import show
+
+OK, FAILED, ABSENT = "ok", "FAILED", "-"
+
+
+class Check(NamedTuple):
+    mark: str
+    what: str
+    detail: str
+
+
+def doctor(config: str | None, overrides: Mapping[str, str], url: str | None) -> int:
+    if overrides and not config:
+        raise UsageError(f"--{next(iter(overrides))} is a key of a config; name one, as in `rollstream doctor demo`")
+
+    async def examine() -> bool:
+        healthy = True
+        for checks in (_redis(url), _config(config, overrides) if config else _host()):
+            async for check in checks:
+                detail = check.detail.strip().replace("\n", "\n" + " " * 24)
+                show(f"{check.mark:<8}{check.what:<15} {detail}")
+                healthy &= check.mark != FAILED
+        return healthy
+
+    set_up_logging()
+    return Exit.OK if run_with_children(examine()) else Exit.FAILURES
+
+
+async def _redis(url: str | None) -> AsyncIterator[Check]:
+    try:
+        if url:
+            async with connect(url) as store:
+                stages = [worker.stage for worker in await list_workers(store)]
+            counts = ", ".join(f"{stages.count(stage)} {stage}" for stage in ("session", "scorer", "sink"))
+            yield Check(OK, "Redis", f"{store.label} answers; its workers: {counts}")
+        elif server := find_server():
+            async with private_redis(server) as (address, _), connect(address):
+                pass
+            yield Check(OK, "Redis", f"`run` starts its own from {server}; for a fleet, set REDIS_URL")
+        else:
+            yield Check(ABSENT, "Redis", "`run` uses fakeredis; to watch live or add workers, install redis-server")
+    except UsageError as problem:
+        yield Check(FAILED, "Redis", str(problem))
+
+
+async def _host() -> AsyncIterator[Check]:
+    """With no config nothing is needed, so what is missing is no failure."""
+    for name in RUNTIMES:
+        try:
+            make_agent({"harness": {"id": "oracle"}, "runtime": {"type": name}}).new_box().check_host()
+            loose = name == "subprocess" and not unshare_command()
+            yield Check(OK, name, "works, but with no PID namespaces; see the manual's clean-up" if loose else "works")
+        except Failure as problem:
+            yield Check(ABSENT, name, str(problem))
+    for name, preset in PRESETS.items():
+        try:
+            preset(preset.config_type(id=name)).check_host()
+            yield Check(OK, name, "installed")
+        except Failure as problem:
+            yield Check(ABSENT, name, str(problem))
+    yield Check(ABSENT, "model", "to check an endpoint, tasks and an agent too, run `rollstream doctor CONFIG`")
+
+
+async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Check]:
+    try:
+        plan = load_plan(config, overrides)
+        warn_of_relative_paths(plan)
+        await check_rewards(plan.spec, scored_here=True)
+        check_variables(plan.spec, with_agent=False)
+        find_flow(plan.spec)
+    except (UsageError, Failure) as problem:
+        yield Check(FAILED, "config", str(problem))
+        return
+    yield Check(OK, "config", f"{plan.spec.tasks} tasks, {plan.total} rollouts")
+    for role, agent in agents_of(plan.spec.config.env).items():
+        try:
+            agent.check_host()
+            problem = await open_and_close(plan.spec, next(iter(plan.tasks)), role)
+        except Failure as failure:
+            problem = str(failure)
+        started = f"{agent.config.harness.id} starts in a {agent.config.runtime.type} box"
+        yield Check(FAILED if problem else OK, role, problem or started)
+        yield await _model(role, agent.config)
+
+
+async def _model(role: str, seat: AgentConfig) -> Check:
+    what = f"{role}'s model"
+    if not seat.client or not seat.model:
+        return Check(ABSENT, what, "the seat has none, so the agent brings its own")
+    if seat.client.base_url == SCRIPTED_URL:
+        return Check(OK, what, "scripted")
+    started = asyncio.get_running_loop().time()
+    try:
+        api = await probe_model(seat)
+    except Failure as problem:
+        return Check(
+            FAILED, what, f"{problem}\nSee that it is served, and check env.{role}.model and env.{role}.client."
+        )
+    return Check(OK, what, f"{seat.model} answered over {api} in {asyncio.get_running_loop().time() - started:.1f} s")

@@ -1,0 +1,102 @@
+"""`rollstream show`"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..configs.errors import UsageError
+from ..pipeline.folder import RunFolder, read_seats
+from ..pipeline.tracefile import Outline, read_traces
+from ..schemas.trace import WireTrace
+from . import story, terminal
+from .exits import Exit
+
+SHOWN_CHARACTERS = 4000
+
+
+def show(folder: Path, rollout: str | None, errors: bool, full: bool) -> int:
+    run, shown, known = RunFolder(folder), 0, []
+    for outline, lines in read_traces(run.traces_path, run.read_spec().uid, Outline):
+        known += [outline.rollout.id] if len(known) < 5 else []
+        if rollout in (None, outline.rollout.id, outline.task.key) and not (errors and outline.ok):
+            for trace in read_seats(lines, f"{folder}, rollout {outline.rollout.id}"):
+                terminal.show("\n".join(_Transcript(trace, full).lines()))
+            shown += 1
+    if not shown and rollout and not errors:
+        examples = ", ".join(known) or "none yet"
+        raise UsageError(
+            f"{folder} has no result for {rollout!r}; give a task's id, or a rollout's, such as {examples}"
+        )
+    if not shown:
+        terminal.say(f"{folder} has no {'failed or cancelled rollouts' if errors else 'results yet'}.")
+    return Exit.OK
+
+
+class _Transcript:
+    def __init__(self, trace: WireTrace, full: bool) -> None:
+        self._trace, self._full = trace, full
+
+    def lines(self) -> Iterator[str]:
+        trace = self._trace
+        reward = "" if trace.reward is None else f", reward {trace.reward:g}"
+        seat = f", seat {trace.agent.name}" if trace.rollout.seats > 1 else ""
+        yield f"=== {trace.rollout.id}{seat}: {trace.status}{reward} ({trace.stop_condition})"
+        for name, value in story.task_columns(trace).items():
+            yield self._block(f"task's {name}", story.as_text(value))
+        for number, branch in enumerate(story.branches(trace)):
+            if number:
+                yield f"--- branch {number}, " + ("on its own" if branch.fork is None else f"after #{branch.fork}")
+            for step in branch.steps:
+                yield from self._step(step)
+        yield "--- outcome"
+        yield from self._evidence()
+        yield from self._verdict()
+        yield ""
+
+    def _step(self, step: story.Step) -> Iterator[str]:
+        if step.turn:
+            yield f"--- turn {step.turn}"
+        name = f"#{step.node} {step.message.role}"
+        if step.message.reasoning_content:
+            yield self._block(f"{name} thinks", step.message.reasoning_content)
+        if story.text_of(step.message) or not step.tools:
+            yield self._block(name, story.text_of(step.message))
+        for call, result in step.tools:
+            arguments = story.arguments_of(call)
+            text = "\n".join(f"{key}: {it}" if len(arguments) > 1 else it for key, it in arguments.items())
+            yield self._block(f"{name} calls {call.name}", text)
+            yield self._block("result", story.text_of(result)) if result else "no result"
+
+    def _evidence(self) -> Iterator[str]:
+        trace, info = self._trace, self._trace.info
+        if trace.turns:
+            yield self._block("last reply", trace.last_reply)
+        for turn, namespace, value in story.metadata_timeline(trace):
+            when = f"in turn {turn}" if turn else "outside the turns"
+            yield self._block(f"metadata {namespace}, {when}", story.as_text(value, None))
+        if verify := info.get("verify"):
+            ending = "timed out" if verify["timed_out"] else f"exited with {verify['exit_code']}"
+            yield self._block(f"verify {ending}", verify["stdout"] + verify["stderr"])
+        for key, exchange in info.get("judges", {}).items():
+            yield self._block(f"judge of {key}", exchange.get("answer", ""))
+        if "stderr" in info and not (trace.errors and trace.errors[-1].message.endswith(info["stderr"].strip())):
+            yield self._block("stderr", info["stderr"])
+
+    def _verdict(self) -> Iterator[str]:
+        trace, usage = self._trace, self._trace.usage
+        for error in trace.errors:
+            earlier = "earlier " if trace.ok or error is not trace.errors[-1] else ""
+            yield self._block(f"{earlier}error {error.type}", f"{error.message}\n{error.traceback or ''}")
+        figures = [f"reward {name} {it.score:g} x {it.weight:g}" for name, it in trace.rewards.items()]
+        figures += [f"metric {name} {value:g}" for name, value in trace.metrics.items()]
+        if trace.calls:
+            figures.append(f"{len(trace.calls)} model calls, {usage.input_tokens} in, {usage.completion_tokens} out")
+        figures += [f"{phase} {seconds:.2f} s" for phase, seconds in story.seconds_by_phase(trace).items()]
+        yield terminal.one_line("; ".join(figures), 2000)
+
+    def _block(self, label: str, text: str) -> str:
+        """Every further line is behind a bar, so that no text can pass for a line of ours."""
+        text, half = text.replace("\r\n", "\n").strip("\n"), SHOWN_CHARACTERS // 2
+        if len(text) > SHOWN_CHARACTERS and not self._full:
+            text = f"{text[:half]}\n[{len(text) - 2 * half:,} more characters; see --full]\n{text[-half:]}"
+        label = terminal.one_line(label)
+        return f"{label}:\n  | " + text.replace("\n", "\n  | ") if "\n" in text else f"{label}: {text}"

@@ -1,0 +1,68 @@
+"""Reads what Redis has of a run that is under way. It changes nothing, and holds nothing up."""
+
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from .keys import run_key
+from .status import find_run, get_run
+from .store import Store
+
+BATCH = 200
+
+
+class Running(NamedTuple):
+    rollout: str
+    attempt: int
+    worker: str
+
+
+async def list_running(store: Store, run: str) -> list[Running]:
+    found = await store.transition("list_running", run=run)
+    return sorted(Running(rollout.decode(), int(attempt), worker.decode()) for rollout, attempt, worker in found)
+
+
+async def inspect_rollout(store: Store, run: str, rollout: str) -> tuple[str, bytes]:
+    """Its state and its task. Both are empty for one that Redis does not know, and the task once it is scored."""
+    state, task = await store.transition("inspect_rollout", run=run, rollout=rollout)
+    return state.decode(), task
+
+
+def _event_of(entry_id: bytes, fields: dict[bytes, bytes]) -> dict[str, str]:
+    return {
+        "id": entry_id.decode(),
+        **{name.decode(): value.decode(errors="replace") for name, value in fields.items()},
+    }
+
+
+async def read_events(store: Store, run: str, after: str) -> list[dict[str, str]]:
+    entries: Any = await store.attempt(lambda: store.redis.xrange(run_key(run, "events"), f"({after}", count=100_000))
+    return [_event_of(*entry) for entry in entries]
+
+
+async def read_results(store: Store, run: str, start: str, end: str = "+") -> list[tuple[str, str, list[bytes]]]:
+    """Whole rollouts from the traces stream: the ids of the first and the last entry, and a line for each seat."""
+    entries: Any = await store.attempt(lambda: store.redis.xrange(run_key(run, "traces"), start, end, count=BATCH))
+    results, seats = [], []
+    for entry in entries:
+        # Trimming may have taken the first seats of the oldest.
+        seats = [entry] if entry[1].get(b"seat") == b"agent" else seats and [*seats, entry]
+        if seats and len(seats) == int(seats[0][1][b"seats"]):
+            results.append((seats[0][0].decode(), entry[0].decode(), [fields[b"trace"] for _, fields in seats]))
+    return results
+
+
+async def follow_events(store: Store, run: str) -> AsyncIterator[dict[str, str]]:
+    """The events that Redis still has, then new ones, until the run is done or gone."""
+    uid = (await get_run(store, run)).uid
+    position = "0"
+    while True:
+        status = await find_run(store, run)
+        over = status is None or status.done or status.uid != uid
+        streams: Any = {run_key(run, "events"): position}
+        block = None if over else 500
+        reply: Any = await store.attempt(lambda s=streams, b=block: store.redis.xread(s, count=1000, block=b))
+        if over and not reply:
+            return
+        for entry_id, fields in reply[0][1] if reply else []:
+            position = entry_id.decode()
+            yield _event_of(entry_id, fields)

@@ -1,17 +1,25 @@
 PYTHON ?= python3
+HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
+AGENTS ?= claude-code codex pi kimi-code hermes openclaw opencode rlm prime-agent
+INSTALLABLE := $(filter-out rlm prime-agent,$(AGENTS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint chaos constraints
+.PHONY: demo test test-slow test-agents lint chaos bench constraints
 
 demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow and not agents"
 
-test-slow: .venv/installed-dev .venv-verifiers/installed
-	$(BIN)/pytest --timeout 900 -m slow
+test-slow: .venv/installed-dev .venv-verifiers/installed .venv-harbor/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 900 -m "slow and not agents"
+
+# rlm and prime-agent are in no registry; their tests skip unless they are on PATH.
+test-agents: .venv/installed-dev
+	$(if $(INSTALLABLE),$(BIN)/rollstream harness install $(INSTALLABLE))
+	tests/offline AGENTS="$(AGENTS)" $(BIN)/pytest --timeout 600 -m agents $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -20,6 +28,10 @@ lint: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: .venv/installed-dev .venv-verifiers/prepared
+	$(if $(if $(ARGS),$(filter pi%,$(ARGS)),all),$(BIN)/rollstream harness install pi)
+	tests/offline $(BIN)/python -m benchmarks $(ARGS)
 
 constraints:
 	$(PYTHON) -m venv --clear .venv-constraints
@@ -42,4 +54,17 @@ $(BIN)/python:
 .venv-verifiers/installed:
 	$(PYTHON) -m venv .venv-verifiers
 	.venv-verifiers/bin/pip install --quiet verifiers==0.4.0
+	touch $@
+
+# The benchmarks run with no network, so what verifiers fetches on its first rollout is fetched here.
+.venv-verifiers/prepared: .venv-verifiers/installed
+	.venv-verifiers/bin/pip install --quiet uv
+	HOME="$(CURDIR)/.venv-verifiers/home" PATH="$(CURDIR)/.venv-verifiers/bin:$$PATH" \
+		.venv-verifiers/bin/python -P benchmarks/workload/verifiers_prepare.py
+	touch $@
+
+# It says whether the tests' Harbor tasks are valid, and needs Python 3.12.
+.venv-harbor/installed:
+	$(HARBOR_PYTHON) -m venv .venv-harbor
+	.venv-harbor/bin/pip install --quiet harbor==0.26.0
 	touch $@

@@ -1,11 +1,11 @@
-"""`rollstream cancel` and `rollstream retry`."""
+"""`rollstream cancel`, `retry` and `drop`."""
 
 import asyncio
 
-from ..pipeline.control import cancel_run, retry_run
+from ..pipeline.control import cancel_run, drop_feed, retry_run
+from ..pipeline.store import connect
 from .exits import Exit
 from .logs import set_up_logging
-from .startup import connect
 from .terminal import show
 
 
@@ -28,6 +28,17 @@ def retry(run: str, url: str | None) -> int:
         async with connect(url) as store:
             count = await retry_run(store, run)
         show(f"Retrying {count} rollouts of {run}." if count else f"{run} has no failed or cancelled rollouts.")
+
+    set_up_logging()
+    asyncio.run(act())
+    return Exit.OK
+
+
+def drop(run: str, feed: str, url: str | None) -> int:
+    async def act() -> None:
+        async with connect(url) as store:
+            await drop_feed(store, run, feed)
+        show(f"{run} keeps no more results for {feed}.")
 
     set_up_logging()
     asyncio.run(act())

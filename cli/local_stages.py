@@ -30,6 +30,7 @@ class LocalStages:
         self._session = SessionWorker(SessionMember(store, config.queue, LEASE, config.name), own)
         self._scorer = ScorerWorker(ScorerMember(store, LEASE, config.name))
         self._sink = SinkWorker(SinkMember(store, LEASE, config.name), out)
+        self._scorer.follower, self._session.follower = self._sink, self._scorer
         self._children: list[Process] = []
 
     async def start(self) -> "list[asyncio.Task[None]]":

@@ -29,6 +29,11 @@ def _options(*options: Decorator) -> Decorator:
 FOLDER = click.Path(file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, max=10**6)
+# Those of schemas/event.py, which is not imported, since its package brings in pydantic.
+EVENT_TYPES = (
+    *("rollout.started", "turn.started", "update", "meta", "model.call", "turn.ended"),
+    *("rollout.completed", "rollout.retried", "rollout.scored"),
+)
 
 redis = click.option("--redis", "url", metavar="URL", envvar="REDIS_URL", help="Default: $REDIS_URL.")
 out = click.option("--out", type=FOLDER, default="runs", metavar="DIR", help="Where runs' folders go. Default: runs.")
@@ -142,6 +147,9 @@ def status(**options: Any) -> int:
 
 @cli.command()
 @click.argument("run")
+@click.option("--rollout", "rollouts", multiple=True, metavar="ID", help="Only this rollout's, or this group's.")
+@click.option("--type", "types", multiple=True, type=click.Choice(EVENT_TYPES), metavar="TYPE", help="Only this type.")
+@as_json
 @redis
 def tail(**options: Any) -> int:
     """Follow a run's events until it is done."""
@@ -171,6 +179,29 @@ def retry(**options: Any) -> int:
 
 
 @cli.command()
+@click.argument("run")
+@click.argument("feed")
+@redis
+def drop(**options: Any) -> int:
+    """Stop keeping results for a feed whose reader is gone for good."""
+    from .control import drop
+
+    return drop(**options)
+
+
+@cli.command()
+@click.argument("folder", type=FOLDER, metavar="DIR/RUN")
+@click.option("--format", "kind", type=click.Choice(["verifiers", "atif", "messages", "parquet"]), required=True)
+@click.option("--out", type=click.Path(path_type=Path), required=True, help="A new file; for atif, a new folder.")
+@click.option("--min-reward", type=float, metavar="REWARD", help="Take only rollouts that scored at least this.")
+def export(**options: Any) -> int:
+    """Write a run's traces in another program's format."""
+    from .export import export
+
+    return export(**options)
+
+
+@cli.command()
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.argument("second", type=FOLDER, metavar="[DIR/RUN]", required=False)
 @click.option("--by", metavar="COLUMN", help="Split by a column of the tasks.")
@@ -184,13 +215,101 @@ def report(**options: Any) -> int:
 
 @cli.command()
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
+@click.argument("rollout", required=False)
+@click.option("--errors", is_flag=True, help="Only those that failed or were cancelled.")
+@click.option("--full", is_flag=True, help="Do not shorten long texts.")
+def show(**options: Any) -> int:
+    """Print transcripts: of one rollout, of one task's, or of all."""
+    from .show import show
+
+    return show(**options)
+
+
+@cli.command()
+@click.argument("folder", type=FOLDER, default="runs", metavar="[DIR]")
+@redis
+@click.option("--port", type=click.IntRange(0, 65535), default=8700, help="Default: 8700. With 0, any free one.")
+def dashboard(**options: Any) -> int:
+    """Serve read-only pages of the runs in DIR and in Redis, on loopback."""
+    from .dashboard.server import dashboard
+
+    return dashboard(**options)
+
+
+@cli.command()
+@click.argument("folder", type=FOLDER, default=".", metavar="[DIR]")
+def init(**options: Any) -> int:
+    """Write a config, tasks and a reward that run as they are."""
+    from .init import init
+
+    return init(**options)
+
+
+@cli.command(cls=ConfigCommand)
+@click.argument("config", required=False)
+@redis
+def doctor(**options: Any) -> int:
+    """Check Redis, runtimes and agents; with a CONFIG, start its agent and call its model."""
+    from .doctor import doctor
+
+    return doctor(**options)
+
+
+@cli.command()
+@click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.option("--config", metavar="FILE", help="Take the rewards and metrics from this file.")
 @click.option("--out", type=FOLDER, required=True, metavar="DIR", help="The new run goes in DIR/RUN.")
+@click.option("--fresh", is_flag=True, help="Move an earlier replay there aside.")
 def replay(**options: Any) -> int:
     """Score saved traces again, with no agent or Redis."""
     from .replay import replay
 
     return replay(**options)
+
+
+@cli.command(cls=ConfigCommand)
+@click.argument("config")
+@click.option("--task", "task_id", required=True, metavar="ID", help="The task whose box to boot.")
+@out
+@click.argument("command", nargs=-1, metavar="[-- COMMAND]")
+def debug(**options: Any) -> int:
+    """Boot a task's box with no agent, run a command or a shell in it, then verify."""
+    from .debug import debug
+
+    return debug(**options)
+
+
+@cli.group()
+def harness() -> None:
+    """List, install and check agents."""
+
+
+@harness.command("list")
+@as_json
+def list_harnesses(**options: Any) -> int:
+    """Show what is installed, and how far each preset has been tested."""
+    from .harness import list_harnesses
+
+    return list_harnesses(**options)
+
+
+@harness.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+def install(**options: Any) -> int:
+    """Put a preset's tested version in this host's cache."""
+    from .harness import install
+
+    return install(**options)
+
+
+@harness.command(cls=ConfigCommand)
+@click.argument("config", metavar="ID|CONFIG")
+@as_json
+def check(**options: Any) -> int:
+    """Take an agent through two turns, a tool call and a cancel, against the scripted model."""
+    from .harness import check
+
+    return check(**options)
 
 
 def main() -> None:

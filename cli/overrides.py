@@ -20,7 +20,10 @@ class ConfigCommand(click.Command):
         overrides, rest, words = {}, [], iter(args)
         for word in words:
             name, equals, value = word.partition("=")
-            if not name.startswith("--") or name in (*own, "--"):
+            if word == "--":
+                rest += [word, *words]
+                break
+            if not name.startswith("--") or name in own:
                 rest.append(word)
                 continue
             if near := difflib.get_close_matches(name, own, cutoff=0.8):

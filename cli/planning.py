@@ -1,6 +1,7 @@
 """What `run` and `submit` do before they touch Redis."""
 
 import json
+import os
 from collections.abc import Mapping
 
 from ..configs.agent import SCRIPTED_URL
@@ -11,15 +12,41 @@ from ..schemas.job import RunSpec
 from ..workers.failures import NotInstalled
 from ..workers.redaction import read_variable
 from ..workers.scorer.scoring import Scoring
+from ..workers.session.agent import agents_of, warnings_of
+from ..workers.session.flows import find_flow
 from .terminal import say, show
 
 
+def load_plan(config: str, overrides: Mapping[str, str]) -> Plan:
+    return Plan(load_config(config, overrides), find_config(config).parent)
+
+
 def make_plan(config: str, overrides: Mapping[str, str]) -> Plan:
-    plan = Plan(load_config(config, overrides), find_config(config).parent)
+    plan = load_plan(config, overrides)
     client = plan.spec.config.env.agent.client
     if client and client.base_url == SCRIPTED_URL:
         say("The model is scripted: a few fixed rules, not a language model. It gets some tasks wrong on purpose.")
+    warn_of_the_box(plan)
+    warn_of_relative_paths(plan)
     return plan
+
+
+def warn_of_relative_paths(plan: Plan) -> None:
+    for seat in plan.config.env.seats().values():
+        for word in getattr(seat.harness, "command", ())[1:]:
+            # Path.is_file raises for a word that is too long to be a name.
+            if os.path.isfile(f"{plan.spec.config_dir}/{word}"):  # noqa: PTH113
+                say(f'warning: the agent starts in an empty workspace; for your file, write "{{config_dir}}/{word}"')
+
+
+def warn_of_the_box(plan: Plan) -> None:
+    for warning in warnings_of(plan.spec.config.env):
+        say(f"warning: {warning}")
+    if plan.is_harbor and plan.config.env.agent.runtime.type == "bwrap":
+        say(
+            "warning: on bwrap the host's programs stand in for each task's image, so scores may differ from Harbor's. "
+            "Of a Dockerfile only WORKDIR, ENV and COPY apply, and the task's user, limits and network do not."
+        )
 
 
 def show_plan(plan: Plan) -> None:
@@ -29,10 +56,21 @@ def show_plan(plan: Plan) -> None:
 
 async def check_rewards(spec: RunSpec, scored_here: bool) -> None:
     async with Scoring() as scoring:
-        for problem in (await scoring.check(spec)).values():
+        for problem in await scoring.check(spec):
             if scored_here:
                 raise UsageError(problem)
             say(f"warning: {problem}")
+
+
+def check_host(spec: RunSpec) -> None:
+    """For a command that runs the agent itself: what is missing here would fail every rollout."""
+    check_variables(spec)
+    try:
+        find_flow(spec)
+        for agent in agents_of(spec.config.env).values():
+            agent.check_host()
+    except NotInstalled as error:
+        raise UsageError(str(error)) from None
 
 
 def check_variables(spec: RunSpec, with_agent: bool = True) -> None:
@@ -42,9 +80,7 @@ def check_variables(spec: RunSpec, with_agent: bool = True) -> None:
         (item.args.get("api_key_var"), f"{key}.args.api_key_var") for key, item in functions if item.fn == "judge"
     ]
     if with_agent:
-        agent = spec.config.env.agent
-        needed.append((agent.client and agent.client.api_key_var, "env.agent.client.api_key_var"))
-        needed += [(name, "env.agent.harness.forward_env") for name in agent.harness.forward_env]
+        needed += spec.config.secret_variables().items()
     try:
         for name, key in needed:
             if name:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from ..configs.errors import UsageError
 from ..workers.estate import estate
 from ..workers.process import Process, Tail, describe_exit
+from .private_link import SOCKET
 
 START_SECONDS = 20
 MAX_SOCKET_PATH_BYTES = 100
@@ -22,7 +23,7 @@ def find_server() -> str | None:
 @contextlib.asynccontextmanager
 async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
     """Yields the URL and the socket's path."""
-    socket = estate().scratch / "redis.sock"
+    socket = estate().scratch / SOCKET
     if len(os.fsencode(socket)) > MAX_SOCKET_PATH_BYTES:
         raise UsageError(f"{socket} is too long a path for a socket; set TMPDIR to a shorter one, or pass --redis")
     argv = [server, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "700", "--save", ""]

@@ -12,7 +12,7 @@ from ..pipeline.status import RunStatus, find_run, list_workers
 from ..pipeline.store import Store
 from .terminal import say
 
-POLL_SECONDS = 0.1
+POLL_SECONDS, LAST_POLL_SECONDS = 0.25, 0.05
 LINE_SECONDS = 5
 OBSTACLE_SECONDS = 3
 
@@ -73,4 +73,4 @@ async def watch_progress(store: Store, run: str, uid: str) -> RunStatus:
                 for obstacle in set(status.obstacles(await list_workers(store))) - told:
                     told.add(obstacle)
                     say(f"Note: {obstacle}")
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS if status.queued or status.running > 1 else LAST_POLL_SECONDS)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..configs.errors import UsageError
 from ..pipeline.folder import RunFolder
 from ..pipeline.report import Report
 from ..workers.scorer import replay as replaying
@@ -11,18 +12,23 @@ from .logs import set_up_logging
 from .planning import check_rewards, check_variables
 from .report import headline
 from .startup import run_with_children
-from .terminal import show
+from .terminal import say, show
 
 
-def replay(folder: Path, config: str | None, out: Path) -> int:
+def replay(folder: Path, config: str | None, out: Path, fresh: bool) -> int:
     set_up_logging()
     source = RunFolder(folder)
     spec = replaying.replay_spec(source, config)
     target = RunFolder(out / spec.name)
+    if target.path.resolve() == folder.resolve():
+        raise UsageError(f"{folder} is the run to replay, and a replay never overwrites; choose another --out")
     check_variables(spec, with_agent=False)
 
     async def work() -> None:
         await check_rewards(spec, scored_here=True)
+        if fresh and target.path.exists():
+            with target.lock("run"), target.lock():
+                say(f"Moved the earlier run to {target.move_aside()}.")
         async with Scoring() as scoring:
             await replaying.replay(source, spec, target, scoring)
 

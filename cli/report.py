@@ -7,7 +7,7 @@ from typing import Any
 
 from ..configs.errors import UsageError
 from ..pipeline.folder import RunFolder
-from ..pipeline.report import Report, compare
+from ..pipeline.report import UNSPENT, Report, compare
 from .exits import Exit
 from .terminal import one_line, show, table
 
@@ -21,7 +21,9 @@ def report(folder: Path, second: Path | None, by: str | None, as_json: bool) -> 
         raise UsageError("--by splits one run; leave it out to compare two")
     first = Report(RunFolder(folder), by)
     figures = compare(first, Report(RunFolder(second))) if second else first.figures()
-    show(json.dumps(figures, indent=2) if as_json else _comparison(figures) if second else _full(figures))
+    show(
+        json.dumps(figures, indent=2) if as_json else _comparison(figures, folder, second) if second else _full(figures)
+    )
     return Exit.OK
 
 
@@ -53,6 +55,9 @@ def headline(figures: Figures) -> str:
         lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are in no figure here")
     if count := figures["scored_without_model_calls"]:
         lines.append(f"Caution: {count} scored rollouts never called the model; does the agent use OPENAI_BASE_URL?")
+    if spent := figures["stop_conditions"].keys() - UNSPENT:
+        counts = ", ".join(f"{figures['stop_conditions'][stop]} x {stop}" for stop in sorted(spent))
+        lines.append(f"Stopped early, and scored on what they left: {counts}")
     if figures["reward_range"] and figures["errors"] + figures["cancelled"]:
         lines.append(f"Had the others been scored too, the mean could be from {_between(figures['reward_range'])}")
     lines += [
@@ -88,10 +93,10 @@ def _full(figures: Figures) -> str:
     return "\n\n".join([top, *(table([header, *rows]) for header, rows in sections.items() if rows)])
 
 
-def _comparison(figures: Figures) -> str:
+def _comparison(figures: Figures, *folders: Path) -> str:
     runs = [
-        (place, run["run"], _estimate(run["reward"]), _counts(run))
-        for place, run in zip(("first", "second"), figures["runs"], strict=True)
+        (place, folder, _estimate(run["reward"]), _counts(run))
+        for place, folder, run in zip(("first", "second"), folders, figures["runs"], strict=True)
     ]
     difference, changed = figures["difference"], figures["changed"]
     better = sum(task["second"] > task["first"] for task in changed)

@@ -9,21 +9,25 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 
 from ..configs.errors import UsageError
+from ..configs.loading import find_config
 from ..pipeline.control import retry_run
+from ..pipeline.fit import refuse_mounting
 from ..pipeline.folder import RunFolder
 from ..pipeline.keys import run_key
 from ..pipeline.producer import Plan, submit
 from ..pipeline.report import Report
 from ..pipeline.status import RunStatus
-from ..pipeline.store import Store
+from ..pipeline.store import Store, connect
+from ..workers.runtimes.view import hide, hide_socket
 from .exits import Exit, exit_status
 from .local_stages import LocalStages
 from .logs import set_up_logging
-from .planning import check_rewards, check_variables, make_plan, show_plan
+from .planning import check_host, check_rewards, make_plan, show_plan
+from .private_link import linked
 from .private_redis import find_server, private_redis
 from .progress import watch_progress
 from .report import headline
-from .startup import connect, run_with_children
+from .startup import run_with_children
 from .terminal import say, show
 
 
@@ -44,14 +48,17 @@ def run(
         logging.getLogger(f"rollstream.workers.{stage}").setLevel(logging.ERROR)
     plan = make_plan(config, overrides)
     folder = RunFolder(out / plan.spec.name)
+    refuse_mounting(plan.config, out, "the results")
+    hide(out, find_config(config))
+    hide_socket(url)
 
     async def work() -> RunStatus | None:
         await check_rewards(plan.spec, scored_here=not dry_run)
         if dry_run:
             return None
-        check_variables(plan.spec)
-        async with _redis_for(plan.spec.name, url, workers) as (store, address):
-            with _claim(folder, fresh):
+        check_host(plan.spec)
+        async with _redis_for(folder.path, url, workers) as (store, address, socket):
+            with _claim(folder, fresh), linked(folder.path, socket):
                 await _submit(store, plan, folder, fresh, retry_errors)
                 return await _until_done(store, plan, LocalStages(store, address, plan.spec.config, out, workers))
 
@@ -64,25 +71,33 @@ def run(
         return Exit.INTERRUPTED
     figures = Report(folder).figures()
     show(f"{headline(figures)}\nTraces: {folder.traces_path}")
+    reader = shlex.join(["rollstream", "show", str(folder.path), *(["--errors"] if figures["errors"] else [])])
+    browser = shlex.join(["rollstream", "dashboard", *([] if out == Path("runs") else [str(out)])])
+    say(f"Read them with `{reader}` or `{browser}`.")
     if failures := figures["errors"] + figures["cancelled"]:
         say(f"{status.stop}\nAdd --retry-errors to run again the {failures} that have no score.".lstrip())
     return exit_status(failures, figures["reward"]["mean"], fail_under)
 
 
 @contextlib.asynccontextmanager
-async def _redis_for(run: str, url: str | None, workers: int) -> AsyncIterator[tuple[Store, str | None]]:
+async def _redis_for(
+    folder: Path, url: str | None, workers: int
+) -> AsyncIterator[tuple[Store, str | None, str | None]]:
+    """Yields the store, its URL, and its socket if it is private."""
+    socket = None
     async with contextlib.AsyncExitStack() as stack:
         if not url and (server := find_server()):
             url, socket = await stack.enter_async_context(private_redis(server))
             client = "valkey-cli" if server.endswith("valkey-server") else "redis-cli"
-            say(f"Watch: {client} -s {shlex.quote(socket)} XREAD BLOCK 0 STREAMS {run_key(run, 'events')} 0")
+            say(f"Watch: {client} -s {shlex.quote(socket)} XREAD BLOCK 0 STREAMS {run_key(folder.name, 'events')} 0")
+            say(f"   or: {shlex.join(['rollstream', 'tail', str(folder)])}")
         if url:
-            yield await stack.enter_async_context(connect(url)), url
+            yield await stack.enter_async_context(connect(url)), url, socket
             return
         if workers > 1:
             raise UsageError("--workers needs a real Redis; install redis-server or valkey-server, or pass --redis URL")
         say("No redis-server on PATH, so this run uses fakeredis: no outside readers, and no more workers.")
-        yield await stack.enter_async_context(Store.in_process()), None
+        yield await stack.enter_async_context(Store.in_process()), None, None
 
 
 @contextlib.contextmanager
@@ -100,6 +115,8 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder, fresh: bool, retr
     retried = await retry_run(store, plan.spec.name) if retry_errors else 0
     resumed = f"; reusing {submission.reused - retried} results" if submission.reused else ""
     say(f"Run {plan.spec.name}: {plan.total} rollouts{resumed}{f', retrying {retried}' if retried else ''}.")
+    if submission.reused - retried == plan.total:
+        say("Nothing is left to run. If the agent has changed, add --fresh.")
 
 
 async def _until_done(store: Store, plan: Plan, stages: LocalStages) -> RunStatus | None:

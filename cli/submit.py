@@ -7,11 +7,12 @@ from ..configs.errors import UsageError
 from ..pipeline import producer
 from ..pipeline.folder import RunFolder
 from ..pipeline.status import get_run, list_workers
+from ..pipeline.store import connect
 from .exits import Exit, exit_status
 from .logs import set_up_logging
 from .planning import check_rewards, make_plan, show_plan
 from .progress import watch_progress
-from .startup import connect, run_with_children
+from .startup import run_with_children
 from .terminal import say, show
 
 

@@ -28,7 +28,7 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
+def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(one_line(str(cell))) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

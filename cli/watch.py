@@ -1,44 +1,99 @@
 """`rollstream status` and `rollstream tail`."""
 
 import asyncio
+import contextlib
 import json
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import get_args
 
 import msgspec
 
 from ..configs.errors import UsageError
-from ..pipeline.status import RunStatus, Stage, WorkerInfo, find_run, follow_events, get_run, list_runs, list_workers
+from ..pipeline.live import follow_events
+from ..pipeline.status import (
+    FeedStatus,
+    RunStatus,
+    Stage,
+    WorkerInfo,
+    find_run,
+    get_run,
+    list_feeds,
+    list_runs,
+    list_workers,
+)
+from ..pipeline.store import RedisAway, Store, connect
 from .exits import Exit
 from .logs import set_up_logging
-from .startup import connect
+from .private_link import private_url
 from .terminal import say, show, table
 
 COUNTS = ("total", "queued", "running", "scored", "errors", "cancelled")
 
 
+def _locate(run: str, url: str | None) -> tuple[str, str]:
+    """The run's name and its Redis, from a name or a folder."""
+    folder = Path(run) if "/" in run else Path("runs", run)
+    if url := url or private_url(folder):
+        return folder.name, url
+    raise UsageError(
+        f"no `rollstream run` is writing to {folder} on a Redis of its own. Read a finished run with `rollstream show` "
+        "or `rollstream report`; for a fleet's run, pass --redis URL or set REDIS_URL"
+    )
+
+
 def status(run: str | None, as_json: bool, url: str | None) -> int:
-    async def gather() -> tuple[list[RunStatus], list[WorkerInfo]]:
+    if run:
+        run, url = _locate(run, url)
+    elif not url:
+        raise UsageError("name a run in progress, as runs/RUN; for a fleet, pass --redis URL or set REDIS_URL")
+
+    async def gather() -> tuple[list[RunStatus], dict[str, list[FeedStatus]], list[WorkerInfo]]:
         async with connect(url) as store:
-            if run:
-                return [await get_run(store, run)], await list_workers(store)
-            runs = []
-            for name in await list_runs(store):
-                try:
-                    runs.append(await find_run(store, name))
-                except UsageError as error:
-                    say(str(error))
-            return [found for found in runs if found], await list_workers(store)
+            runs = [await get_run(store, run)] if run else await _known_runs(store)
+            return runs, {found.name: await list_feeds(store, found.name) for found in runs}, await list_workers(store)
 
     set_up_logging()
-    runs, workers = asyncio.run(gather())
+    runs, feeds, workers = asyncio.run(gather())
     if as_json:
-        described = [found.counts() | {"notes": _notes(found, workers)} for found in runs]
+        described = [
+            found.counts() | {"feeds": msgspec.to_builtins(feeds[found.name]), "notes": _notes(found, workers)}
+            for found in runs
+        ]
         show(json.dumps(described[0] if run else {"runs": described, "workers": msgspec.to_builtins(workers)}))
     else:
         _show_runs(runs, workers)
+        _show_feeds(feeds)
         _show_workers(workers)
     return Exit.OK
+
+
+async def _known_runs(store: Store) -> list[RunStatus]:
+    runs = []
+    for name in await list_runs(store):
+        try:
+            runs.append(await find_run(store, name))
+        except UsageError as error:
+            say(str(error))
+    return [found for found in runs if found]
+
+
+def _show_feeds(feeds: dict[str, list[FeedStatus]]) -> None:
+    rows = [
+        (
+            run,
+            feed.name,
+            "?" if feed.lag is None else feed.lag,
+            feed.unacknowledged,
+            feed.stale,
+            "yes" if feed.has_reader else "no",
+        )
+        for run, its_feeds in feeds.items()
+        for feed in its_feeds
+    ]
+    if rows:
+        show("\n" + table([("run", "feed", "lag", "unacknowledged", "stale", "reader"), *rows]))
 
 
 def _notes(run: RunStatus, workers: list[WorkerInfo]) -> list[str]:
@@ -47,7 +102,13 @@ def _notes(run: RunStatus, workers: list[WorkerInfo]) -> list[str]:
 
 def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
     rows = [
-        (run.name, *map(run.counts().get, COUNTS), run.completed, run.unwritten, "yes" if run.done else "no")
+        (
+            run.name,
+            *map(run.counts().get, COUNTS),
+            run.completed,
+            run.unwritten,
+            "yes" if run.done else "open" if run.taking else "no",
+        )
         for run in runs
     ]
     show(table([("run", *COUNTS, "to score", "to write", "done"), *rows]) if rows else "No runs.")
@@ -57,21 +118,35 @@ def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
 
 
 def _show_workers(workers: list[WorkerInfo]) -> None:
-    rows = [(worker.name, worker.stage, worker.queue or "", worker.only or "all", worker.busy) for worker in workers]
-    show("\n" + (table([("worker", "stage", "queue", "runs", "busy"), *rows]) if rows else "No workers."))
+    rows = [(it.name, it.stage, it.queue or "", it.only or "all", it.busy, it.handled) for it in workers]
+    show("\n" + (table([("worker", "stage", "queue", "runs", "busy", "handled"), *rows]) if rows else "No workers."))
     absent = sorted(set(get_args(Stage)) - {worker.stage for worker in workers})
     if workers and absent:
         show(f"Stages with no worker: {', '.join(absent)}")
 
 
-def tail(run: str, url: str | None) -> int:
+def tail(run: str, rollouts: Sequence[str], types: Sequence[str], as_json: bool, url: str | None) -> int:
+    private, (run, url) = not url, _locate(run, url)
+
     async def follow() -> None:
         async with connect(url) as store:
-            async for event in follow_events(store.with_patience(), run):
-                clock = time.strftime("%H:%M:%S", time.localtime(int(event["id"].partition("-")[0]) / 1000))
-                turn = f" turn {event['turn']}" if event["turn"] else ""
-                show(f"{clock} {event['rollout']} attempt {event['attempt']}{turn} {event['type']} {event['data']}")
+            # A fleet's Redis comes back. A run's own goes for good when the run ends.
+            with contextlib.suppress(RedisAway):
+                async for event in follow_events(store if private else store.with_patience(), run):
+                    ids = {event["rollout"], event["rollout"].rpartition("-")[0]}
+                    if (not rollouts or ids & set(rollouts)) and (not types or event["type"] in types):
+                        show(_as_json(event) if as_json else _as_line(event))
 
     set_up_logging()
     asyncio.run(follow())
     return Exit.OK
+
+
+def _as_line(event: dict[str, str]) -> str:
+    clock = time.strftime("%H:%M:%S", time.localtime(int(event["id"].partition("-")[0]) / 1000))
+    turn = f" turn {event['turn']}" if event["turn"] else ""
+    return f"{clock} {event['rollout']} attempt {event['attempt']}{turn} {event['type']} {event['data']}"
+
+
+def _as_json(event: dict[str, str]) -> str:
+    return json.dumps(event | {name: json.loads(event[name] or "null") for name in ("attempt", "seq", "turn", "data")})

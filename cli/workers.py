@@ -3,20 +3,19 @@
 import asyncio
 import logging
 import os
-import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..configs.errors import UsageError
+from ..configs.base import check_name
 from ..pipeline.stages import ScorerMember, SessionMember, SinkMember
-from ..pipeline.store import RedisAway, Store
+from ..pipeline.store import RedisAway, Store, open_store
 from ..workers.worker import Worker
 from .exits import Exit
 from .logs import set_up_logging
-from .startup import open_store, run_with_children
+from .startup import run_with_children
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +34,12 @@ class Options:
 
 
 def session(concurrency: int, queue: str, **common: Any) -> int:
+    from ..workers.runtimes.view import hide_socket
     from ..workers.session.worker import SessionWorker
 
-    if not re.fullmatch(r"[A-Za-z0-9_-]+", queue):
-        raise UsageError("--queue takes one name of letters, digits, '_' or '-'; start a worker for each queue")
+    check_name(queue, "the one name of a worker's queue")
     options = Options(**common)
+    hide_socket(options.url)
     return _serve(
         "session",
         options,

@@ -10,29 +10,28 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
 
 from .base import Config, Loose, Omitted, Seconds, VariableName
-from .harness import BashHarnessConfig, HarnessConfig, WireHarnessConfig, narrow_harness
+from .harness import BashHarnessConfig, HarnessConfig, WireHarnessConfig
+from .harness_ids import narrow_harness
 from .runtime import RuntimeConfig, SubprocessConfig, WireRuntimeConfig, narrow_runtime
 
 SCRIPTED_URL = "builtin:scripted"
 """In place of an endpoint, selects the scripted model of the demo."""
 
 
-def _check_endpoint(url: str) -> str:
-    if url == SCRIPTED_URL:
-        return url
+def check_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("give the endpoint's full URL, such as http://127.0.0.1:8000/v1")
     if "@" in parts.netloc or parts.query:
         raise ValueError("the URL is recorded, so it takes no credentials or query; name the key in api_key_var")
-    return url.rstrip("/")
+    return url
 
 
-Endpoint = Annotated[str, AfterValidator(_check_endpoint)]
+Endpoint = Annotated[str, AfterValidator(lambda url: url if url == SCRIPTED_URL else check_url(url).rstrip("/"))]
 
 
 class ClientConfig(Config):
-    type: Literal["eval"] = "eval"
+    type: Literal["eval", "train"] = "eval"
     base_url: Endpoint
     api_key_var: Omitted[VariableName] = None
 

@@ -1,12 +1,14 @@
 """What every config model shares."""
 
 import re
+from functools import partial
+from operator import is_
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from .errors import suggest
+from .errors import UsageError, suggest
 
 T = TypeVar("T")
 
@@ -20,14 +22,21 @@ def _matching(pattern: str, rule: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+Omitted = Annotated[T | None, Field(exclude_if=partial(is_, None))]
 """An optional field that is left out of the JSON when unset, since verifiers refuses some nulls."""
 
-Name = Annotated[str, _matching(r"[A-Za-z0-9_-]{1,100}", "use 1 to 100 letters, digits, '_' or '-'")]
+_NAME = r"[A-Za-z0-9_-]{1,100}", "use 1 to 100 letters, digits, '_' or '-'"
+Name = Annotated[str, _matching(*_NAME)]
 VariableName = Annotated[
     str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "give the name of an environment variable, such as MY_KEY, not its value")
 ]
 Seconds = Annotated[float, Field(gt=0)]
+
+
+def check_name(name: str, what: str) -> str:
+    if not isinstance(name, str) or not re.fullmatch(_NAME[0], name):
+        raise UsageError(f"{name!r:.120} will not do as {what}; {_NAME[1]}")
+    return name
 
 
 class Config(BaseModel):

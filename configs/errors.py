@@ -1,7 +1,8 @@
 """Errors for bad input. This module imports no model, so that light commands start quickly."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class UsageError(Exception):
@@ -14,3 +15,18 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from: {', '.join(choices)}"
+
+
+def describe(errors: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's errors, one a line, each under its dotted key."""
+    lines = []
+    for error in errors:
+        message = "this key is required" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")
+        if error["type"] in ("model_type", "dict_type"):
+            message = "this must be a table of keys and values"
+        lines.append(f"{dotted_key(error)}: {message}".removeprefix(": "))
+    return "\n  ".join(lines)
+
+
+def dotted_key(error: Mapping[str, Any]) -> str:
+    return ".".join(map(str, error["loc"]))

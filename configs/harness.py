@@ -1,11 +1,10 @@
 """Which program is the agent."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from .base import Config, Loose, Omitted, Seconds, VariableName
-from .plugins import load_plugin
 
 
 class EndOfTurn(Config):
@@ -27,6 +26,29 @@ class MetadataConfig(Config):
     max_bytes: Annotated[int, Field(gt=0)] = 16 * 2**20
 
 
+Decision = Literal["allow", "deny"]
+
+
+class PermissionsConfig(Config):
+    """The answer to an agent that asks for permission, by ACP's kind of tool."""
+
+    default: Decision = "allow"
+    read: Omitted[Decision] = None
+    edit: Omitted[Decision] = None
+    delete: Omitted[Decision] = None
+    move: Omitted[Decision] = None
+    search: Omitted[Decision] = None
+    execute: Omitted[Decision] = None
+    think: Omitted[Decision] = None
+    fetch: Omitted[Decision] = None
+    switch_mode: Omitted[Decision] = None
+    other: Omitted[Decision] = None
+
+    def allows(self, kind: str) -> bool:
+        named = getattr(self, kind if kind in type(self).model_fields else "other")
+        return (named or self.default) == "allow"
+
+
 class HarnessConfig(Config):
     """The keys of every harness. A plugin subclasses this to add its own."""
 
@@ -42,6 +64,7 @@ class HarnessConfig(Config):
     mounts: list[str] = []
     """Host paths that an isolating runtime shows to the agent, read-only."""
     metadata: MetadataConfig = MetadataConfig()
+    permissions: Omitted[PermissionsConfig] = None
 
 
 class AcpHarnessConfig(HarnessConfig):
@@ -52,6 +75,12 @@ class AcpHarnessConfig(HarnessConfig):
 class CommandHarnessConfig(HarnessConfig):
     id: str = "command"
     command: Annotated[list[str], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _cannot_ask(self) -> Self:
+        if self.permissions:
+            raise ValueError("a one-shot program cannot ask for permission; remove permissions")
+        return self
 
 
 class PunctualMetadataConfig(MetadataConfig):
@@ -67,29 +96,18 @@ class BashHarnessConfig(HarnessConfig):
     """How long one shell command may run."""
 
 
+class ChatHarnessConfig(HarnessConfig):
+    id: str = "chat"
+    metadata: PunctualMetadataConfig = PunctualMetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
+
+
+class OracleHarnessConfig(HarnessConfig):
+    id: str = "oracle"
+
+
 class WireHarnessConfig(Loose):
     """Any harness's config, read without its plugin."""
 
     id: str = "bash"
     env: dict[str, str] = {}
     forward_env: list[str] = []
-
-
-BUILT_IN: dict[str, type[HarnessConfig]] = {
-    "acp": AcpHarnessConfig,
-    "command": CommandHarnessConfig,
-    "bash": BashHarnessConfig,
-}
-
-
-def narrow_harness(value: Any) -> Any:
-    """Validate a table with the model of the harness that it names."""
-    if isinstance(value, WireHarnessConfig):
-        value = value.model_dump()
-    if not isinstance(value, dict):
-        return value
-    if "id" not in value and "command" in value:
-        raise ValueError('a command needs an id: id = "acp" for an ACP agent, id = "command" for a one-shot program')
-    name = str(value.get("id", "bash"))
-    config_type = BUILT_IN.get(name) or load_plugin("harness", name, BUILT_IN).config_type
-    return config_type.model_validate({**value, "id": name})

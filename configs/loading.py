@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from .base import Config
-from .errors import UsageError, suggest
+from .env import WireEnvConfig
+from .errors import UsageError, describe, dotted_key, suggest
 from .rewards import ScoringConfig
-from .run import RunConfig, WireEnvConfig
+from .run import RunConfig
+from .runtime import ContainerConfig
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -41,11 +43,50 @@ def find_config(source: str | Path) -> Path:
 def load_config(source: str | Path, overrides: Mapping[str, str] | None = None) -> RunConfig:
     """Load a run's config. Overrides map dotted keys to values as typed on the command line."""
     path = find_config(source)
-    table = {"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | _read_table(path)
-    config = _validate(RunConfig, table, overrides or {}, path)
-    base = Path.cwd() if "taskset.path" in (overrides or {}) else path.parent
-    config.taskset.path = str((base / os.path.expanduser(config.taskset.path)).resolve())  # noqa: PTH111  # never raises
+    return _load({"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | _read_table(path), overrides or {}, path)
+
+
+def load_table(table: Mapping[str, Any]) -> RunConfig:
+    """The same from a dict, whose paths start at the current directory."""
+    return _load(json.loads(json.dumps(dict(table), default=str)), {}, Path.cwd() / "(config)")
+
+
+def _load(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> RunConfig:
+    def locate(key: str, given: str) -> Path:
+        """A path on the command line starts at the current directory, and one in the file at its folder."""
+        given = os.path.expanduser(given.replace(CONFIG_DIR, str(path.parent)))  # noqa: PTH111  # never raises
+        return ((Path.cwd() if key in overrides else path.parent) / given).resolve()
+
+    taskset = table["taskset"] if isinstance(table.get("taskset"), dict) else {}
+    tasks = overrides.get("taskset.path", taskset.get("path"))
+    if tasks and isinstance(tasks, str) and locate("taskset.path", tasks).is_dir():
+        table = _with_harbor_defaults(table, taskset, overrides)
+    config = _validate(RunConfig, table, overrides, path)
+    config.taskset.path = config.taskset.path and str(locate("taskset.path", config.taskset.path))
+    if isinstance(runtime := config.env.agent.runtime, ContainerConfig) and runtime.dockerfile:
+        runtime.image = str(locate("env.agent.runtime.image", runtime.dockerfile))
     return config
+
+
+def _with_harbor_defaults(table: dict[str, Any], taskset: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    given = taskset.get("verify", {})
+    verify = {"command": "/tests/test.sh", "keep_processes": True} | given if isinstance(given, dict) else given
+    rewards = {} if any(key.startswith("rewards.") for key in overrides) else {"reward": {"fn": "verify"}}
+    return {"rewards": rewards} | table | {"taskset": taskset | {"verify": verify}}
+
+
+def load_seat(source: str, overrides: Mapping[str, str], fixed: Mapping[str, Any]) -> RunConfig:
+    """A run that has only a seat: a config's, or that of a harness's id. `fixed` replaces keys of the seat."""
+    is_id = not Path(source).is_file() and not source.endswith(".toml") and not (EXAMPLES / f"{source}.toml").exists()
+    path = Path.cwd() / source if is_id else find_config(source)
+    table = (
+        {"env": {"agent": {"harness": {"id": source}}}}
+        if is_id
+        else {"env": {"agent": _read_table(path).get("env", {}).get("agent", {})}}
+    )
+    for key, value in fixed.items():
+        _assign(table, f"env.agent.{key}", value)
+    return _validate(RunConfig, table | {"name": "check"}, overrides, path)
 
 
 def load_scoring(source: str | Path) -> tuple[ScoringConfig, float | None]:
@@ -61,10 +102,16 @@ def load_scoring(source: str | Path) -> tuple[ScoringConfig, float | None]:
 def read_reward_sources(scoring: ScoringConfig, config_dir: Path) -> dict[str, str]:
     """The text of each reward file, by its path as the config gives it."""
     return {
-        function.file: _read_text(config_dir / function.file, f"{key}.fn: ")
+        function.file: read_text(config_dir / function.file, f"{key}.fn: ")
         for key, function in scoring.functions().items()
         if function.file
     }
+
+
+def read_sources(config: RunConfig, config_dir: Path) -> dict[str, str]:
+    """Those of the rewards and of the flow."""
+    flow = {file: read_text(config_dir / file, "env.id: ")} if (file := config.env.file) else {}
+    return read_reward_sources(config, config_dir) | flow
 
 
 def replace_text(value: Any, old: str, new: str) -> Any:
@@ -76,22 +123,7 @@ def replace_text(value: Any, old: str, new: str) -> Any:
     return value.replace(old, new) if isinstance(value, str) else value
 
 
-def describe(errors: Iterable[Mapping[str, Any]]) -> str:
-    """Pydantic's errors, one a line, each under its dotted key."""
-    lines = []
-    for error in errors:
-        message = "this key is required" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")
-        if error["type"] in ("model_type", "dict_type"):
-            message = "this must be a table of keys and values"
-        lines.append(f"{_dotted(error)}: {message}".removeprefix(": "))
-    return "\n  ".join(lines)
-
-
-def _dotted(error: Mapping[str, Any]) -> str:
-    return ".".join(map(str, error["loc"]))
-
-
-def _read_text(path: Path, context: str = "") -> str:
+def read_text(path: Path, context: str = "") -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UsageError(f"{context}{path} is over the limit of 1 MiB; is it the right file?")
@@ -104,7 +136,7 @@ def _read_text(path: Path, context: str = "") -> str:
 
 def _read_table(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(_read_text(path))
+        table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     # The config travels as JSON, so TOML's dates become text here, once.
@@ -119,7 +151,7 @@ def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[st
     except ValidationError as error:
         errors = error.errors()
     # `--name 2024` reads as a number; where text is wanted, take it as typed.
-    textual = {_dotted(error) for error in errors if error["type"] == "string_type"} & set(overrides)
+    textual = {dotted_key(error) for error in errors if error["type"] == "string_type"} & set(overrides)
     if not textual:
         raise UsageError(f"{path}:\n  {describe(errors)}")
     for key in textual:

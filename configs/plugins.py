@@ -1,17 +1,22 @@
-"""Finds the harnesses and runtimes that other packages register as entry points."""
+"""Finds the harnesses, runtimes and envs that other packages register as entry points."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache
 from typing import Any, Literal
 
 from .errors import suggest
 
-Kind = Literal["harness", "runtime"]
-GROUPS: dict[Kind, str] = {"harness": "rollstream.harnesses", "runtime": "rollstream.runtimes"}
-
-
-class MissingPlugin(ValueError):
-    """No installed package provides the harness or runtime."""
+Kind = Literal["harness", "runtime", "env"]
+GROUPS: dict[Kind, str] = {
+    "harness": "rollstream.harnesses",
+    "runtime": "rollstream.runtimes",
+    "env": "rollstream.envs",
+}
+RESERVED: dict[Kind, tuple[str, ...]] = {
+    "harness": ("acp", "command", "bash"),
+    "runtime": ("subprocess",),
+    "env": ("single-agent", "user-sim", "agentic-judge"),
+}
 
 
 @cache
@@ -21,15 +26,26 @@ def _installed(kind: Kind) -> dict[str, Any]:
     return {entry.name: entry for entry in entry_points(group=GROUPS[kind])}
 
 
-def load_plugin(kind: Kind, name: str, built_in: Iterable[str]) -> Any:
-    """The class registered under the name. Its `config_type` is its config model."""
+def plugin_names(kind: Kind) -> list[str]:
+    return sorted(_installed(kind).keys() - RESERVED[kind])
+
+
+def find_plugin(kind: Kind, name: str, built_in: Collection[str]) -> Any:
+    """What is registered under the name: a class with its `config_type`, or an env's flow. None for a built-in.
+
+    A plugin keeps its name when a later release builds in one of the same name.
+    """
+    if name in RESERVED[kind]:
+        return None
     installed = _installed(kind)
     if name not in installed:
-        raise MissingPlugin(
+        if name in built_in:
+            return None
+        raise ValueError(
             f"the {kind} plugin {name!r} is not installed: install the package that registers it "
             f"under {GROUPS[kind]!r}, or {suggest(name, [*built_in, *installed])}"
         )
     try:
         return installed[name].load()
     except Exception as error:
-        raise MissingPlugin(f"the {kind} plugin {name!r} failed to load ({error!r}); reinstall it") from error
+        raise ValueError(f"the {kind} plugin {name!r} failed to load ({error!r}); reinstall it") from error

@@ -22,6 +22,11 @@ class NoArgs(Config):
     pass
 
 
+class VerifyArgs(Config):
+    key: Omitted[str] = None
+    """Which number of a Harbor task's `reward.json`."""
+
+
 class FieldArgs(Config):
     field: str = "answer"
     """The task's column that holds the right answer."""
@@ -99,7 +104,7 @@ BUILT_IN_ARGS: dict[str, type[Config]] = {
     "contains": TextArgs,
     "numeric": NumericArgs,
     "regex": RegexArgs,
-    "verify": NoArgs,
+    "verify": VerifyArgs,
     "judge": JudgeArgs,
     **{f"prime_agent.{guard}": NoArgs for guard in PRIME_AGENT_GUARDS},
 }

@@ -2,14 +2,12 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, field_validator, model_validator
 
-from .agent import AgentConfig, WireAgentConfig
 from .base import Config, Name, Omitted, Seconds
+from .env import EnvConfig, WireEnvConfig, narrow_env
 from .rewards import ScoringConfig
 from .taskset import TasksetConfig
-
-DEFAULT_QUEUE = "rollouts"
 
 
 class LimitsConfig(Config):
@@ -36,32 +34,15 @@ class GatewayConfig(Config):
     """For each model call that meets a 429, a 5xx or a network error."""
 
 
-class EnvConfig(Config):
-    agent: AgentConfig
-
-    @field_validator("agent")
-    @classmethod
-    def _model_and_endpoint_come_together(cls, agent: AgentConfig) -> AgentConfig:
-        if agent.model and not agent.client:
-            raise ValueError('a model needs an endpoint; set client = { base_url = "http://127.0.0.1:8000/v1" }')
-        if not agent.model and (agent.client or agent.harness.id == "bash"):
-            raise ValueError("set `model`: a client needs one, and so does the bash harness (the default)")
-        return agent
-
-
-class WireEnvConfig(Config):
-    agent: WireAgentConfig
-
-
 class _Run(ScoringConfig):
     name: Name
     rollouts: Annotated[int, Field(gt=0, le=10_000)] = 1
     concurrency: PositiveInt = 32
-    queue: Name = DEFAULT_QUEUE
+    queue: Name = "rollouts"
     feeds: list[Name] = []
     limits: LimitsConfig = LimitsConfig()
     gateway: GatewayConfig = GatewayConfig()
-    taskset: TasksetConfig
+    taskset: TasksetConfig = Field(default_factory=TasksetConfig)
 
     @field_validator("feeds")
     @classmethod
@@ -79,10 +60,26 @@ class _Run(ScoringConfig):
 
 
 class RunConfig(_Run):
-    env: EnvConfig
+    env: Annotated[SerializeAsAny[EnvConfig], BeforeValidator(narrow_env)]
+
+    @model_validator(mode="after")
+    def _judges_name_is_taken(self) -> Self:
+        if self.env.id == "agentic-judge" and "judge" in self.rewards:
+            raise ValueError("agentic-judge gives the reward `judge` itself; rename rewards.judge")
+        return self
 
 
 class WireRunConfig(_Run):
     """A run's config, read without plugins."""
 
     env: WireEnvConfig
+
+    def secret_variables(self) -> dict[str, str]:
+        """The variables that a session worker reads secrets from, each with the config's key that names it."""
+        named, servers = [], self.taskset.mcp_servers or {}
+        for role, seat in self.env.seats().items():
+            named.append((seat.client and seat.client.api_key_var, f"env.{role}.client.api_key_var"))
+            named += [(name, f"env.{role}.harness.forward_env") for name in seat.harness.forward_env]
+        named += [(name, "taskset.forward_env") for name in self.taskset.forward_env or ()]
+        named += [(server.api_key_var, f"taskset.mcp_servers.{name}.api_key_var") for name, server in servers.items()]
+        return {name: key for name, key in named if name}

@@ -1,9 +1,11 @@
 """Where programs run."""
 
-from typing import Any
+from typing import Annotated, Any, ClassVar, Self
 
-from .base import Config, Loose
-from .plugins import load_plugin
+from pydantic import Field, ModelWrapValidatorHandler, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from .base import Config, Loose, Omitted
+from .plugins import find_plugin
 
 
 class RuntimeConfig(Config):
@@ -16,13 +18,65 @@ class SubprocessConfig(RuntimeConfig):
     type: str = "subprocess"
 
 
+AbsolutePath = Annotated[str, Field(pattern="^/")]
+Amount = Annotated[float, Field(gt=0)]
+
+
+class BwrapConfig(RuntimeConfig):
+    misplaced: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("image", "cpu", "memory"), "bwrap uses the host's programs, and sets no limits; use docker or podman for that"
+    )
+
+    type: str = "bwrap"
+    workdir: Omitted[AbsolutePath] = None
+    network: bool = False
+    """Share the host's, its loopback included."""
+
+
+class ContainerConfig(RuntimeConfig):
+    """What is unset is left to the task."""
+
+    type: str = "docker"
+    image: Omitted[Annotated[str, Field(min_length=1)]] = None
+    """A name; or the path of a Dockerfile, which starts with "/" or "."."""
+    workdir: Omitted[AbsolutePath] = None
+    cpu: Omitted[Amount] = None
+    memory: Omitted[Amount] = None
+    """In GiB."""
+    network: Omitted[bool] = None
+
+    # verifiers refuses a record with a key that it does not know, and its word for the network is `allow`.
+    @model_serializer(mode="wrap")
+    def _write_allow(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        table = write(self)
+        if "network" in table:
+            table["allow"] = ["*"] if table.pop("network") else []
+        return table
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_allow(cls, data: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(data, dict) and data.get("allow") in ([], ["*"]):
+            data = {key: value for key, value in data.items() if key != "allow"} | {"network": bool(data["allow"])}
+        return read(data)
+
+    @property
+    def dockerfile(self) -> str | None:
+        return self.image if self.image and self.image.startswith(("/", ".")) else None
+
+
 class WireRuntimeConfig(Loose):
     """Any runtime's config, read without its plugin."""
 
     type: str = "subprocess"
 
 
-BUILT_IN: dict[str, type[RuntimeConfig]] = {"subprocess": SubprocessConfig}
+BUILT_IN: dict[str, type[RuntimeConfig]] = {
+    "subprocess": SubprocessConfig,
+    "bwrap": BwrapConfig,
+    "docker": ContainerConfig,
+    "podman": ContainerConfig,
+}
 
 
 def narrow_runtime(value: Any) -> Any:
@@ -32,5 +86,5 @@ def narrow_runtime(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     name = str(value.get("type", "subprocess"))
-    config_type = BUILT_IN.get(name) or load_plugin("runtime", name, BUILT_IN).config_type
-    return config_type.model_validate({**value, "type": name})
+    plugin = find_plugin("runtime", name, BUILT_IN)
+    return (plugin.config_type if plugin else BUILT_IN[name]).model_validate({**value, "type": name})

@@ -1,11 +1,12 @@
 """Where the tasks come from, and what is done in the box around the agent's work."""
 
 from pathlib import PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from .base import Config, Omitted
+from .agent import check_url
+from .base import Config, Name, Omitted, VariableName
 
 
 def check_workspace_path(path: str) -> str:
@@ -37,8 +38,28 @@ class VerifyConfig(Config):
     """Leave running what the agent started, such as a server."""
 
 
+class McpServerConfig(Config):
+    command: Omitted[Annotated[list[str], Field(min_length=1)]] = None
+    """A stdio server, which the agent starts in its box."""
+    env: dict[VariableName, str] = {}
+    url: Omitted[Annotated[str, AfterValidator(check_url)]] = None
+    """A streamable HTTP server, which the agent reaches through the gateway."""
+    api_key_var: Omitted[VariableName] = None
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either `command`, for a stdio server, or `url`, for an HTTP one")
+        if self.command and self.api_key_var:
+            raise ValueError("the agent starts a stdio server, and would see its key; serve it over HTTP instead")
+        if self.url and self.env:
+            raise ValueError("`env` is for a server that has a `command`; remove it")
+        return self
+
+
 class TasksetConfig(Config):
-    path: str
+    path: str = ""
+    """Empty where a program submits the tasks."""
     limit: Omitted[PositiveInt] = None
     # Jinja templates over the row. Each defaults to the column of its name.
     id: Omitted[str] = None
@@ -47,7 +68,12 @@ class TasksetConfig(Config):
     followups: Omitted[Texts] = None
     files: Omitted[dict[str, str]] = None
     image: Omitted[str] = None
+    prompt_images: Omitted[Texts] = None
+    """Templates with no default: each gives a picture's path, from the task file's folder, or a data URL."""
 
+    forward_env: Omitted[list[VariableName]] = None
+    """The worker's variables that Harbor tasks may read."""
+    mcp_servers: Omitted[dict[Name, McpServerConfig]] = None
     setup: Texts = []
     """Shell commands that run before the agent starts. They are never templated."""
     verify: Omitted[VerifyConfig] = None

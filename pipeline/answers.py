@@ -30,6 +30,15 @@ def numbers_in(text: str) -> list[Decimal]:
     return [Decimal(("-" if sign else "") + digits.replace(",", "") + exponent) for sign, digits, exponent in found]
 
 
+def last_number(text: str) -> Decimal | None:
+    """The last of `numbers_in`, without reading the others: no number has a space or a newline in it."""
+    if not (digit := re.search(r"\d", text[-_SEARCHED_CHARACTERS:][::-1])):
+        return None
+    end = len(text) - digit.start()
+    start = max(0, text.rfind(" ", 0, end), text.rfind("\n", 0, end))
+    return next(reversed(numbers_in(text[start : end + 1])), None)
+
+
 def expected_number(text: str) -> Decimal:
     """The last number of a task's answer. Raises ValueError where reading it would be a guess."""
     found = numbers_in(text)

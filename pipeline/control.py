@@ -1,21 +1,9 @@
 """Stopping a run, and running its failures again."""
 
-from collections.abc import AsyncIterator
-from typing import Any
-
+from ..configs.errors import UsageError
 from .keys import run_key
-from .status import RunStatus, get_run
+from .status import RunStatus, get_run, list_feeds
 from .store import Store
-
-
-async def scan_hash(store: Store, key: str) -> AsyncIterator[dict[bytes, bytes]]:
-    cursor = 0
-    while True:
-        reply: Any = await store.attempt(lambda at=cursor: store.redis.hscan(key, at, count=500))
-        cursor, page = reply
-        yield page
-        if not cursor:
-            return
 
 
 async def cancel_run(store: Store, run: str) -> RunStatus:
@@ -28,11 +16,15 @@ async def cancel_run(store: Store, run: str) -> RunStatus:
 async def retry_run(store: Store, run: str) -> int:
     """Queue the errored and cancelled rollouts again. Returns how many there were."""
     status = await get_run(store, run)
+    if status.fed:
+        raise UsageError(
+            f"the groups of run {run!r} come from a program, and are closed; submit the task as a new group"
+        )
     # Collected first, because a scan may return a rollout twice, and it may have failed again in between.
     failed = sorted(
         {
             rollout.decode()
-            async for page in scan_hash(store, run_key(run, "state"))
+            async for page in store.scan_hash(run_key(run, "state"))
             for rollout, state in page.items()
             if state in (b"error", b"cancelled")
         }
@@ -41,3 +33,11 @@ async def retry_run(store: Store, run: str) -> int:
     for start in range(0, len(failed), 200):
         retried += await store.transition("retry", run=run, uid=status.uid, rollouts=failed[start : start + 200])
     return retried
+
+
+async def drop_feed(store: Store, run: str, name: str) -> None:
+    await get_run(store, run)
+    known = [feed.name for feed in await list_feeds(store, run)]
+    if name not in known:
+        raise UsageError(f"run {run!r} has no feed {name!r}; its feeds are: {', '.join(known) or 'none'}")
+    await store.transition("drop_feed", run=run, name=name)

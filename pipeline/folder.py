@@ -6,17 +6,18 @@ import json
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from ..configs.errors import UsageError
-from ..configs.loading import describe
+from ..configs.errors import UsageError, describe
+from ..schemas.episode import WireEpisode
 from ..schemas.job import RunSpec
+from ..schemas.trace import WireTrace, from_lines
 from .statistics import Tally
-from .tracefile import TraceFile, sync_folder
+from .tracefile import Outline, TraceFile, read_traces, sync_folder
 
 FOLDER_FORMAT = 1
 
@@ -88,6 +89,12 @@ class RunFolder:
             tally.add(result.task_key, result.status, result.reward, result.full_marks)
         self._write_json("summary.json", tally.summary())
 
+    def summarise(self, uid: str) -> None:
+        """For a file that no sink wrote."""
+        with closing(TraceFile(self.traces_path, uid)) as traces:
+            traces.catch_up()
+            self.write_summary(traces)
+
     def move_aside(self) -> Path:
         """Keep the folder under the first free name of the form RUN.1, which no run can have."""
         names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
@@ -105,3 +112,18 @@ class RunFolder:
 
     def _write_json(self, name: str, value: Any) -> None:
         _replace(self.path / name, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_seats(lines: bytes, where: str) -> list[WireTrace]:
+    """One stored rollout, which a user may have edited."""
+    try:
+        return from_lines(lines)
+    except ValidationError as error:
+        raise UsageError(f"{where}: {describe(error.errors())}") from None
+
+
+def read_episodes(folder: str | Path) -> Iterator[WireEpisode]:
+    """Stream the rollouts of a run's folder. It is safe while the run goes on."""
+    run = RunFolder(Path(folder))
+    for outline, lines in read_traces(run.traces_path, run.read_spec().uid, Outline):
+        yield WireEpisode.of(read_seats(lines, f"{run.traces_path}, rollout {outline.rollout.id}"))

@@ -3,5 +3,5 @@
 from typing import Literal
 
 
-def run_key(run: str, suffix: Literal["run", "hashes", "state", "events"]) -> str:
+def run_key(run: str, suffix: Literal["run", "hashes", "state", "events", "traces"]) -> str:
     return f"rollstream:{run}:{suffix}"

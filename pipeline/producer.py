@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.errors import UsageError
-from ..configs.loading import read_reward_sources
+from ..configs.loading import read_sources
 from ..configs.run import RunConfig, WireRunConfig
 from ..schemas.encoding import encode
 from ..schemas.job import RunSpec
-from ..schemas.trace import WireTrace
-from .control import scan_hash
-from .folder import FolderBusy, RunFolder
+from .fit import check_fit, check_image, name_the_image
+from .folder import FolderBusy, RunFolder, read_seats
+from .harbor import HarborTaskSet
 from .keys import run_key
 from .specs import fetch_spec
 from .stages import result_fields
 from .status import RunStatus, find_run
 from .store import Store
+from .task_index import TaskIndex
 from .taskset import TaskSet, group_of
 from .tracefile import TraceFile
 
@@ -35,16 +36,27 @@ START_OVER = "use another name, or --fresh to start over"
 class Plan:
     """A run whose every task has been read and checked, with nothing yet enqueued."""
 
-    def __init__(self, config: RunConfig, config_dir: Path) -> None:
-        sources = read_reward_sources(config, config_dir)
-        self.tasks = TaskSet(config.taskset, config)
-        self.hashes = {task.info.key: task.info.hash for task in self.tasks}
+    def __init__(self, config: RunConfig, config_dir: Path, fed: bool = False) -> None:
+        """A run that is `fed` gets its tasks later, from a program."""
+        sources = read_sources(config, config_dir)
+        if not fed and not config.taskset.path:
+            raise UsageError("taskset.path: this key is required; name the file of tasks")
+        self.config, self.fed = config, fed
+        self.is_harbor = bool(config.taskset.path) and Path(config.taskset.path).is_dir()
+        check_fit(config, self.is_harbor)
+        config, build = name_the_image(config)
+        self.tasks = HarborTaskSet(config) if self.is_harbor else TaskSet(config.taskset, config)
+        self.hashes = TaskIndex[str]()
+        for task in () if fed else self.tasks:
+            check_image(task, config)
+            self.hashes[task.info.key] = task.info.hash
         self.spec = RunSpec(
             uid=uuid.uuid4().hex,
             config=WireRunConfig.model_validate(config.model_dump()),
             config_dir=str(config_dir),
             sources=sources,
             tasks=len(self.hashes),
+            build=build,
         )
 
     @property
@@ -76,6 +88,7 @@ class Submission:
 async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fresh: bool = False) -> Submission:
     """Add what Redis and the folder lack. A folder that is given must exist, and becomes the run's home."""
     status = await find_run(store, plan.spec.name)
+    _refuse_other_kind(status, plan, fresh)
     if folder is None:
         earlier = await _join_redis(store, plan, status, replace=fresh)
         if status and status.done and status.submitted == plan.total and earlier == plan.spec:
@@ -97,6 +110,22 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
             folder.write_spec(plan.spec)
             await _open(store, plan, earlier, _folder_settings(folder, traces))
             return Submission(await _add_tasks(store, plan, traces), len(traces.results))
+
+
+async def open_fed(store: Store, plan: Plan, fresh: bool) -> None:
+    """Open a run for groups, or join the one that Redis has under its name."""
+    status = await find_run(store, plan.spec.name)
+    _refuse_other_kind(status, plan, fresh)
+    earlier = await _join_redis(store, plan, status, replace=fresh)
+    if earlier and earlier.config.rollouts != plan.spec.config.rollouts:
+        raise UsageError(f"run {earlier.name!r} has groups of {earlier.config.rollouts}; keep that, or {START_OVER}")
+    await _open(store, plan, earlier, {"fed": 1})
+
+
+def _refuse_other_kind(status: RunStatus | None, plan: Plan, fresh: bool) -> None:
+    if status and status.fed != plan.fed and not fresh:
+        source = "a program" if status.fed else "a task file"
+        raise UsageError(f"Redis has a run named {status.name!r} whose tasks come from {source}; {START_OVER}")
 
 
 @asynccontextmanager
@@ -138,7 +167,7 @@ async def _join_redis(store: Store, plan: Plan, status: RunStatus | None, replac
     earlier = await fetch_spec(store, status.name, status.uid) if status and not replace else None
     if earlier:
         hashes = []
-        async for page in scan_hash(store, run_key(earlier.name, "hashes")):
+        async for page in store.scan_hash(run_key(earlier.name, "hashes")):
             for value in page.values():
                 digest, _, key = value.decode().partition(" ")
                 if plan.hashes.get(key) != digest:
@@ -158,7 +187,7 @@ def _folder_settings(folder: RunFolder, traces: TraceFile) -> dict[str, Any]:
     }
 
 
-async def _open(store: Store, plan: Plan, earlier: RunSpec | None, folder_settings: dict[str, Any]) -> None:
+async def _open(store: Store, plan: Plan, earlier: RunSpec | None, more_settings: dict[str, Any]) -> None:
     config, limits = plan.spec.config, plan.spec.config.limits
     settings = {
         "uid": plan.spec.uid,
@@ -172,7 +201,7 @@ async def _open(store: Store, plan: Plan, earlier: RunSpec | None, folder_settin
         "tail_bytes": limits.tail_bytes,
         "mark_bytes": max(1, min(limits.lag_bytes, limits.tail_bytes) // 8, limits.lag_bytes // 256),
         "cancel_requested": 0,
-        **folder_settings,
+        **more_settings,
     }
     dropped = [feed for feed in (earlier.config.feeds if earlier else []) if feed not in config.feeds]
     arguments = {"run": config.name, "settings": settings, "feeds": config.feeds, "dropped_feeds": dropped}
@@ -192,7 +221,7 @@ def _stored_result(traces: TraceFile, rollout: str) -> dict[str, Any]:
     result = traces.results[rollout]
     if result.status == "scored":
         return {"status": result.status, "revision": result.revision}
-    trace = WireTrace.model_validate_json(traces.line(rollout))
+    trace = read_seats(traces.line(rollout), f"{traces.path}, rollout {rollout}")[0]
     return result_fields(trace) | {"revision": result.revision, "attempt": trace.rollout.attempt}
 
 

@@ -4,18 +4,21 @@ import statistics
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from ..configs.errors import UsageError, suggest
 from ..schemas.encoding import encode
+from ..schemas.job import RunSpec
 from .folder import RunFolder
 from .statistics import ByTask, Tally, estimate, interval
 from .tracefile import Outline, read_traces
 
 MAX_SPLITS = 1000
 NO_VALUE = "(none)"
+UNSPENT = {"agent_completed", "max_rounds", NO_VALUE}
+"""The stop conditions of scored rollouts that did not run out of a budget."""
 
 
 class _Usage(msgspec.Struct):
@@ -38,12 +41,16 @@ class _Span(msgspec.Struct):
     end: float = 0.0
 
 
-class _Details(Outline, kw_only=True):
+class Details(Outline, kw_only=True):
     calls: list[_Call] = []
     extra_usage: list[_Usage] = []
     metrics: dict[str, float] = {}
     errors: list[_Error] = []
     timing: dict[str, float | _Span] = {}
+
+    def spans(self) -> dict[str, _Span]:
+        """Of the phases that happened."""
+        return {phase: span for phase, span in self.timing.items() if isinstance(span, _Span) and span.end}
 
 
 def _tokens(usages: Iterable[_Usage]) -> Counter[str]:
@@ -76,7 +83,7 @@ class Report:
         self._tokens: Counter[str] = Counter()
         self._judge_tokens: Counter[str] = Counter()
         self._seconds: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        for trace, _ in read_traces(folder.traces_path, self.spec.uid, _Details):
+        for trace, _ in read_traces(folder.traces_path, self.spec.uid, Details):
             self._add(trace)
         if by and self._columns and by not in self._columns:
             raise UsageError(f"--by: no task has the column {by!r}; {suggest(by, sorted(self._columns))}")
@@ -100,7 +107,7 @@ class Report:
             figures["by"] = {"column": self._by, "values": splits}
         return figures
 
-    def _add(self, trace: _Details) -> None:
+    def _add(self, trace: Details) -> None:
         task = trace.task.key
         self.task_hashes[task] = hash(trace.task.hash)
         for tally in (self.tally, self._split_of(trace)) if self._by else (self.tally,):
@@ -119,11 +126,10 @@ class Report:
         self._tokens.update(_tokens(call.usage for call in trace.calls if call.usage))
         if trace.extra_usage:
             self._judge_tokens.update(_tokens(trace.extra_usage))
-        for phase, span in trace.timing.items():
-            if isinstance(span, _Span) and span.end:
-                self._seconds[phase].append(span.end - span.start)
+        for phase, span in trace.spans().items():
+            self._seconds[phase].append(span.end - span.start)
 
-    def _split_of(self, trace: _Details) -> Tally:
+    def _split_of(self, trace: Details) -> Tally:
         row = msgspec.json.decode(trace.task.data)
         row |= row.pop("columns", {})
         self._columns.update(row)
@@ -134,7 +140,17 @@ class Report:
         return self._splits[label]
 
 
-def compare(first: Report, second: Report) -> dict[str, Any]:
+class Comparable(Protocol):
+    spec: RunSpec
+
+    @property
+    def tally(self) -> Tally: ...
+
+    @property
+    def task_hashes(self) -> dict[str, int]: ...
+
+
+def compare(first: Comparable, second: Comparable) -> dict[str, Any]:
     """The second run against the first, paired over the tasks that both have a reward for."""
     before, after = first.tally.rewards.means(), second.tally.rewards.means()
     paired = [task for task in before if task in after]

@@ -8,17 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from ..configs.env import PRIMARY
 from ..schemas.encoding import encode
 from ..schemas.event import Event
 from ..schemas.job import Job, Remedy
 from ..schemas.messages import Error
-from ..schemas.trace import WireTrace
+from ..schemas.trace import WireTrace, to_lines
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
 from .store import Store
 
 DEFAULT_LEASE = 30.0
-JOB_VERSION = 1  # VERSION in lua/common.lua
+JOB_VERSIONS = (1, 2)  # KNOWN_VERSIONS in lua/common.lua
 
 
 def _job(fields: Sequence[Any]) -> Job:
@@ -29,7 +30,8 @@ def _job(fields: Sequence[Any]) -> Job:
 
 
 def _claim(job: Job, events: Iterable[Event] = ()) -> dict[str, Any]:
-    headers = [(event.seq, event.type, "" if event.turn is None else event.turn) for event in events]
+    # As text, since Redis is slow to turn a Lua number into it.
+    headers = [(str(seq), kind, "" if turn is None else str(turn)) for seq, kind, turn, _ in events]
     return {"run": job.run, "uid": job.uid, "rollout": job.rollout, "token": job.token, "events": headers}
 
 
@@ -58,9 +60,10 @@ class Member:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self._identity = {"worker": self.name, "lease": round(lease * 1000), "only": only}
 
-    async def heartbeat(self, busy: int) -> list[str]:
+    async def heartbeat(self, busy: int, handled: int = 0) -> list[str]:
         """Show that we live, and recover the work of those who do not. Returns the runs of an unknown version."""
-        info = WorkerInfo(self.name, self.stage, socket.gethostname(), os.getpid(), busy, self.queue, self.only)
+        host, pid = socket.gethostname(), os.getpid()
+        info = WorkerInfo(self.name, self.stage, host, pid, busy, self.queue, self.only, handled)
         return [run.decode() for run in await self._transition("heartbeat", worker=info)]
 
     async def leave(self) -> None:
@@ -95,12 +98,13 @@ class SessionMember(Member):
         await self._transition("publish_events", payloads, jobs=claims)
 
     async def commit(
-        self, job: Job, events: Sequence[Event], trace: WireTrace, remedy: Remedy | None
+        self, job: Job, events: Sequence[Event], seats: Sequence[WireTrace], remedy: Remedy | None
     ) -> Literal["completed", "retried", "fenced"]:
+        trace = seats[0]
         error: Error | None = trace.errors[-1] if remedy else None
         verdict = await self._transition(
             "commit",
-            [trace.to_json(), *(event.data for event in events)],
+            [to_lines(seats), *(event.data for event in events)],
             **_claim(job, events),
             remedy=remedy,
             error=error and encode(error.model_dump()).decode(),
@@ -117,7 +121,7 @@ class SessionMember(Member):
 class Completed:
     job: Job
     trace: bytes
-    """Empty for a rollout that ended without a worker to write one."""
+    """A line for each seat. Empty for a rollout that ended without a worker to write one."""
     stop_condition: str
     stop_reason: str
 
@@ -139,21 +143,26 @@ class ScorerMember(Member):
     async def renew(self, jobs: Iterable[Job], release: bool = False) -> None:
         await self._transition("renew_completed", jobs=[_claim(job) for job in jobs], release=release)
 
-    async def publish(self, results: Sequence[tuple[Job, WireTrace]]) -> None:
+    async def publish(self, results: Sequence[tuple[Job, Sequence[WireTrace]]]) -> None:
         described = [
             _claim(job)
-            | result_fields(trace)
+            | result_fields(trace := seats[0])
             | {
                 "group_size": trace.rollout.group_size,
-                "seat": trace.agent.name,
-                "seats": trace.rollout.seats,
-                "policy_version": "" if trace.rollout.policy_version is None else trace.rollout.policy_version,
-                "reward": "" if trace.reward is None else repr(trace.reward),
+                "seats": [
+                    {
+                        "name": PRIMARY if it is trace else it.agent.name,
+                        "reward": "" if it.reward is None else repr(it.reward),
+                    }
+                    for it in seats
+                ],
+                "policy_version": "" if trace.rollout.policy_version is None else str(trace.rollout.policy_version),
                 "outcome": _outcome(trace, not trace.ok, status=trace.status, reward=trace.reward),
             }
-            for job, trace in results
+            for job, seats in results
         ]
-        await self._transition("publish_results", [trace.to_json() for _, trace in results], results=described)
+        lines = [trace.to_json() for _, seats in results for trace in seats]
+        await self._transition("publish_results", lines, results=described)
 
 
 class OpenRun(NamedTuple):
@@ -209,9 +218,12 @@ class SinkMember(Member):
     async def rescore(self, run: OpenRun, traces: Mapping[str, bytes]) -> None:
         await self._transition("rescore", traces.values(), run=run.name, uid=run.uid, rollouts=list(traces))
 
-    async def acknowledge(self, run: OpenRun, entries: Sequence[TraceEntry], last_written: str | None) -> None:
+    async def acknowledge(self, run: OpenRun, entries: Sequence[TraceEntry], last_written: str | None) -> bool:
+        """Returns whether all the run's results are now written."""
         written = [(entry.id, entry.rollout) for entry in entries]
-        await self._transition("acknowledge", run=run.name, uid=run.uid, entries=written, last_written=last_written)
+        return bool(
+            await self._transition("acknowledge", run=run.name, uid=run.uid, entries=written, last_written=last_written)
+        )
 
     async def finish(self, run: OpenRun, edition: str) -> None:
         await self._transition("finish", run=run.name, uid=run.uid, edition=edition)

@@ -1,12 +1,10 @@
 """What the runs and the workers are doing."""
 
-from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 import msgspec
 
 from ..configs.errors import UsageError
-from .keys import run_key
 from .store import Store
 
 Stage = Literal["session", "scorer", "sink"]
@@ -22,6 +20,17 @@ class WorkerInfo(msgspec.Struct, omit_defaults=True):
     queue: str | None = None
     only: str | None = None
     """The one run that it serves, if not all."""
+    handled: int = 0
+    """The attempts or traces that it has been through since it started."""
+
+
+class FeedStatus(msgspec.Struct):
+    name: str
+    unacknowledged: int
+    stale: int
+    has_reader: bool
+    lag: int | None = None
+    """The entries that it has not acknowledged, read or not."""
 
 
 class RunStatus(msgspec.Struct):
@@ -41,6 +50,9 @@ class RunStatus(msgspec.Struct):
     done: bool
     closed: bool
     """Done, and acknowledged by every feed."""
+    fed: bool
+    """A program adds its groups, and not a task file."""
+    taking: bool
     stop: str
     waiting_because: str
     holder: str
@@ -68,6 +80,7 @@ class RunStatus(msgspec.Struct):
             "errors": self.errors,
             "cancelled": self.cancelled,
             "done": self.done,
+            "open": self.taking,
             "backlog": {"session": self.queued, "scorer": self.completed, "sink": self.unwritten},
         }
 
@@ -112,23 +125,11 @@ async def list_runs(store: Store) -> list[str]:
     return sorted(name.decode() for name in await store.transition("list_runs"))
 
 
+async def list_feeds(store: Store, run: str) -> list[FeedStatus]:
+    feeds = [msgspec.json.decode(feed, type=FeedStatus) for feed in await store.transition("inspect_feeds", run=run)]
+    return sorted(feeds, key=lambda feed: feed.name)
+
+
 async def list_workers(store: Store) -> list[WorkerInfo]:
     workers = [msgspec.json.decode(worker, type=WorkerInfo) for worker in await store.transition("list_workers")]
     return sorted(workers, key=lambda worker: (worker.stage, worker.name))
-
-
-async def follow_events(store: Store, run: str) -> AsyncIterator[dict[str, str]]:
-    """The events that Redis still has, then new ones, until the run is done or gone."""
-    uid = (await get_run(store, run)).uid
-    position = "0"
-    while True:
-        status = await find_run(store, run)
-        over = status is None or status.done or status.uid != uid
-        streams: Any = {run_key(run, "events"): position}
-        block = None if over else 500
-        reply: Any = await store.attempt(lambda s=streams, b=block: store.redis.xread(s, count=1000, block=b))
-        if over and not reply:
-            return
-        for entry_id, fields in reply[0][1] if reply else []:
-            position = entry_id.decode()
-            yield {"id": position, **{name.decode(): value.decode() for name, value in fields.items()}}

@@ -1,12 +1,13 @@
 """The connection to Redis: it runs transitions, and waits out outages."""
 
 import asyncio
+import contextlib
 import copy
 import hashlib
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -23,7 +24,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # Each part may use what the earlier ones define.
-_PARTS = ("common", "streams", "rq", "admission", "sessions", "fleet", "scoring", "storing", "runs")
+_PARTS = ("common", "streams", "rq", "admission", "sessions", "fleet", "scoring", "groups", "storing", "feeds", "runs")
 SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
 
 RETRY_SECONDS = 0.2
@@ -130,6 +131,15 @@ class Store:
 
         return await self.attempt(run)
 
+    async def scan_hash(self, key: str) -> AsyncIterator[dict[bytes, bytes]]:
+        cursor = 0
+        while True:
+            reply: Any = await self.attempt(lambda at=cursor: self.redis.hscan(key, at, count=500))
+            cursor, page = reply
+            yield page
+            if not cursor:
+                return
+
     async def attempt(self, command: Callable[[], Awaitable[T] | T]) -> T:
         """Run a command that is safe to repeat."""
         task = asyncio.current_task()
@@ -163,3 +173,17 @@ class Store:
         if any(f"{code} " in str(error) for code in _PASSING):
             return f"Redis at {self.label} takes no writes ({error})"
         raise error
+
+
+def open_store(url: str | None) -> Store:
+    if not (url := url or os.environ.get("REDIS_URL")):
+        raise UsageError("this needs a Redis: pass --redis URL (redis= in Python) or set REDIS_URL, as in redis://HOST")
+    return Store.from_url(url)
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str | None) -> AsyncIterator[Store]:
+    """A store whose server is there and fit for use."""
+    async with open_store(url) as store:
+        await store.check_server()
+        yield store

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,10 +14,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..configs.errors import UsageError
 from ..configs.rewards import ScoringConfig
 from ..configs.taskset import TasksetConfig, check_workspace_path
-from ..schemas.encoding import decode, whole_characters
+from ..schemas.encoding import decode, encode, whole_characters
 from ..schemas.task import Task, TaskInfo, WireTaskData
 from .answers import check_columns
-from .rows import BadRow, Row, read_rows
+from .images import read_images
+from .rows import MAX_ROW_CHARACTERS, BadRow, Row, read_rows
+from .task_index import TaskIndex
 
 
 def group_of(task_id: str) -> str:
@@ -46,7 +48,10 @@ class _Template:
         try:
             self._compiled = self._map(source, _JINJA.from_string)
         except jinja2.TemplateSyntaxError as error:
-            raise UsageError(f"{self._key}: line {error.lineno} of the template: {error.message}") from None
+            raise UsageError(
+                f"{self._key}: line {error.lineno} of the template: {error.message}. "
+                "A column whose name is not one word is written {{ row['Its name'] }}"
+            ) from None
 
     def render(self, row: Row) -> Any:
         try:
@@ -115,10 +120,11 @@ class TaskSet:
         sources = {key: getattr(config, key) for key in _FIELDS}
         self._templates = {key: _Template(key, source) for key, source in sources.items() if source is not None}
         self._hidden_files = _Template("verify.files", config.verify.files if config.verify else {})
+        self._images = _Template("prompt_images", config.prompt_images or [])
 
     def __iter__(self) -> Iterator[Task]:
         path = Path(self._config.path)
-        lines_by_id: dict[str, int] = {}
+        lines_by_id = TaskIndex[int]()
         try:
             for position, (line, row) in enumerate(itertools.islice(read_rows(path), self._config.limit)):
                 try:
@@ -143,7 +149,17 @@ class TaskSet:
             if key and key not in row and key not in self._templates:
                 raise ValueError(f'rename the column {column!r} to {key!r}, or set taskset.{key} = "" to leave it out')
 
-    def _build(self, row: Row, position: int) -> Task:
+    def from_memory(self, task: str | Mapping[str, Any]) -> Task:
+        """From a prompt or a row. With no id, it is known by its content. Raises ValueError."""
+        try:
+            text = encode({"prompt": task} if isinstance(task, str) else dict(task))
+        except TypeError as error:
+            raise ValueError(f"give a prompt, or a row of values that JSON can hold ({error})") from None
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise ValueError("the row is over the limit of 8 MiB")
+        return self._build(decode(text), hashlib.sha256(text).hexdigest()[:16])
+
+    def _build(self, row: Row, position: int | str) -> Task:
         self._refuse_near_misses(row)
         given: dict[str, Any] = {}
         for key, convert in _FIELDS.items():
@@ -162,8 +178,9 @@ class TaskSet:
         data = WireTaskData.from_row(row, given)
         check_columns(data, self._scoring)
         hidden = _files("verify.files", self._hidden_files.render(row))
-        content = json.dumps([data.model_dump(), hidden], sort_keys=True)
+        images = read_images(self._images.render(row), Path(self._config.path).parent)
+        content = json.dumps([data.model_dump(), hidden, *images], sort_keys=True)
         info = TaskInfo(
             key=given.get("id", str(position)), hash=hashlib.sha256(content.encode()).hexdigest(), data=data
         )
-        return Task(info=info, hidden_files=hidden)
+        return Task(info=info, hidden_files=hidden, images=images)

@@ -1,4 +1,4 @@
-"""`traces.jsonl`: one whole line a rollout, whoever is killed when."""
+"""`traces.jsonl`: one whole line for each seat of a rollout, all or none, whoever is killed when."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ class _Rollout(msgspec.Struct):
     id: str
     run_uid: str
     revision: int
+    seats: int = 1
 
 
 class _Task(msgspec.Struct):
@@ -63,7 +64,7 @@ class Result(NamedTuple):
     size: int
 
 
-def _scan(
+def _scan_lines(
     file: BinaryIO, uid: str, shape: type[OutlineT], first_line: int = 1
 ) -> Iterator[tuple[OutlineT | None, bytes]]:
     """Each line with its outline, or None if it is blank. A last line that a killed writer left torn is not yielded."""
@@ -84,6 +85,22 @@ def _scan(
         yield outline, line
 
 
+def scan(
+    file: BinaryIO, uid: str, shape: type[OutlineT], first_line: int = 1
+) -> Iterator[tuple[OutlineT | None, bytes]]:
+    """Each rollout's lines, with its primary seat's outline. A last one that lacks a seat is not yielded."""
+    lines = _scan_lines(file, uid, shape, first_line)
+    for outline, text in lines:
+        for _ in range(outline.rollout.seats - 1 if outline else 0):
+            if not (following := next(lines, None)):
+                return
+            if not outline or not following[0] or following[0].rollout.id != outline.rollout.id:
+                rollout = outline and outline.rollout.id
+                raise UsageError(f"{file.name} lacks a seat of rollout {rollout}; restore it, or delete all its lines")
+            text += following[1]
+        yield outline, text
+
+
 def _repeated(path: Path, rollout: str) -> UsageError:
     return UsageError(f"{path} has rollout {rollout} twice, which rollstream never writes; remove one of the lines")
 
@@ -94,7 +111,7 @@ def read_traces(path: Path, uid: str, shape: type[OutlineT]) -> Iterator[tuple[O
         return
     seen: set[str] = set()
     with path.open("rb") as file:
-        for outline, line in _scan(file, uid, shape):
+        for outline, line in scan(file, uid, shape):
             if outline:
                 if outline.rollout.id in seen:
                     raise _repeated(path, outline.rollout.id)
@@ -180,7 +197,7 @@ class TraceFile:
         line = b"\n"
         with self.path.open("rb") as reader:
             reader.seek(self._size)
-            for outline, line in _scan(reader, self._uid, Outline, self._lines + 1):
+            for outline, line in scan(reader, self._uid, Outline, self._lines + 1):
                 self._index(outline, line if line.endswith(b"\n") else line + b"\n")
         if line.endswith(b"\n"):
             file.truncate(self._size)
@@ -197,7 +214,7 @@ class TraceFile:
                 self._size, len(line),
             )  # fmt: skip
         self._size += len(line)
-        self._lines += 1
+        self._lines += line.count(b"\n")
 
     def _rewrite_with(self, news: dict[str, tuple[Outline, bytes]]) -> None:
         """Replace the file in one step, so that no reader ever sees two lines for a rollout."""

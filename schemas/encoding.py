@@ -6,6 +6,9 @@ from typing import Any
 
 import msgspec
 
+split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+"""An object's members, unparsed. Raises ValueError."""
+
 
 def decode(data: bytes | str) -> Any:
     """Parse JSON, with NaN and the infinities as null. Raises ValueError."""
@@ -32,6 +35,13 @@ def encode(value: Any) -> bytes:
 
 def whole_characters(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def dig(value: Any, *path: str) -> Any:
+    """What lies at the path in nested objects, or None."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -1,6 +1,8 @@
 """The conversation: a tree of messages, and the model calls that produced them."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from operator import not_
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -42,11 +44,45 @@ class Message(Record):
     tool_call_id: Omitted[str] = None
 
 
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def with_images(text: str, urls: Sequence[str]) -> str | list[dict[str, Any]]:
+    """A message's content."""
+    return [text_part(text), *map(image_part, urls)] if urls else text
+
+
 class Node(Record):
     parent: Omitted[int] = None
     sampled: bool = False
     """Whether the model wrote the message."""
     message: Message
+    token_ids: list[int] = Field(default_factory=list, exclude_if=not_)
+    """What the node adds to its path: all that the server put before the model's tokens, then those."""
+    mask: list[bool] = Field(default_factory=list, exclude_if=not_)
+    logprobs: list[float] = Field(default_factory=list, exclude_if=not_)
+    """One for each true in the mask."""
+
+
+class Sample(NamedTuple):
+    """Three lists of one length. A token that the model did not sample has the logprob 0."""
+
+    token_ids: list[int]
+    mask: list[bool]
+    logprobs: list[float]
+
+
+class WeightVersion(Record):
+    """The server's name for the weights that gave a call's tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
 
 
 class Usage(Record):
@@ -67,5 +103,6 @@ class ModelCall(Record):
     endpoint: Omitted[str] = None
     finish_reason: Omitted[Literal["stop", "length", "tool_calls"]] = None
     usage: Omitted[Usage] = None
+    weight_versions: Omitted[list[WeightVersion]] = None
     time: Span = Field(default_factory=Span)
     error: Omitted[Error] = None

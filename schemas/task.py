@@ -1,5 +1,7 @@
 """A task as the trace records it, and as a session worker receives it."""
 
+import re
+from operator import not_
 from typing import Any
 
 from pydantic import Field
@@ -22,10 +24,10 @@ class WireTaskData(Record):
     id: Omitted[str] = None
     prompt: Any = ""
     system_prompt: Omitted[str] = None
-    followups: list[str] = Field(default=[], exclude_if=lambda value: not value)
-    files: dict[str, str] = Field(default={}, exclude_if=lambda value: not value)
+    followups: list[str] = Field(default_factory=list, exclude_if=not_)
+    files: dict[str, str] = Field(default_factory=dict, exclude_if=not_)
     image: Omitted[str] = None
-    columns: dict[str, Any] = Field(default={}, exclude_if=lambda value: not value)
+    columns: dict[str, Any] = Field(default_factory=dict, exclude_if=not_)
     """The row's values for columns whose names are taken."""
 
     @classmethod
@@ -69,7 +71,53 @@ class TaskInfo(Record):
     data: WireTaskData = Field(default_factory=WireTaskData)
 
 
+Tree = dict[str, tuple[int, str]]
+"""A folder on its way: by path, a mode and the content, compressed and in base64."""
+
+VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}", re.DOTALL)
+"""A value in a Harbor task's `env` that stands for one of the worker's variables."""
+
+
+class Healthcheck(Record):
+    command: str
+    interval_sec: float = 5
+    timeout_sec: float = 30
+    start_period_sec: float = 0
+    start_interval_sec: float = 5
+    retries: int = 3
+
+
+class HarborParts(Record):
+    """What a Harbor task has beyond its prompt and its image. A timeout that is None is the seat's."""
+
+    folder: str
+    """Where it really lies on the producer's host, so that a box there can hide it."""
+    tests: Tree
+    solution: Tree
+    workspace: Tree
+    """Its `environment` folder, where that holds no Dockerfile."""
+    agent_seconds: float | None
+    verifier_seconds: float | None
+    build_seconds: float
+    agent_user: str | None
+    verifier_user: str | None
+    env: dict[str, str]
+    verifier_env: dict[str, str]
+    solution_env: dict[str, str]
+    workdir: str | None
+    cpu: float | None
+    memory: float | None
+    network: bool
+    healthcheck: Healthcheck | None
+
+
 class Task(Record):
     info: TaskInfo
     hidden_files: dict[str, str] = {}
     """Written for the verify command. They never enter the trace."""
+    images: list[str] = Field(default_factory=list, exclude_if=not_)
+    """The first prompt's pictures, as data URLs."""
+    build: Omitted[Tree] = None
+    """What its image is built from."""
+    harbor: Omitted[HarborParts] = None
+    policy_version: Omitted[int] = None

@@ -1,6 +1,8 @@
 """The record of one rollout."""
 
 import uuid
+from collections.abc import Sequence
+from operator import not_
 from typing import Any, Generic, Literal
 
 from pydantic import Field, field_validator
@@ -9,7 +11,7 @@ from typing_extensions import TypeVar
 from ..configs.agent import AgentConfig, WireAgentConfig
 from ..configs.base import Omitted
 from .encoding import encode
-from .messages import Error, ModelCall, Node, Span, Usage
+from .messages import Error, ModelCall, Node, Sample, Span, Usage
 from .record import Record
 from .task import TaskInfo
 
@@ -39,6 +41,7 @@ class RolloutInfo(Record):
     revision: int = 1
     seats: int = 1
     policy_version: int | None = None
+    env: Omitted[str] = None
 
 
 class RuntimeInfo(Record):
@@ -60,7 +63,7 @@ class Turn(Record):
     prompt: str
     reply: str = ""
     stop_reason: str | None = None
-    meta: dict[str, list[int]] = Field(default={}, exclude_if=lambda value: not value)
+    meta: dict[str, list[int]] = Field(default_factory=dict, exclude_if=not_)
     """For each namespace, indexes into `info.acp_meta`."""
 
 
@@ -138,6 +141,26 @@ class Trace(Record, Generic[AgentConfigT]):
             reasoning_tokens=sum(usage.reasoning_tokens or 0 for usage in counted) or None,
         )
 
+    def path(self, node: int | None) -> list[Node]:
+        """From the root to that node."""
+        path = []
+        while node is not None:
+            path.append(self.nodes[node])
+            node = path[-1].parent
+        return path[::-1]
+
+    def samples(self) -> list[Sample]:
+        """One for each branch that has sampled tokens; none for a seat that is not trainable, or an error."""
+        if not self.agent.trainable or not self.ok:
+            return []
+        parents, samples = {node.parent for node in self.nodes}, []
+        for leaf in (index for index in range(len(self.nodes)) if index not in parents):
+            path = self.path(leaf)
+            mask, logprobs = [bit for node in path for bit in node.mask], (it for node in path for it in node.logprobs)
+            token_ids = [token for node in path for token in node.token_ids]
+            samples += [Sample(token_ids, mask, [next(logprobs) if bit else 0.0 for bit in mask])] if any(mask) else []
+        return samples
+
     def meta(self, namespace: str, turn: int | None = None) -> list[Any]:
         """A namespace's events in wire order: all of them, or those of `turns[turn]`."""
         events = self.info.get("acp_meta", {}).get(namespace, [])
@@ -152,6 +175,16 @@ class Trace(Record, Generic[AgentConfigT]):
             )
         return list(events)
 
+    def drop_tokens(self, reason: str) -> None:
+        """Mark a trace that has tokens as unfit for training."""
+        for node in (node for node in self.nodes if node.token_ids):
+            node.token_ids, node.mask, node.logprobs = [], [], []
+            self.mark_unfit(reason)
+
+    def mark_unfit(self, reason: str) -> None:
+        self.agent.trainable = False
+        self.info.setdefault("unfit_for_training", reason)
+
     def mark_cancelled(self, reason: str) -> None:
         self.stop_condition = CANCELLED
         self.errors.append(Error(type="Cancelled", message=reason, stage="session"))
@@ -163,3 +196,12 @@ class Trace(Record, Generic[AgentConfigT]):
 
 class WireTrace(Trace[WireAgentConfig]):
     """The loose read: any record, with no plugin."""
+
+
+def to_lines(seats: Sequence[WireTrace]) -> bytes:
+    """One rollout, as it travels and is stored: a line for each seat, the primary's first."""
+    return b"\n".join(trace.to_json() for trace in seats)
+
+
+def from_lines(lines: bytes) -> list[WireTrace]:
+    return [WireTrace.model_validate_json(line) for line in lines.strip().split(b"\n")]

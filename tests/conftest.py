@@ -1,22 +1,38 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 
 import psutil
 import pytest
 from hypothesis import settings
 
-from .support.model import Model
+from rollstream.configs import AgentConfig
+from rollstream.configs.run import GatewayConfig
+from rollstream.workers.gateway.server import Gateway
+from rollstream.workers.redaction import Redactor
+from rollstream.workers.session.events import EventBuffer
+
+from .support.images import base_image
+from .support.model import KEY, Model
 from .support.project import Fleet, Project
-from .support.redis_server import DURABLE, RedisServer
-from .support.world import boxes_in, processes_of, program, wait_for
+from .support.redis_server import DURABLE, RedisServer, free_port
+from .support.world import STOCK_SERVER, accepts, boxes_in, processes_of, program, wait_for
 
 # The tests start hundreds of processes, and each would compile our source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests on podman share an image's name, so one process runs them all."""
+    for item in items:
+        if "image" in item.fixturenames or "[podman" in item.name:
+            item.add_marker(pytest.mark.xdist_group("podman"))
 
 
 @pytest.fixture(scope="session")
@@ -54,6 +70,46 @@ def no_leaks(scratch):
 def model():
     with contextlib.closing(Model()) as model:
         yield model
+
+
+@pytest.fixture
+async def open_route(model, monkeypatch):
+    """Gives a route to the model, and the gateway's origin."""
+    monkeypatch.setenv("MY_KEY", KEY + "\n")
+    async with Gateway() as gateway:
+
+        async def open_route(**seat):
+            agent = AgentConfig(
+                **{"model": "seat-model", "client": {"base_url": model.url, "api_key_var": "MY_KEY"}} | seat
+            )
+            events = EventBuffer(Redactor(), lambda: None)
+            return await gateway.open_route(agent, GatewayConfig(), events, "rollout-id"), await gateway.loopback()
+
+        open_route.gateway = gateway
+        yield open_route
+
+
+@pytest.fixture(scope="session")
+def image(scratch):
+    """An image for podman that has busybox and a user, and nothing else: no C library, Python or Node."""
+    with base_image() as name:
+        yield name
+
+
+@pytest.fixture(params=["bwrap", pytest.param("podman", marks=pytest.mark.slow)])
+def isolated(request):
+    """The config of a runtime whose boxes have a root of their own."""
+    program(request.param)
+    return {"type": request.param} | ({"image": request.getfixturevalue("image")} if request.param == "podman" else {})
+
+
+@pytest.fixture
+def stock_url(project):
+    """The example's MCP server, over HTTP."""
+    port = free_port()
+    project.start(STOCK_SERVER, port, program=sys.executable)
+    wait_for(lambda: accepts(port), "the MCP server")
+    return f"http://127.0.0.1:{port}/mcp"
 
 
 @pytest.fixture

@@ -51,7 +51,6 @@ def test_a_windows_file_gives_the_same_config(project):
         ({"env.agent.sampling.stream": "true"}, "'stream' is not a sampling parameter"),
         ({"env.agent.sampling.temprature": "0"}, "did you mean 'temperature'?"),
         ({"name": "../x"}, "name: use 1 to 100 letters"),
-        ({"taskset.path": "null"}, "taskset.path: this key is required"),
         ({"taskset.path.x": "1"}, "'path' is not a table"),
         ({"taskset.artifacts": "../*"}, "is not inside the workspace"),
         ({"rewards.a.fn": "numerc"}, "did you mean 'numeric'?"),
@@ -143,6 +142,7 @@ def test_any_override_gives_a_config_or_a_message(overrides):
         (["run", "demo", "--taskset.limit"], "needs a value"),
         (["run", "demo", "--env.agent.client.api_key_var", "NO_SUCH_KEY"], "NO_SUCH_KEY, named in env.agent.client"),
         (["submit", "demo"], "pass --redis URL"),
+        (["run", "demo", "--taskset.path", "null"], "taskset.path: this key is required"),
         (["report", "."], "is not a run's folder"),
     ],
 )

@@ -11,7 +11,7 @@ from rollstream.configs.loading import EXAMPLES
 from .support.model import bash_call
 from .support.project import read_jsonl
 from .support.rollouts import Attempt
-from .support.world import shared
+from .support.world import program, shared
 
 
 def verify(command, **more):
@@ -106,6 +106,7 @@ def test_work_is_judged_after_a_timeout_and_a_verify_timeout_is_not_a_score(proj
 
 def run_humaneval(project, model, data, body):
     """The shipped config, with the bash agent appending a body to solution.py."""
+    program("bwrap")
     problems = read_jsonl(data)
 
     def answer(request):

@@ -56,12 +56,13 @@ def test_honcho_starts_the_procfile_and_rewards_travel_with_the_run(fleet):
     (fleet.path / "run.jsonl").unlink()
     tail, tools = fleet.start("tail", "run"), Path(sys.executable).parent
     shutil.copy(ROOT / "Procfile", fleet.path)
-    honcho = fleet.start("start", program=str(tools / "honcho"), PATH=f"{tools}:{fleet.env['PATH']}")
+    honcho = fleet.start("start", "--port", 0, program=str(tools / "honcho"), PATH=f"{tools}:{fleet.env['PATH']}")
     assert sorted(trace["reward"] for trace in fleet.finished().values()) == [2, 5]
     assert (fleet.path / "runs/run/rewards/1-own.py").exists()
+    honcho.wait_to_say("Dashboard: http://127.0.0.1:")
     honcho.terminate()
     honcho.finish()
-    assert honcho.output.count("stopped (rc=") == 3
+    assert honcho.output.count("stopped (rc=") == 4
     assert (tail.finish(), tail.output.count("rollout.scored")) == (0, 2)
     assert re.search(r'0-0 attempt 1 turn 0 turn.ended {"stop_reason":"end_turn","reply":"ok"}', tail.output)
     assert not {"\x1b", "\x9b"} & set(tail.output)
@@ -108,6 +109,7 @@ def test_cancel_stops_the_running_starts_no_more_and_closes_the_group(fleet):
     ) == (2, 8, 2)
 
 
+@pytest.mark.slow
 def test_retry_launches_only_the_errors_and_leaves_the_rest_unchanged(fleet):
     script = f"printf x >> {fleet.path}/launches; read -r word; test $word = ok -o -e {fleet.path}/gate && echo ok"
     fleet.config(["ok"] * 297 + ["no"] * 3, agent={"harness": {"id": "command", "command": ["sh", "-c", script]}})
@@ -123,6 +125,7 @@ def test_retry_launches_only_the_errors_and_leaves_the_rest_unchanged(fleet):
     assert (retried["rollout"]["revision"], retried["reward"], retried["errors"][0]["type"]) == (2, 1, "AgentCrashed")
 
 
+@pytest.mark.slow
 def test_retry_scores_finished_work_again_from_the_disk(fleet):
     fleet.write("r.py", "def f(trace): return float(open('mended').read())")
     limits = {"lag_bytes": 200_000, "tail_bytes": 1000}
@@ -140,6 +143,7 @@ def test_retry_scores_finished_work_again_from_the_disk(fleet):
     assert "has gone on in" in fleet.run("submit", "run.toml", "--resume", "old/run", code=2).stderr
 
 
+@pytest.mark.slow
 def test_the_folder_resumes_a_run_on_an_empty_redis_and_wins_over_a_full_one(fleet):
     fleet.config([fleet.counting()] * 3 + [fleet.counting("os._exit(1)")])
     fleet.workers()
@@ -167,6 +171,7 @@ def test_run_on_a_shared_redis_serves_its_own_run_only_and_keeps_its_folder(flee
     assert len(fleet.traces()) == 3
 
 
+@pytest.mark.slow
 def test_sigterm_drains_then_hands_back_without_spending_a_retry(fleet):
     stuck = fleet.counting(f"os.path.exists({str(fleet.path / 'later')!r}) or until_cancelled(); say('ok')")
     fleet.config([fleet.gated(), stuck, fleet.counting()], agent={"retries": {"max_retries": 0}})

@@ -6,41 +6,28 @@ from email.utils import formatdate
 
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from rollstream.configs import AgentConfig
-from rollstream.configs.run import GatewayConfig
-from rollstream.workers.failures import Failure
-from rollstream.workers.gateway.chat import Completion
 from rollstream.workers.gateway.provider import retry_after
-from rollstream.workers.gateway.server import Gateway
-from rollstream.workers.redaction import Redactor
-from rollstream.workers.session.events import EventBuffer
 
-from .support.model import Raw, bash_call, event, stream_of
+from .support.model import KEY, Raw, bash_call, event, last_text, stream_of
 from .support.redis_server import free_port
 from .support.rollouts import BASH, Attempt
 from .support.world import wait_for
 
-KEY = "provider-key-12345"
 HELLO = [{"role": "user", "content": "hello"}]
 NO_RETRIES = {"retries": 0}
 
 
 @pytest.fixture
-async def connect(model, monkeypatch):
+def connect(open_route):
     """Opens a route, and gives it with the official client."""
-    monkeypatch.setenv("MY_KEY", KEY + "\n")
-    async with Gateway() as gateway:
 
-        async def connect(**seat):
-            agent = AgentConfig(model="seat-model", client={"base_url": model.url, "api_key_var": "MY_KEY"}, **seat)
-            route = await gateway.open_route(agent, GatewayConfig(), EventBuffer(Redactor(), lambda: None), "id")
-            return route, openai.AsyncOpenAI(base_url=route.environment()["OPENAI_BASE_URL"], api_key=route.secret)
+    async def connect(**seat):
+        route, origin = await open_route(**seat)
+        return route, openai.AsyncOpenAI(base_url=f"{origin}/v1", api_key=route.secret)
 
-        connect.gateway = gateway
-        yield connect
+    connect.gateway = open_route.gateway
+    return connect
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -286,8 +273,9 @@ async def test_a_request_that_the_gateway_cannot_serve_is_not_scored(model, call
     assert (attempt.error.type, model.requests) == ("ProviderRejected", [])
 
 
-async def test_a_full_context_window_is_judged(model):
-    model.answer = lambda _: Raw(400, '{"error": {"message": "This model\'s maximum context length is 8 tokens"}}')
+@pytest.mark.parametrize("words", ["This model's maximum context length is 8", "length 9 exceeds the max_model_len 8"])
+async def test_a_full_context_window_is_judged(model, words):
+    model.answer = lambda _: Raw(400, json.dumps({"error": {"message": words}}))
     attempt = await Attempt("go", "more", agent=model.seat | BASH)
     assert (attempt.replies, attempt.trace.stop_condition) == ([""], "context_length")
 
@@ -301,24 +289,48 @@ async def test_a_spent_budget_is_judged_and_named(model, budget, cap):
     assert (trace.is_completed, trace.stop_condition, len(model.requests)) == (True, budget, 3)
 
 
-JSON = st.recursive(
-    st.none() | st.integers() | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(
-            st.sampled_from(["choices", "delta", "content", "tool_calls", "function", "usage", "index", "error"]), inner
-        )
-    ),
+TOOLS = {"tools": [{"type": "function", "function": {"name": "bash"}}]}
+
+
+@pytest.mark.parametrize(
+    ("code", "failed"),
+    [
+        ("say(chat('answer', **tools)); chat('fail')", False),
+        ("chat('fail'); say(chat('answer', **tools))", False),
+        ("chat('fail', **tools); say(chat('answer'))", False),
+        ("say(chat('I will', **tools)); chat('use a tool', **tools); chat('fail')", True),
+        ("chat('too long', **tools); chat('fail')", True),
+        ("chat('no tools', **tools); say(chat('no tools')[:0] + 'answer')", False),
+        ("chat('fail', **tools); chat('A title'); say('Sorry')", True),
+        ("chat('fail', **tools); chat('fail'); chat('A title')", True),
+        ("say(chat('A draft', **tools)); chat('fail', **tools)", True),
+        ("say(chat('A draft')); chat('fail')", True),
+        ("chat('answer', **tools); chat('fail'); say('Cannot compact')", True),
+    ],
 )
+async def test_a_side_call_neither_fails_a_turn_nor_mends_one(model, code, failed):
+    odd = {
+        "fail": Raw(400, "no"),
+        "too long": Raw(400, "The engine prompt length 5000 exceeds the max_model_len 4096."),
+        "use a tool": bash_call("ls"),
+    }
 
+    def answer(request):
+        text = last_text(request)
+        return odd.get("fail" if text == "no tools" and request.get("tools") else text, text)
 
-@given(JSON)
-def test_any_event_is_read_or_is_the_providers_failure(value):
-    completion = Completion()
-    try:
-        completion.add(json.dumps({"choices": [{"delta": value}]}).encode())
-        completion.add(json.dumps(value).encode())
-    except Failure as failure:
-        assert "provider" in str(failure)
+    model.answer = answer
+    attempt = await Attempt(f"tools = {TOOLS}; {code}", agent=model.seat)
+    if failed:
+        assert attempt.error.type == "ProviderRejected"
     else:
-        assert completion.message().role == "assistant"
+        assert attempt.replies == ["answer"]
+
+
+async def test_a_title_does_not_stand_in_for_an_answer_that_never_came(model):
+    model.answer = lambda request: model.stay_silent(request) if request.get("tools") else "A title"
+    code = (
+        f"import threading; threading.Thread(target=chat, args=['hi'], kwargs={TOOLS}, daemon=True).start();"
+        "time.sleep(1); chat('title')"
+    )
+    assert (await Attempt(code, agent=model.seat)).error.type == "ProviderUnavailable"

@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import urllib.request
 
 import pytest
 
@@ -35,3 +36,8 @@ def test_the_demo_runs_when_installed_outside_the_checkout(project, source):
     project.write("pipeline.py", "raise SystemExit('a user module was imported')")
     assert str(venv) in call(venv / "bin/python", "-c", "import rollstream.pipeline as p; print(p.__file__)")
     assert "20 scored, 0 errors" in call(venv / "bin/rollstream", "run", "demo")
+    assert "Wrote" in call(venv / "bin/rollstream", "init")
+    dashboard = project.start("dashboard", "--port", 0, program=venv / "bin/rollstream")
+    dashboard.wait_to_say("Dashboard: ")
+    for path in ("runs/demo/rollouts/sum-0", "static/live.js", "static/style.css", "static/icon.svg"):
+        urllib.request.urlopen(dashboard.output.split()[-1] + path).close()

@@ -54,6 +54,7 @@ def test_constraints_are_exact_versions_without_urls():
     [
         ("rollstream.cli.main", ["pydantic", "redis"]),
         ("rollstream.cli.watch", ["pydantic", "aiohttp"]),
+        ("rollstream.pipeline.trl", ["acp", "click", "aiohttp", "torch", "rollstream.workers", "rollstream.cli"]),
         ("rollstream.schemas", ["redis", "aiohttp", "rollstream.workers"]),
         ("rollstream.workers.scorer.child", ["redis", "aiohttp"]),
     ],
@@ -63,7 +64,7 @@ def test_light_modules_stay_light(module, unwanted):
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip() == "[]"
 
 
-@pytest.mark.parametrize("package", ["configs", "schemas", "workers"])
+@pytest.mark.parametrize("package", ["configs", "schemas", "pipeline", "workers"])
 def test_every_exported_name_exists(package):
     scope = {}
     exec(f"from rollstream.{package} import *", scope)

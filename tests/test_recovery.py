@@ -54,6 +54,7 @@ def test_a_worker_that_wakes_after_its_lease_cannot_change_the_result(fleet):
     assert [event["attempt"] for event in fleet.events("turn.ended")] == ["2"]
 
 
+@pytest.mark.slow
 def test_hosts_with_wrong_clocks_neither_lose_nor_take_healthy_work(fleet):
     skewed = (
         "import datetime, time\nreal, Real = time.time, datetime.datetime\n"
@@ -76,6 +77,7 @@ def test_hosts_with_wrong_clocks_neither_lose_nor_take_healthy_work(fleet):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_scorer_stopped_mid_score_costs_no_second_launch(fleet, number):
     fleet.write("r.py", GATED_REWARD)
     fleet.config([fleet.counting()], rewards={"correct": {"fn": "r.py:f"}})
@@ -93,6 +95,7 @@ def test_a_scorer_stopped_mid_score_costs_no_second_launch(fleet, number):
     assert (fleet.finished()["0-0"]["reward"], fleet.launches) == (1, 1)
 
 
+@pytest.mark.slow
 def test_the_scorer_stays_up_whatever_rewards_do(fleet):
     fleet.write("r.py", "import os, time\ndef f(trace):\n    exec(trace.last_reply)\n    return 1")
     deeds = ["1 / 0", "time.sleep(600)", "while True: pass", "os.kill(os.getpid(), 9)", *["pass"] * 6]
@@ -107,6 +110,7 @@ def test_the_scorer_stays_up_whatever_rewards_do(fleet):
     )
 
 
+@pytest.mark.slow
 def test_a_job_or_an_entry_that_cannot_be_read_ends_as_an_error(fleet):
     fleet.config([OK] * 3, agent={"retries": {"max_retries": 0}})
     fleet.run("submit", "run.toml")
@@ -137,6 +141,7 @@ main()
 
 
 @pytest.mark.parametrize("missing", [0, 1, 200], ids=["before its acknowledgement", "before the newline", "mid-line"])
+@pytest.mark.slow
 def test_a_sink_killed_while_it_writes_leaves_each_rollout_once(fleet, missing):
     fleet.config([OK] * 4)
     fleet.run("submit", "run.toml")
@@ -151,6 +156,7 @@ def test_a_sink_killed_while_it_writes_leaves_each_rollout_once(fleet, missing):
     assert len(fleet.finished()) == 4
 
 
+@pytest.mark.slow
 def test_a_run_is_never_split_over_hosts(fleet):
     fleet.config([OK, OK, fleet.gated()])
     fleet.run("submit", "run.toml")
@@ -173,6 +179,7 @@ def test_a_run_is_never_split_over_hosts(fleet):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_stalls_the_sink_and_loses_nothing(fleet):
     fleet.config(["say('ok'); meta('x' * 10_000)"] * 6)
     _, _, sink = fleet.workers()
@@ -187,6 +194,7 @@ def test_a_disk_that_takes_no_more_stalls_the_sink_and_loses_nothing(fleet):
 
 @pytest.mark.parametrize("ending", ["finish", "cancel", "time out", "kill the worker"])
 @pytest.mark.parametrize("namespace", [True, False], ids=["setsid in a namespace", "setsid without one"])
+@pytest.mark.slow
 def test_nothing_outlives_its_rollout(fleet, scratch, ending, namespace):
     if namespace:
         require(unshare_command(), "PID namespaces")
@@ -215,6 +223,7 @@ def test_nothing_outlives_its_rollout(fleet, scratch, ending, namespace):
     assert ("no PID namespaces" in session.output) != namespace
 
 
+@pytest.mark.slow
 def test_what_a_worker_left_when_killed_with_its_reaper_is_removed_by_the_next(fleet, scratch):
     require(unshare_command(), "PID namespaces")
     fleet.config([fleet.gated()])

@@ -20,6 +20,7 @@ ENCODED = "hush-hush%2F%40"
 
 @pytest.mark.usefixtures("short_leases")
 @pytest.mark.parametrize(("outage", "seconds"), [("stall", 15), ("restart", 5)])
+@pytest.mark.slow
 def test_an_outage_longer_than_the_lease_as_the_agent_finishes_costs_no_second_launch(fleet, outage, seconds):
     fleet.config([fleet.gated()])
     workers = fleet.workers("session", "session", "scorer", "sink")
@@ -46,6 +47,7 @@ def test_a_worker_waits_for_a_redis_that_is_not_up_and_can_be_stopped_meanwhile(
     patient.wait_to_say("is serving")
 
 
+@pytest.mark.slow
 def test_a_full_redis_starts_nothing_new_and_still_delivers_finished_work(fleet):
     fleet.config([fleet.gated()] * 3)
     session = fleet.worker("session", "--concurrency", 1)
@@ -64,6 +66,7 @@ def test_a_full_redis_starts_nothing_new_and_still_delivers_finished_work(fleet)
     assert (len(fleet.finished()), fleet.launches, producer.finish()) == (3, 3, 0)
 
 
+@pytest.mark.slow
 def test_a_task_set_larger_than_redis_goes_through_as_room_frees(fleet):
     fleet.redis.client.config_set("maxmemory", "40mb")
     row = {"prompt": OK, "answer": "ok", "ballast": "x" * 10**6}
@@ -120,6 +123,7 @@ def test_cluster_is_refused_by_name_and_eviction_draws_a_warning(project, start_
     assert "allkeys-lru); set it to noeviction" in project.run("submit", "demo", "--redis", evicting.url).stderr
 
 
+@pytest.mark.slow
 def test_a_fleet_on_valkey_outlives_a_restart(tmp_path, start_redis):
     with contextlib.closing(Fleet(tmp_path, start_redis(*DURABLE, name="valkey-server"))) as fleet:
         fleet.config([OK, fleet.gated()])

@@ -27,6 +27,7 @@ def rq_info(fleet):
 
 
 @pytest.mark.usefixtures("short_leases")
+@pytest.mark.slow
 def test_rq_info_shows_our_jobs_and_workers_truthfully(fleet, queue):
     fleet.config(["say('ok')", "os._exit(1)", *[fleet.gated()] * 5])
     fleet.run("submit", "run.toml")
@@ -81,6 +82,7 @@ def test_our_workers_run_no_other_function_and_never_unpickle(fleet, queue):
     assert not {"called", "unpickled"} & {path.name for path in fleet.path.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_stock_rq_worker_can_run_our_jobs(fleet):
     fleet.config(["say('ok')"] * 2)
     fleet.run("submit", "run.toml")

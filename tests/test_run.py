@@ -116,6 +116,7 @@ def test_a_crash_is_an_error_and_only_crashes_give_no_mean(project):
     assert (project.summary("all")["errors"], project.summary("all")["reward"]["mean"]) == (20, None)
 
 
+@pytest.mark.slow
 def test_a_bad_key_stops_the_run_early_and_it_goes_on_once_mended(project, model):
     model.answer = lambda _: Raw(401, "no such key")
     project.config(["say(chat('ok'))"] * 40, agent=model.seat, concurrency=2)
@@ -189,6 +190,7 @@ def test_resume_refuses_what_would_change_a_score_and_names_it(project, model):
     assert project.traces()["0-0"]["rollout"]["run_uid"] != project.traces("run.1")["0-0"]["rollout"]["run_uid"]
 
 
+@pytest.mark.slow
 def test_resume_allows_another_place_endpoint_and_concurrency_and_more_work(project, model):
     seat = model.seat | {"harness": {"env": {"HERE": "{config_dir}"}}}
     project.config([project.counting()] * 3, agent=seat)
@@ -218,6 +220,7 @@ FLAKY_REWARD = (
 )
 
 
+@pytest.mark.slow
 def test_retry_errors_rescores_finished_work_and_reruns_only_the_rest(project):
     project.write("r.py", FLAKY_REWARD)
     crash_once = f"os.path.exists({str(project.path / 'mended')!r}) or os._exit(3); say('ok')"
@@ -247,6 +250,7 @@ def test_workers_share_the_concurrency_over_processes(project, scratch):
     assert len({trace["info"]["acp_meta"]["ns"][0] for trace in project.traces().values()}) == 2
 
 
+@pytest.mark.slow
 def test_replay_scores_again_from_the_folder_alone(project):
     project.write("r.py", FLAKY_REWARD)
     project.config(
@@ -267,8 +271,12 @@ def test_replay_scores_again_from_the_folder_alone(project):
     assert (rewards("runs"), rewards("same"), rewards("new")) == ([1, None, None], [1, 1, None], [2, 0, None])
     assert project.traces(out="new")["1-0"]["metrics"] == {"loose": 1}
     assert (project.summary(out="new")["reward"]["mean"], project.summary(out="new")["errors"]) == (1, 1)
-    assert "rewards.strict.fn: unset is now" in project.run("report", "runs/run", "new/run").stdout
-    assert "never overwrites" in project.run("replay", "runs/run", "--out", "runs", code=2).stderr
+    compared = project.run("report", "runs/run", "new/run").stdout
+    assert all(said in compared for said in ("rewards.strict.fn: unset is now", "its file was removed", "new/run"))
+    assert "never overwrites" in project.run("replay", "runs/run", "--out", "runs", "--fresh", code=2).stderr
+    assert "add --fresh" in project.run("replay", "runs/run", "--out", "new", code=2).stderr
+    project.run("replay", "runs/run", "--out", "new", "--fresh", code=1)
+    assert (rewards("new"), (project.path / "new/run.1/traces.jsonl").exists()) == ([1, 1, None], True)
     project.write("bad.toml", '[rewards.r]\nfn = "exact"\nargs = { field = "anser" }\n')
     assert (
         "did you mean 'answer'?"
@@ -278,6 +286,7 @@ def test_replay_scores_again_from_the_folder_alone(project):
     assert (project.path / "runs/run/traces.jsonl").read_bytes() == original
 
 
+@pytest.mark.slow
 def test_replay_takes_the_new_configs_folder_and_scoring_timeout(project):
     project.write("r.py", "import time\ndef f(trace):\n    time.sleep(600)")
     project.config([OK], agent={"timeout": {"scoring": 1}}, rewards={"correct": {"fn": "r.py:f"}})

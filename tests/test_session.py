@@ -211,7 +211,8 @@ async def test_an_agent_silent_at_initialize_is_bounded():
     seat = {"harness": {"command": ["sh", "-c", "echo loading >&2; sleep 600"]}, "timeout": {"setup": 2}}
     attempt = await Attempt("say(1)", agent=seat)
     assert (attempt.error.type, attempt.trace.is_timeout) == ("SetupError", False)
-    assert "took over 2 s (env.agent.timeout.setup); its stderr ends:\nloading" in attempt.error.message
+    assert "took over 2 s (env.agent.timeout.setup); if it does not speak ACP" in attempt.error.message
+    assert attempt.error.message.endswith("its stderr ends:\nloading")
 
 
 async def test_an_agent_that_never_exits_keeps_its_result():

@@ -12,6 +12,7 @@ from rollstream.pipeline.folder import RunFolder
 from rollstream.pipeline.stages import ScorerMember, SinkMember
 from rollstream.pipeline.store import Store
 from rollstream.schemas.event import Event
+from rollstream.workers.scorer.worker import ScorerWorker
 
 from .support.pipeline import Pipeline
 from .support.world import eventually
@@ -142,6 +143,34 @@ async def test_an_entry_that_kills_its_scorers_ends_as_an_error_and_spares_its_n
             await pipe.score(entries)
     results = {trace["rollout"]["id"]: [error["type"] for error in trace["errors"]] for trace in await pipe.store_all()}
     assert results == {"0-0": [], "1-0": ["ScorerLost"], "2-0": []}
+
+
+async def test_a_scorer_stores_what_it_has_finished_before_it_starts_on_a_suspect(pipe, monkeypatch):
+    await pipe.submit(2)
+    await pipe.work()
+    worker, steps = ScorerWorker(ScorerMember(pipe.store), concurrency=1), []
+    entries, _ = await pipe.scorer.take(2)
+    batches = iter([(entries[:1], None), (entries[1:], entries[1].job)])
+
+    async def take(*_):
+        return next(batches)
+
+    async def score(_, seats):
+        seats[0].ok = True
+        steps.append(f"scoring {seats[0].rollout.id}")
+
+    async def publish(results):
+        for _ in range(100):
+            await asyncio.sleep(0)
+        steps.extend(f"stored {job.rollout}" for job, _ in results)
+
+    monkeypatch.setattr(worker.member, "take", take)
+    monkeypatch.setattr(worker.member, "publish", publish)
+    monkeypatch.setattr(worker._scoring, "score_seats", score)
+    for count in (1, 3):
+        await worker.step(take_more=True)
+        await eventually(lambda count=count: len(steps) == count)
+    assert steps == ["scoring 0-0", "stored 0-0", "scoring 1-0"]
 
 
 async def test_two_scorers_of_one_entry_give_one_result(pipe):
@@ -318,7 +347,7 @@ async def test_an_unfinished_run_in_redis_is_not_adopted_by_another_folder(pipe)
 
 async def test_a_version_that_the_worker_does_not_know_is_refused_and_left_alone(pipe):
     await pipe.submit(1)
-    await pipe.store.redis.hset("rollstream:run:run", "v", "2")
+    await pipe.store.redis.hset("rollstream:run:run", "v", "99")
     assert (await pipe.take(), await pipe.session.heartbeat(0)) == ([], ["run"])
     assert await pipe.store.redis.llen("rq:queue:rollouts") == 1
     with pytest.raises(UsageError, match="another version of rollstream"):

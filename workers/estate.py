@@ -12,7 +12,8 @@ from pathlib import Path
 
 from . import reaper
 
-PREFIX = "rollstream-scratch-"
+# Short, since agents put sockets under it, and a socket's path has 107 bytes at most.
+PREFIX = "rs-scratch-"
 
 
 class Estate:
@@ -34,6 +35,10 @@ class Estate:
     def release(self, group: int) -> None:
         self.groups.discard(group)
         self._tell(f"-{group}\n")
+
+    def leave_will(self, name: str, script: str) -> None:
+        """A shell script to run when we have gone, however we went."""
+        (self.scratch / f"{name}{reaper.WILL}").write_text(script)
 
     def _start_reaper(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
@@ -66,6 +71,7 @@ def _remove_abandoned() -> None:
         with contextlib.suppress(OSError), lock.open() as file:
             if lock.parent.lstat().st_uid == os.getuid() and not lock.parent.is_symlink():
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                reaper.carry_out_wills(str(lock.parent))
                 reaper.remove_tree(str(lock.parent))
 
 

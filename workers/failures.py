@@ -20,7 +20,7 @@ class Failure(Exception):
 
 
 class BoxError(Failure):
-    """The box did not start."""
+    """The box did not start, or died."""
 
     remedy = "retry"
 
@@ -71,8 +71,36 @@ class ProviderRejected(Failure):
     """The provider refused this request."""
 
 
+class NoTokenIds(Failure):
+    """The seat is to be trained, and its server or its agent's API gives no token ids."""
+
+    remedy = "stop"
+
+
 class ContextExceeded(ProviderRejected):
     """The conversation no longer fits the model. For an agent this is a spent budget, not an error."""
+
+
+class ToolServerUnavailable(Failure):
+    """An HTTP MCP server could not be reached, or answered 429 or 5xx."""
+
+    remedy = "retry"
+
+
+class ToolServerDenied(Failure):
+    """An MCP server does not start, or has another address or key."""
+
+    remedy = "stop"
+
+
+class Unsupported(Failure):
+    """The agent or the box cannot take this task."""
+
+    remedy = "stop"
+
+
+class FlowError(Failure):
+    """The flow between the seats did not come to an end that can be judged."""
 
 
 class RewardError(Failure):

@@ -7,9 +7,9 @@ on the matter it raises MissingAcpMeta, so that a lost report never reads as a f
 from collections import defaultdict
 from typing import Any
 
+from ..configs.presets import PRIME_AGENT_NAMESPACE as NAMESPACE
 from ..schemas.trace import MissingAcpMeta, Trace
 
-NAMESPACE = "ai.primeintellect.prime-agent"
 TERMINAL = ("done", "error", "cancelled")
 
 Report = dict[str, Any]
@@ -67,6 +67,7 @@ def autonomous_continued(trace: AnyTrace) -> float:
 
 
 def gate_attempted(trace: AnyTrace) -> float:
+    """The agent counts an attempt at a gate. It forgets them once the gate passes, and reports only as a turn ends."""
     return float(any((report.get("gateAttempt") or 0) > 0 for report in _evidence(trace, "autonomous")))
 
 

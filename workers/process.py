@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
@@ -62,16 +63,56 @@ class Tail:
         return tail(self._data.decode(errors="replace"), self._size)
 
 
-class Process(asyncio.SubprocessProtocol):
-    """Output is pushed to the receivers as it comes. The process leads a group of its own, which dies with us."""
+class LiveProcess(ABC):
+    """A program in a box, whose output is pushed to its receivers as it comes."""
 
-    def __init__(self, on_stdout: Receiver, on_stderr: Receiver) -> None:
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._receivers = {1: on_stdout, 2: on_stderr}
-        self._closed = self._released = False
         self.exited: asyncio.Future[int] = self._loop.create_future()
         """The exit status, once the output has been delivered. A descendant that holds a pipe does not delay it."""
         self.stdout_closed: asyncio.Future[None] = self._loop.create_future()
+
+    @property
+    @abstractmethod
+    def unread_input(self) -> int: ...
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def close_stdin(self) -> None: ...
+
+    @abstractmethod
+    def send_signal(self, number: int) -> None:
+        """Signal the program alone, not what it started."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Kill its whole group and release the pipes."""
+
+    async def stop(self, patience: float) -> None:
+        """End the program: by the end of its input, then by SIGTERM, then by SIGKILL."""
+        self.close_stdin()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if await within(patience, self.exited):
+                return
+            self.send_signal(number)
+        await within(KILL_SECONDS, self.exited)
+
+    async def interrupt(self, patience: float) -> None:
+        """If it is still at work, end it with its group, since the work may be a child's."""
+        if not self.exited.done():
+            await self.stop(patience)
+            await self.close()
+
+
+class Process(LiveProcess, asyncio.SubprocessProtocol):
+    """A child of ours. It leads a group of its own, which dies with us."""
+
+    def __init__(self, on_stdout: Receiver, on_stderr: Receiver) -> None:
+        super().__init__()
+        self._receivers = {1: on_stdout, 2: on_stderr}
+        self._closed = self._released = False
 
     @classmethod
     async def spawn(
@@ -105,22 +146,11 @@ class Process(asyncio.SubprocessProtocol):
         self._stdin.close()
 
     def send_signal(self, number: int) -> None:
-        """Signal the program alone, not what it started."""
         if self._transport.get_returncode() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
-    async def stop(self, patience: float) -> None:
-        """End the program: by the end of its input, then by SIGTERM, then by SIGKILL."""
-        self.close_stdin()
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            if await within(patience, self.exited):
-                return
-            self.send_signal(number)
-        await within(KILL_SECONDS, self.exited)
-
     async def close(self) -> None:
-        """Kill the whole group and release the pipes."""
         if self._closed:
             return
         self._closed = True

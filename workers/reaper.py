@@ -14,6 +14,8 @@ import time
 from collections.abc import Container
 from pathlib import Path
 
+WILL = ".will"
+
 
 def kill_group(group: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -51,6 +53,12 @@ def remove_tree(path: str) -> None:
             raise OSError(complaint.strip()) from None
 
 
+def carry_out_wills(scratch: str) -> None:
+    for will in Path(scratch).glob(f"*{WILL}"):
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(["sh", will], stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False)
+
+
 def main(scratch: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -60,6 +68,7 @@ def main(scratch: str) -> None:
     for group in groups:
         kill_group(group)
     kill_strays(groups, scratch)
+    carry_out_wills(scratch)
     # A dying process may still add a file.
     for _ in range(20):
         with contextlib.suppress(OSError):

@@ -20,6 +20,34 @@ class Events(Protocol):
         """An `update` that is a chunk of text, which may be merged with its neighbours."""
 
 
+class Unwatched:
+    """Events that nobody follows."""
+
+    turn: int | None = None
+
+    def emit(self, kind: EventType, data: Any) -> None:
+        pass
+
+    def emit_text(self, update_kind: str, text: str) -> None:
+        pass
+
+
+class SeatEvents:
+    """One seat's share of an attempt's events. Each counts its own turns."""
+
+    def __init__(self, events: Events, role: str) -> None:
+        self.turn: int | None = None
+        self._events, self._role = events, role
+
+    def emit(self, kind: EventType, data: Any) -> None:
+        self._events.turn = self.turn
+        self._events.emit(kind, data if kind == "update" else data | {"seat": self._role})
+
+    def emit_text(self, update_kind: str, text: str) -> None:
+        self._events.turn = self.turn
+        self._events.emit_text(update_kind, text)
+
+
 class Allowance:
     def __init__(self, what: str, limit: int = MAX_RECORDED_BYTES, remedy: str = "make the agent say less") -> None:
         self._complaint = f"{what} passed the limit of {limit:,} bytes for one rollout; {remedy}"

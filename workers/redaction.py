@@ -39,12 +39,21 @@ class Redactor:
     def __init__(self, secrets: Iterable[str | None] = ()) -> None:
         self._secrets: list[str] = []
         self._encoded: list[bytes] = []
+        self._passing: set[bytes] = set()
         self.add(secrets)
 
     def add(self, secrets: Iterable[str | None]) -> None:
         found = {bare for secret in secrets if len(bare := (secret or "").strip()) >= MIN_SECRET_CHARACTERS}
         self._secrets = sorted({*self._secrets, *found}, key=len, reverse=True)
         self._encoded = [encode(secret)[1:-1] for secret in self._secrets]
+
+    def add_passing(self, secret: str) -> None:
+        """One that is worth nothing once the rollout is over."""
+        self._passing.add(encode(secret)[1:-1])
+        self.add([secret])
+
+    def finds_lasting(self, json: bytes) -> bool:
+        return any(secret in json for secret in self._encoded if secret not in self._passing)
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
@@ -62,6 +71,12 @@ class Redactor:
         """JSON without the secrets."""
         json = encode(value)
         return encode(map_text(value, self.text)) if self.finds(json) else json
+
+    def passable(self, data: bytes) -> tuple[bytes, bytes]:
+        """Of a stream's bytes: what may go on, without the secrets, and what must wait for more."""
+        text = self.text(data.decode("latin-1"))
+        cut = len(text) - self.unfinished(text)
+        return text[:cut].encode("latin-1"), text[cut:].encode("latin-1")
 
     def unfinished(self, text: str) -> int:
         """How many characters at the end of a streamed text could be the start of a secret."""

@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..pipeline.stages import Member
 from ..pipeline.store import RedisAway
@@ -16,8 +16,10 @@ from ..schemas.job import Job
 MemberT = TypeVar("MemberT", bound=Member)
 log = logging.getLogger(__name__)
 
-# An idle worker asks for work less and less often. Polling costs four calls a second, and no outage can break it.
-SHORTEST_NAP, LONGEST_NAP = 0.01, 0.25
+# A worker that is not behind asks for work this often. So a trickle comes in batches, and no outage breaks anything.
+NAP_SECONDS = 0.2
+# Redis may have cut a batch of traces short at this size or more, so its taker may be behind.
+LARGE_BATCH_BYTES = 2**20
 
 
 def ids(job: Job) -> dict[str, str]:
@@ -48,6 +50,8 @@ class Worker(ABC, Generic[MemberT]):
         self.member = member
         self.handled: Counter[str] = Counter()
         """How much work ended in each way."""
+        self.follower: Worker[Any] | None = None
+        """The next stage's worker, if it is in this process."""
         self._wake = asyncio.Event()
         self._stopping = False
         self._out_of_time = False
@@ -58,7 +62,7 @@ class Worker(ABC, Generic[MemberT]):
 
     @abstractmethod
     async def step(self, take_more: bool) -> bool:
-        """Move work along. Returns whether anything moved."""
+        """Move work along. Returns whether more may be waiting."""
 
     @abstractmethod
     async def renew(self) -> None:
@@ -74,6 +78,11 @@ class Worker(ABC, Generic[MemberT]):
 
     def wake(self) -> None:
         self._wake.set()
+
+    def hand_on(self) -> None:
+        """Call when work has left. With nothing behind it to make up a batch, it need not wait."""
+        if self.follower and not self.busy:
+            self.follower.wake()
 
     def stop(self, drain: float) -> None:
         """Take no more work, finish what we hold within `drain` seconds, and hand back the rest."""
@@ -104,24 +113,21 @@ class Worker(ABC, Generic[MemberT]):
             raise errors.exceptions[0] from None
 
     async def _work(self) -> None:
-        nap = SHORTEST_NAP
         while not self._out_of_time and not (self._stopping and not self.unfinished()):
             self._wake.clear()
             if await self.step(take_more=not self._stopping):
-                nap = SHORTEST_NAP
                 await asyncio.sleep(0)
                 continue
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(nap):
+                async with asyncio.timeout(NAP_SECONDS):
                     await self._wake.wait()
-            nap = min(2 * nap, LONGEST_NAP)
 
     async def _beat(self) -> None:
         refused: set[str] = set()
         while True:
             with contextlib.suppress(RedisAway):
                 await self.renew()
-                for run in set(await self.member.heartbeat(self.busy)) - refused:
+                for run in set(await self.member.heartbeat(self.busy, self.handled.total())) - refused:
                     refused.add(run)
                     log.error("Refused: the run is from another version of rollstream", extra={"run": run})
             await asyncio.sleep(min(1, self.member.lease / 4))

@@ -9,21 +9,28 @@ local function is_hopeless(run)
   return number(run, 'fatal') >= FATAL_ERRORS_TO_STOP and number(run, 'viable') == 0
 end
 
--- How many more rollouts may start now, and if none, why.
-local function room(run)
+local READER_BEHIND = 'the sink or a feed is behind'
+
+-- How many more rollouts may start now, and if none, why. A reader of whole groups cannot acknowledge part of one, so
+-- its lag never stops a rollout that it is `owed`.
+local function room(run, owed)
   if get(run, 'stop') or is_hopeless(run) then return 0, 'stopped' end
   if lag(run, 'completed') > number(run, 'lag_bytes') then return 0, 'the scorer is behind' end
-  if lag(run, 'traces') > number(run, 'lag_bytes') then return 0, 'the sink or a feed is behind' end
+  if not owed and lag(run, 'traces') > number(run, 'lag_bytes') then return 0, READER_BEHIND end
   local cap = number(run, 'max_live')
   if cap == 0 then return WINDOW, '' end
   local free = cap - call('SCARD', pool_key(get(run, 'pool')))
   return free, free > 0 and '' or 'limits.max_live is reached'
 end
 
+local function is_waiting(run, rollout)
+  return state_of(run, rollout) == 'queued' and call('SISMEMBER', key(run, 'admitted'), rollout) == 0
+end
+
 local function pop_queued(run, list)
   while true do
     local rollout = call('LPOP', key(run, list))
-    if not rollout or state_of(run, rollout) == 'queued' then return rollout end
+    if not rollout or is_waiting(run, rollout) then return rollout end
   end
 end
 
@@ -32,8 +39,29 @@ local function enqueue(run, rollout, push)
   rq.enqueue(run, rollout, push)
 end
 
+-- Whether it would help to complete a group that a feed's reader may be holding part of.
+local function is_owed(run, rollout)
+  if call('SISMEMBER', key(run, 'begun'), group_of(rollout)) == 0 then return false end
+  for _, flat in ipairs(call('XINFO', 'GROUPS', key(run, 'traces'))) do
+    local group = as_table(flat)
+    if group.name ~= SINK and group.pending > 0 then return true end
+  end
+end
+
+local function admit_owed(run)
+  if call('HLEN', key(run, 'unwritten')) > 0 then return end
+  for _, group in ipairs(call('SRANDMEMBER', key(run, 'begun'), WINDOW)) do
+    for _, rollout in ipairs(is_owed(run, group .. '-0') and members(run, group) or {}) do
+      if call('SCARD', key(run, 'admitted')) >= math.min(WINDOW, (room(run, true))) then return end
+      if is_waiting(run, rollout) then enqueue(run, rollout, 'RPUSH') end
+    end
+  end
+end
+
 local function admit(run)
-  for _ = 1, math.min(WINDOW, (room(run))) - call('SCARD', key(run, 'admitted')) do
+  local free, why = room(run)
+  if why == READER_BEHIND then return admit_owed(run) end
+  for _ = 1, math.min(WINDOW, free) - call('SCARD', key(run, 'admitted')) do
     local rollout = pop_queued(run, 'backlog')
     if not rollout then break end
     enqueue(run, rollout, 'RPUSH')
@@ -48,6 +76,11 @@ end
 
 local function withdraw_all(run)
   for _, rollout in ipairs(call('SMEMBERS', key(run, 'admitted'))) do withdraw(run, rollout) end
+end
+
+local function cancel_queued(run, rollout)
+  if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end
+  complete(run, rollout, '', 'cancelled')
 end
 
 -- Puts back the jobs that left the queue without starting, as after `rq empty`.

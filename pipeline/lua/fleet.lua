@@ -31,7 +31,7 @@ function transitions.heartbeat(a)
       if not get(run, 'v') or not note(run, rollout, 'token') then
         call('ZREM', LEASES, held)
         leave_pool(held)
-      elseif get(run, 'v') == VERSION then
+      elseif KNOWN_VERSIONS[get(run, 'v')] then
         expire(run, rollout)
       end
     end
@@ -42,7 +42,7 @@ function transitions.heartbeat(a)
     local version = get(run, 'v')
     if not version then
       call('ZREM', OPEN, run)
-    elseif version == VERSION then
+    elseif KNOWN_VERSIONS[version] then
       restore_window(run)
     else
       unknown[#unknown + 1] = run

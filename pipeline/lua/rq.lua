@@ -25,7 +25,7 @@ end
 
 function rq.enqueue(run, rollout, push)
   local queue, id = get(run, 'queue'), rq.job_id(run, rollout)
-  local job = cjson.encode({v = tonumber(VERSION), run = run, id = id})
+  local job = cjson.encode({v = tonumber(get(run, 'v')), run = run, id = id})
   clear_failure(queue, id)
   call('DEL', RQ .. 'job:' .. id)
   call('HSET', RQ .. 'job:' .. id, 'data', '["' .. JOB_FUNCTION .. '",null,[' .. job .. '],{}]',

@@ -38,6 +38,7 @@ function transitions.open_run(a)
   if (get(run, 'uid') or a.settings.uid) ~= a.settings.uid then return 0 end
   reopen(run)
   apply_settings(run, a.settings)
+  if a.settings.fed then set(run, 'taking', 1, 'total', number(run, 'submitted')) end
   if get(run, 'spec') ~= spec then
     set(run, 'v', VERSION, 'spec', spec)
     add(run, 'spec_version', 1)
@@ -45,8 +46,8 @@ function transitions.open_run(a)
   local function ensure_group(stream, group) redis.pcall('XGROUP', 'CREATE', key(run, stream), group, 0, 'MKSTREAM') end
   ensure_group('completed', SCORERS)
   ensure_group('traces', SINK)
-  for _, feed in ipairs(a.feeds) do ensure_group('traces', feed) end
-  for _, feed in ipairs(a.dropped_feeds) do call('XGROUP', 'DESTROY', key(run, 'traces'), feed) end
+  for _, feed in ipairs(a.feeds) do add_feed(run, feed) end
+  for _, feed in ipairs(a.dropped_feeds) do remove_feed(run, feed) end
   return 1
 end
 
@@ -142,8 +143,10 @@ function transitions.inspect(a)
   local run = a.run
   if not get(run, 'uid') then return false end
   local status = {
-    name = run, uid = get(run, 'uid'), known_version = get(run, 'v') == VERSION, done = get(run, 'done') == '1',
+    name = run, uid = get(run, 'uid'), known_version = KNOWN_VERSIONS[get(run, 'v')] or false,
+    done = get(run, 'done') == '1',
     closed = not call('ZSCORE', OPEN, run), unwritten = call('HLEN', key(run, 'unwritten')),
+    fed = get(run, 'fed') == '1', taking = get(run, 'taking') == '1' and not get(run, 'stop'),
     holder = call('GET', key(run, 'holder')) or '', waiting_because = select(2, room(run)),
   }
   for _, field in ipairs({'queue', 'stop', 'home', 'last_written'}) do status[field] = get(run, field) or '' end
@@ -151,6 +154,19 @@ function transitions.inspect(a)
     'total', 'submitted', 'running', 'completed', 'scored', 'error', 'cancelled', 'reward_sum', 'rewarded',
   }) do status[field] = number(run, field) end
   return cjson.encode(status)
+end
+
+function transitions.list_running(a)
+  local found = {}
+  for i, rollout in ipairs(get(a.run, 'uid') and running_rollouts(a.run) or {}) do
+    found[i] = {rollout, note(a.run, rollout, 'attempt'), note(a.run, rollout, 'worker')}
+  end
+  return found
+end
+
+function transitions.inspect_rollout(a)
+  local state = state_of(a.run, a.rollout)
+  return {state or '', state and call('HGET', key(a.run, 'tasks'), group_of(a.rollout)) or ''}
 end
 
 function transitions.list_runs()

@@ -6,7 +6,6 @@ local CLAIM_BATCH = 256
 local DELIVERIES_TO_SUSPECT = 2
 local MAX_DELIVERIES = 5
 local CANCEL_BATCH = 256
-local BATCH_BYTES = 16 * 2 ^ 20
 
 -- Returns a Job's fields, the trace, the stop condition where there is no trace, and why the run was stopped.
 local function describe_entry(run, entry, deliveries)
@@ -89,23 +88,28 @@ end
 
 local function record_result(run, rollout, result)
   set_state(run, rollout, result.status)
+  call(is_settled(run, group_of(rollout)) and 'SREM' or 'SADD', key(run, 'begun'), group_of(rollout))
   if result.status == 'scored' then return forget_scored(run, rollout) end
   set_note(run, rollout, 'errors', result.errors)
   if result.finished then set_note(run, rollout, 'finished', 1) else drop_notes(run, rollout, 'finished') end
 end
 
-local function publish_result(result, trace)
-  local run, rollout = result.run, result.rollout
+-- Each seat gets an entry, and nothing comes between them.
+local function publish_result(result)
+  local run, rollout, traces, id = result.run, result.rollout, {}, nil
+  for i = 1, #result.seats do traces[i] = next_payload() end
   if get(run, 'uid') ~= result.uid or call('XACK', key(run, 'completed'), SCORERS, result.token) == 0 then return end
   add(run, 'unscored', -1)
   if state_of(run, rollout) ~= 'completed' then return end
-  local id = append(run, 'traces', #trace, 'rollout', rollout, 'revision', revision_of(run, rollout),
-    'group', group_of(rollout), 'group_size', result.group_size, 'seat', result.seat, 'seats', result.seats,
-    'policy_version', result.policy_version, 'status', result.status, 'reward', result.reward, 'trace', trace)
+  for i, seat in ipairs(result.seats) do
+    id = append(run, 'traces', #traces[i], 'rollout', rollout, 'revision', revision_of(run, rollout),
+      'group', group_of(rollout), 'group_size', result.group_size, 'seat', seat.name, 'seats', #result.seats,
+      'policy_version', result.policy_version, 'status', result.status, 'reward', seat.reward, 'trace', traces[i])
+  end
   set(run, 'traces_last', id)
   call('HSET', key(run, 'unwritten'), rollout, id)
-  if result.reward ~= '' then
-    set(run, 'reward_sum', number(run, 'reward_sum') + tonumber(result.reward))
+  if result.seats[1].reward ~= '' then
+    set(run, 'reward_sum', number(run, 'reward_sum') + tonumber(result.seats[1].reward))
     add(run, 'rewarded', 1)
   end
   announce(run, rollout, 'rollout.scored', result.outcome)
@@ -116,7 +120,7 @@ function transitions.publish_results(a)
   proceed_when_full()
   local runs = {}
   for _, result in ipairs(a.results) do
-    publish_result(result, next_payload())
+    publish_result(result)
     if get(result.run, 'uid') == result.uid then runs[result.run] = true end
   end
   for run in pairs(runs) do trim_acknowledged(run, 'completed', 0) end

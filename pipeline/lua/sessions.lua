@@ -49,9 +49,15 @@ local function keep_error(run, rollout, error)
   set_note(run, rollout, 'errors', (note(run, rollout, 'errors') or '') .. error .. '\n')
 end
 
+-- Returns false for a rollout whose group was cancelled meanwhile, which ends instead.
 local function requeue(run, rollout, reason)
+  if note(run, rollout, 'cancel') then
+    complete(run, rollout, '', 'cancelled')
+    return false
+  end
   set_state(run, rollout, 'queued')
   announce(run, rollout, 'rollout.retried', reason)
+  return true
 end
 
 -- An attempt whose worker was not heard from within its lease.
@@ -64,7 +70,7 @@ local function expire(run, rollout)
   keep_error(run, rollout, error)
   if retries_left(run, rollout) <= 0 then return complete(run, rollout, '', 'error') end
   bump_note(run, rollout, 'spent')
-  requeue(run, rollout, error)
+  if not requeue(run, rollout, error) then return end
   if retries_left(run, rollout) > 0 then return enqueue(run, rollout, 'LPUSH') end
   -- It may be what killed its workers. Suspects start apart, so that one cannot use up the others' last attempts.
   call('RPUSH', key(run, 'suspects'), rollout)
@@ -89,7 +95,7 @@ local function take_job(a, id)
   if state_of(run, rollout) ~= 'queued' then
     call('LREM', rq.queue_key(a.queue), 1, id)
     if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end
-  elseif room(run) <= 0 then
+  elseif room(run) <= 0 and room(run, is_owed(run, rollout)) <= 0 then
     withdraw(run, rollout)
   else
     local started = start(run, rollout, a)
@@ -147,23 +153,24 @@ function transitions.renew(a)
     verdicts[i] = 'lost'
     if holds(job) then
       lease(job.run, job.rollout, job.token, a.lease)
-      verdicts[i] = get(job.run, 'stop') and 'cancelled' or 'held'
+      verdicts[i] = (get(job.run, 'stop') or note(job.run, job.rollout, 'cancel')) and 'cancelled' or 'held'
     end
   end
   return verdicts
 end
 
 local function publish(job)
-  local held = holds(job)
-  local attempt, last = note(job.run, job.rollout, 'attempt'), tonumber(note(job.run, job.rollout, 'seq'))
+  local token, attempt, last = notes(job.run, job.rollout, 'token', 'attempt', 'seq')
+  local held, new = token == job.token, {}
+  last = tonumber(last)
   for _, event in ipairs(job.events) do
-    local data = next_payload()
-    if held and event[1] > last then
-      last = event[1]
-      append_event(job.run, job.rollout, attempt, last, event[2], event[3], data)
-    end
+    event[4] = next_payload()
+    if held and tonumber(event[1]) > last then new[#new + 1] = event end
   end
-  if held and #job.events > 0 then set_note(job.run, job.rollout, 'seq', last) end
+  if #new > 0 then
+    append_events(job.run, job.rollout, attempt, new)
+    set_note(job.run, job.rollout, 'seq', new[#new][1])
+  end
   return held
 end
 
@@ -181,7 +188,7 @@ function transitions.commit(a)
   if a.remedy == 'retry' and retries_left(run, rollout) > 0 then
     bump_note(run, rollout, 'spent')
     keep_error(run, rollout, a.error)
-    requeue(run, rollout, a.error)
+    if not requeue(run, rollout, a.error) then return 'completed' end
     -- At the back, which gives a failing provider time to recover.
     call('RPUSH', key(run, 'backlog'), rollout)
     return 'retried'
@@ -202,6 +209,6 @@ function transitions.hand_back(a)
   proceed_when_full()
   if not publish(a) then return end
   release(a.run, a.rollout)
-  requeue(a.run, a.rollout, cjson.encode({type = 'HandedBack', message = 'the worker was told to stop'}))
-  enqueue(a.run, a.rollout, 'LPUSH')
+  local reason = cjson.encode({type = 'HandedBack', message = 'the worker was told to stop'})
+  if requeue(a.run, a.rollout, reason) then enqueue(a.run, a.rollout, 'LPUSH') end
 end

@@ -1,15 +1,11 @@
 -- From `traces` to the disk. One sink holds a run; all read as one consumer, so a new holder inherits what is pending.
 
-local SINK = 'sink'
 local RESCORE_BATCH = 32
 local KEEP_SECONDS = 24 * 3600
 
 local function is_held_by(a) return get(a.run, 'uid') == a.uid and call('GET', key(a.run, 'holder')) == a.worker end
 
-local function all_written(run)
-  local results = number(run, 'scored') + number(run, 'error') + number(run, 'cancelled')
-  return results >= number(run, 'total') and call('HLEN', key(run, 'unwritten')) == 0
-end
+local function all_written(run) return has_all_results(run) and call('HLEN', key(run, 'unwritten')) == 0 end
 
 -- Changes whenever the summary would.
 local function edition(run) return get(run, 'spec_version') .. ' ' .. (get(run, 'traces_last') or '') end
@@ -59,28 +55,14 @@ local function wanted_for_rescoring(run)
   return call('SRANDMEMBER', key(run, 'rescore'), RESCORE_BATCH)
 end
 
--- Returns the run's edition if only its summary is missing; the entries (id, rollout, trace); and, once all is
--- written, rollouts to `rescore`.
+-- Returns the run's edition if only its summary is missing; the entries; and, once all is written,
+-- rollouts to `rescore`.
 function transitions.take_traces(a)
   proceed_when_full()
   if not is_held_by(a) then return {'', {}, {}} end
   -- Only now is the folder known to exist, so that a sink that dies before making it does not strand the run.
   if get(a.run, 'home') ~= a.home then set(a.run, 'home', a.home) end
-  local stream, entries, bytes, from = key(a.run, 'traces'), {}, 0, '0'
-  while #entries < a.count and bytes < BATCH_BYTES do
-    local reply = call('XREADGROUP', 'GROUP', SINK, SINK, 'COUNT', 1, 'STREAMS', stream, from)
-    local entry = reply and reply[1][2][1]
-    if entry then
-      local fields = as_table(entry[2] or {})
-      entries[#entries + 1] = {entry[1], fields.rollout or '', fields.trace or ''}
-      bytes = bytes + #(fields.trace or '')
-      if from ~= '>' then from = entry[1] end
-    elseif from ~= '>' then
-      from = '>'
-    else
-      break
-    end
-  end
+  local entries = read_traces(a.run, SINK, SINK, '0', a.count)
   if #entries > 0 then return {'', entries, {}} end
   return {all_written(a.run) and edition(a.run) or '', {}, wanted_for_rescoring(a.run)}
 end
@@ -106,10 +88,14 @@ function transitions.acknowledge(a)
   for _, entry in ipairs(a.entries) do
     local id, rollout = entry[1], entry[2]
     call('XACK', key(a.run, 'traces'), SINK, id)
-    if call('HGET', key(a.run, 'unwritten'), rollout) == id then call('HDEL', key(a.run, 'unwritten'), rollout) end
+    if call('HGET', key(a.run, 'unwritten'), rollout) == id then
+      call('HDEL', key(a.run, 'unwritten'), rollout)
+      forget_if_written(a.run, group_of(rollout))
+    end
   end
   if a.last_written then set(a.run, 'last_written', a.last_written) end
   tidy(a.run)
+  return all_written(a.run)
 end
 
 -- The summary of this edition is on disk.

@@ -8,16 +8,20 @@ local function precedes(left, right)
 end
 
 local ENTRY_OVERHEAD = 64
+local SINK = 'sink'
 
--- Returns the entry's id, and whether it got a mark.
+-- Counts the bytes of the entries from `id` on. Returns whether that one got a mark.
+local function account(run, stream, id, bytes)
+  local total, step = add(run, stream .. '_bytes', bytes), number(run, 'mark_bytes')
+  local marked = math.floor(total / step) > math.floor((total - bytes) / step)
+  if marked then call('RPUSH', key(run, stream .. '-marks'), id .. ' ' .. (total - bytes)) end
+  return marked
+end
+
 local function append(run, stream, size, ...)
   local id = call('XADD', key(run, stream), '*', ...)
-  local total = add(run, stream .. '_bytes', size + ENTRY_OVERHEAD)
-  local before = total - size - ENTRY_OVERHEAD
-  local step = number(run, 'mark_bytes')
-  local marked = math.floor(total / step) > math.floor(before / step)
-  if marked then call('RPUSH', key(run, stream .. '-marks'), id .. ' ' .. before) end
-  return id, marked
+  account(run, stream, id, size + ENTRY_OVERHEAD)
+  return id
 end
 
 -- Keeps `tail` bytes, and everything from the entry `needed` on. Returns the bytes known to come before `needed`.
@@ -31,7 +35,7 @@ local function trim(run, stream, tail, needed)
     if total - passed >= tail then cut, cut_id = i, id end
   end
   if cut then
-    call('XTRIM', key(run, stream), 'MINID', cut_id)
+    add(run, stream .. '_trimmed', call('XTRIM', key(run, stream), 'MINID', cut_id))
     call('LTRIM', marks, cut, -1)
   end
   return needed and passed or total
@@ -54,17 +58,49 @@ local function trim_acknowledged(run, stream, tail)
   return not needed
 end
 
+local BATCH_BYTES = 16 * 2 ^ 20
+
+-- A batch of `traces` for a consumer: what it was given after the id `after` and has not acknowledged, then what is
+-- new. Each entry is its id, rollout and trace. The batch never ends between the seats of a rollout.
+local function read_traces(run, group, consumer, after, count)
+  local entries, bytes, seats_left = {}, 0, 0
+  while seats_left > 0 or (#entries < count and bytes < BATCH_BYTES) do
+    local reply = call('XREADGROUP', 'GROUP', group, consumer, 'COUNT', 1, 'STREAMS', key(run, 'traces'), after)
+    local entry = reply and reply[1][2][1]
+    if entry then
+      local fields = as_table(entry[2] or {})
+      entries[#entries + 1] = {entry[1], fields.rollout or '', fields.trace or ''}
+      bytes = bytes + #(fields.trace or '')
+      seats_left = (seats_left > 0 and seats_left or tonumber(fields.seats) or 1) - 1
+      if after ~= '>' then after = entry[1] end
+    elseif after ~= '>' then
+      after = '>'
+    else
+      break
+    end
+  end
+  return entries
+end
+
 local function lag(run, stream) return number(run, stream .. '_bytes') - number(run, stream .. '_acknowledged') end
 
-local function append_event(run, rollout, attempt, seq, kind, turn, data)
-  local _, marked = append(
-    run, 'events', #data, 'type', kind, 'rollout', rollout, 'attempt', attempt, 'seq', seq, 'turn', turn, 'data', data)
-  if marked then trim(run, 'events', number(run, 'tail_bytes')) end
+-- Each event is its seq, type, turn and data. They are counted several at a time, which halves their cost.
+local function append_events(run, rollout, attempt, events)
+  local stream, step, first, bytes = key(run, 'events'), number(run, 'mark_bytes'), nil, 0
+  for i, event in ipairs(events) do
+    local id = call('XADD', stream, '*',
+      'type', event[2], 'rollout', rollout, 'attempt', attempt, 'seq', event[1], 'turn', event[3], 'data', event[4])
+    first, bytes = first or id, bytes + #event[4] + ENTRY_OVERHEAD
+    if i == #events or bytes >= step / 8 then
+      if account(run, 'events', first, bytes) then trim(run, 'events', number(run, 'tail_bytes')) end
+      first, bytes = nil, 0
+    end
+  end
 end
 
 -- An event of the rollout's latest attempt, numbered after those that its worker sent.
 local function announce(run, rollout, kind, data)
-  append_event(run, rollout, note(run, rollout, 'attempt') or 0, bump_note(run, rollout, 'seq'), kind, '', data)
+  append_events(run, rollout, note(run, rollout, 'attempt') or 0, {{bump_note(run, rollout, 'seq'), kind, '', data}})
 end
 
 -- Hands a rollout to the scorer. Where there is no trace, the scorer writes one with the stop condition `stop`.

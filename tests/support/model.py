@@ -1,11 +1,13 @@
-"""An OpenAI-compatible endpoint on loopback, whose answers a test decides."""
+"""A model's endpoint on loopback, whose answers a test decides."""
 
-import contextlib
 import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from rollstream.workers.gateway.scripted_wire import render
+
+KEY = "provider-key-12345"
 USAGE = {"prompt_tokens": 10, "completion_tokens": 4, "total_tokens": 14}
 
 
@@ -69,11 +71,12 @@ class _Server(ThreadingHTTPServer):
 
 
 class Model:
-    """`answer(request)` returns text, a message or a Raw."""
+    """`answer(request)` returns text, a chat message or a Raw; or, for any API, one of our messages and its usage."""
 
     def __init__(self, answer=last_text):
         self.answer = answer
-        self.requests, self.headers = [], []
+        self.requests, self.headers, self.paths = [], [], []
+        self.dropped = threading.Event()
         self.closing = threading.Event()
         model = self
 
@@ -82,15 +85,21 @@ class Model:
                 request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 model.requests.append(request)
                 model.headers.append(dict(self.headers))
+                model.paths.append(self.path)
                 answer = model.answer(request)
+                if isinstance(answer, tuple):
+                    content_type, body = render(self.path.removeprefix("/v1").partition("?")[0], request, *answer)
+                    answer = Raw(200, body, {"Content-Type": content_type})
                 raw = answer if isinstance(answer, Raw) else _render(request, answer)
-                with contextlib.suppress(OSError):
+                try:
                     self.send_response(raw.status)
                     for name, value in raw.headers.items():
                         self.send_header(name, value)
                     self.end_headers()
                     for piece in [raw.body] if isinstance(raw.body, str) else raw.body:
                         self.wfile.write(piece.encode())
+                except OSError:
+                    model.dropped.set()
 
             def log_message(self, *_):
                 pass

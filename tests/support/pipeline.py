@@ -8,7 +8,7 @@ from rollstream.pipeline.stages import ScorerMember, SessionMember, SinkMember
 from rollstream.pipeline.status import get_run
 from rollstream.schemas.messages import Error
 from rollstream.schemas.task import Task
-from rollstream.workers.scorer.worker import trace_of
+from rollstream.workers.scorer.worker import traces_of
 
 
 class Pipeline:
@@ -28,18 +28,20 @@ class Pipeline:
 
     async def commit(self, job, remedy=None, events=(), padding=0):
         spec = await self.session.specs.get(job.run, job.uid, job.spec_version)
-        trace = spec.new_trace(job, Task.model_validate_json(job.task).info)
+        trace = spec.new_trace(job, Task.model_validate_json(job.task))
         trace.is_completed, trace.info = not remedy, {"padding": "x" * padding}
         trace.errors += [Error(type="Failure", message="it failed")] if remedy else []
-        return await self.session.commit(job, events, trace, remedy)
+        return await self.session.commit(job, events, [trace], remedy)
 
     async def score(self, entries=None):
         """Publish results as a scorer does, with a reward of 1 for finished work."""
         results = []
         for entry in entries or (await self.scorer.take(1000))[0]:
-            trace = trace_of(await self.scorer.specs.get(entry.job.run, entry.job.uid, entry.job.spec_version), entry)
+            [trace] = traces_of(
+                await self.scorer.specs.get(entry.job.run, entry.job.uid, entry.job.spec_version), entry
+            )
             trace.ok, trace.reward = trace.is_completed, 1.0 if trace.is_completed else None
-            results.append((entry.job, trace))
+            results.append((entry.job, [trace]))
         await self.scorer.publish(results)
         return len(results)
 

@@ -70,10 +70,10 @@ class Project:
         table = merge(base | {"env": {"agent": puppet_seat(**agent or {})}}, changes)
         return self.write(f"{name}.toml", "".join(f"{key} = {toml(value)}\n" for key, value in table.items()))
 
-    def run(self, *args, code=0, cwd=None, **env):
+    def run(self, *args, code=0, cwd=None, patience=3 * PATIENCE, **env):
         argv = [ROLLSTREAM, *map(str, args)]
         result = subprocess.run(
-            argv, cwd=cwd or self.path, env=self.env | env, capture_output=True, text=True, timeout=3 * PATIENCE
+            argv, cwd=cwd or self.path, env=self.env | env, capture_output=True, text=True, timeout=patience
         )
         result.output = result.stdout + result.stderr
         assert result.returncode == code, result.output

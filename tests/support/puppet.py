@@ -1,7 +1,7 @@
 """An ACP agent whose prompts are Python, run with the helpers below. Standard library only, so it starts quickly.
 
 The variables PUPPET_START, PUPPET_NEW (before the session/new response), PUPPET_GREET (after it), PUPPET_CLOSE and
-PUPPET_EXIT hold code for those moments.
+PUPPET_EXIT hold code for those moments. PUPPET_OFFERS holds capabilities, as JSON.
 """
 
 import json
@@ -78,9 +78,9 @@ def call(body, path="/v1/chat/completions", key=None):
     return response.status, response.read().decode()
 
 
-def chat(text):
+def chat(text, **more):
     """The model's reply, or nothing: like many real agents, it carries on after a failed call."""
-    status, body = call({"messages": [{"role": "user", "content": text}]})
+    status, body = call({"messages": [{"role": "user", "content": text}], **more})
     return json.loads(body)["choices"][0]["message"]["content"] if status == 200 else ""
 
 
@@ -95,7 +95,8 @@ def serve():
         method = message.get("method")
         if method == "initialize":
             closing = {"sessionCapabilities": {"close": {}}} if "PUPPET_CLOSE" in os.environ else {}
-            send(id=message["id"], result={"protocolVersion": 1, "agentCapabilities": closing})
+            offers = json.loads(os.environ.get("PUPPET_OFFERS", "{}"))
+            send(id=message["id"], result={"protocolVersion": 1, "agentCapabilities": closing | offers})
         elif method == "session/new":
             hook("NEW")
             send(id=message["id"], result={"sessionId": "s1"})

@@ -24,24 +24,27 @@ def make_spec(agent=None, sources=None, **changes):
 
 def make_trace(spec=None, key="0", index=0, **data):
     job = Job("run", "0" * 32, 1, f"{key}-{index}", 1, 1, "token", b"", b"")
-    return (spec or make_spec()).new_trace(job, TaskInfo(key=key, hash=f"hash-{key}", data=WireTaskData(**data)))
+    return (spec or make_spec()).new_trace(
+        job, Task(info=TaskInfo(key=key, hash=f"hash-{key}", data=WireTaskData(**data)))
+    )
 
 
 class Attempt:
-    def __init__(self, prompt, *followups, data=None, hidden=None, **config):
+    def __init__(self, prompt, *followups, data=None, hidden=None, images=(), **config):
         self.spec = make_spec(**config)
         self._trace = make_trace(self.spec, prompt=prompt, followups=list(followups), **data or {})
-        self._task = Task(info=self._trace.task, hidden_files=hidden or {})
+        self._task = Task(info=self._trace.task, hidden_files=hidden or {}, images=list(images))
         self._redactor = Redactor()
         self.buffer = EventBuffer(self._redactor, lambda: None)
 
     async def run(self):
         async with Gateway() as gateway:
-            rollout = Rollout(self.spec.config, self._task, self._trace, gateway, self.buffer, self._redactor)
+            rollout = Rollout(self.spec, Job.first(self.spec, "0-0"), self._task, gateway, self.buffer, self._redactor)
             try:
                 await rollout.run()
             finally:
-                self.line, self.remedy = rollout.trace.to_json(), rollout.remedy
+                self.line, self.remedy = rollout.traces[0].to_json(), rollout.remedy
+                self.traces = rollout.traces
                 self.trace = WireTrace.model_validate_json(self.line)
         return self
 

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import os
 import shutil
+import socket
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ROLLSTREAM = str(Path(sys.executable).with_name("rollstream"))
 PUPPET = [sys.executable, "-S", "-E", str(Path(__file__).with_name("puppet.py"))]
+STOCK_SERVER = str(ROOT / "configs/examples/stock_server.py")
 PATIENCE = 60
 
 
@@ -53,6 +55,11 @@ async def eventually(condition):
             await asyncio.sleep(0.01)
 
 
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def processes_of(folder):
     """Live processes that mention the folder, as everything started with it as TMPDIR does."""
     found = []
@@ -66,4 +73,4 @@ def processes_of(folder):
 
 
 def boxes_in(folder):
-    return sorted(Path(folder).glob("rollstream-scratch-*/box-*"))
+    return sorted(Path(folder).glob("rs-scratch-*/box-*"))

@@ -1,6 +1,9 @@
-"""An ACP agent with one tool, a shell. Usage: python FOLDER [TOOL_TIMEOUT], with the OPENAI_ variables set."""
+"""An ACP agent with a shell, and the tools of the session's MCP servers.
 
-import json
+Usage: python FOLDER [TOOL_TIMEOUT [--ask] [--chat]], with the OPENAI_ variables set. With --ask, tools need permission.
+With --chat there is no shell, and no system prompt but the task's.
+"""
+
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -8,45 +11,38 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .chat import ModelError, complete
     from .client import Cancelled, Client
-    from .shell import Shell
+    from .tools import Tools
 else:  # Run as a folder, it has no package.
     from chat import ModelError, complete
     from client import Cancelled, Client
-    from shell import Shell
+    from tools import Tools
 
 SYSTEM_PROMPT = (
     "You work in a folder on a computer. Use the bash tool when it helps. "
     "When you are done, reply without calling it; your last message is your answer."
 )
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": "bash",
-        "description": "Run a command in a shell that keeps its directory and variables between calls.",
-        "parameters": {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]},
-    },
-}
+CAPABILITIES = {"promptCapabilities": {"image": True}, "mcpCapabilities": {"http": True}}
 STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 
 
 class Session:
-    def __init__(self, client: Client, session_id: str, cwd: str, tool_timeout: float) -> None:
+    def __init__(self, client: Client, session_id: str, tools: Tools, asks: bool) -> None:
         self._client = client
         self._id = session_id
-        self._shell = Shell(client, cwd, tool_timeout)
-        system_prompt = SYSTEM_PROMPT
+        self._tools = tools
+        self._asks = asks
+        system_prompt = SYSTEM_PROMPT if tools.has_shell else ""
         if path := os.environ.get("SYSTEM_PROMPT_FILE"):
             with open(path, encoding="utf-8", newline="") as file:
                 system_prompt = file.read()
-        self._messages: list[dict[str, Any]] = [{"role": "system", "content": system_prompt}]
+        self._messages: list[dict[str, Any]] = [{"role": "system", "content": system_prompt}] if system_prompt else []
 
     def prompt(self, blocks: list[dict[str, Any]]) -> str:
-        """Let the model call the shell until it answers. Returns the stop reason."""
-        text = "".join(block.get("text") or block.get("uri", "") for block in blocks)
-        self._messages.append({"role": "user", "content": text})
+        """Let the model call tools until it answers. Returns the stop reason."""
+        self._messages.append({"role": "user", "content": _content(blocks)})
         try:
             while True:
-                message, finish_reason = complete(self._client, self._messages, [TOOL], self._say)
+                message, finish_reason = complete(self._client, self._messages, self._tools.definitions, self._say)
                 if finish_reason in STOP_REASONS:
                     message.pop("tool_calls", None)
                 if "tool_calls" not in message and not message["content"]:
@@ -72,24 +68,29 @@ class Session:
         answers = [{"role": "tool", "tool_call_id": call["id"], "content": "[cancelled]"} for call in calls]
         self._messages += answers
         for call, answer in zip(calls, answers, strict=True):
-            command = _command_of(call)
-            described = {"toolCallId": call["id"], "title": (command or "invalid call")[:200], "kind": "execute"}
-            self._update("tool_call", **described, status="in_progress", rawInput={"command": command})
-            if command is None:
-                answer["content"], succeeded = 'The only tool is bash, and it takes {"command": "..."}.', False
+            described = self._tools.describe(call)
+            self._update("tool_call", **described, status="in_progress")
+            if self._asks and not self._is_permitted(described):
+                answer["content"], succeeded = "Permission to use this tool was denied.", False
             else:
-                answer["content"], succeeded = self._shell.run(command)
+                answer["content"], succeeded = self._tools.run(call)
             content = [{"type": "content", "content": {"type": "text", "text": answer["content"]}}]
             status = "completed" if succeeded else "failed"
             self._update("tool_call_update", toolCallId=call["id"], status=status, content=content)
 
+    def _is_permitted(self, call: dict[str, Any]) -> bool:
+        options = [{"optionId": kind, "name": kind, "kind": kind} for kind in ("allow_once", "reject_once")]
+        request = {"sessionId": self._id, "toolCall": call, "options": options}
+        return (
+            self._client.ask("session/request_permission", request).get("outcome", {}).get("optionId") == "allow_once"
+        )
 
-def _command_of(call: dict[str, Any]) -> str | None:
-    try:
-        command = json.loads(call["function"]["arguments"])["command"]
-    except (ValueError, LookupError, TypeError):
-        return None
-    return command if call["function"]["name"] == "bash" and isinstance(command, str) else None
+
+def _content(blocks: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    text = "".join(block.get("text") or block.get("uri", "") for block in blocks if block.get("type") != "image")
+    urls = [f"data:{block['mimeType']};base64,{block['data']}" for block in blocks if block.get("type") == "image"]
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"type": "text", "text": text}, *images] if images else text
 
 
 def main() -> None:
@@ -100,10 +101,13 @@ def main() -> None:
         method, params = request["method"], request.get("params", {})
         try:
             if method == "initialize":
-                answer = {"result": {"protocolVersion": 1, "agentCapabilities": {}, "authMethods": []}}
+                answer = {"result": {"protocolVersion": 1, "agentCapabilities": CAPABILITIES, "authMethods": []}}
             elif method == "session/new":
                 session_id = os.urandom(8).hex()
-                sessions[session_id] = Session(client, session_id, params["cwd"], tool_timeout)
+                tools = Tools(
+                    client, params["cwd"], params.get("mcpServers", []), tool_timeout, "--chat" not in sys.argv
+                )
+                sessions[session_id] = Session(client, session_id, tools, asks="--ask" in sys.argv)
                 answer = {"result": {"sessionId": session_id}}
             elif method != "session/prompt":
                 answer = {"error": {"code": -32601, "message": "Method not found"}}
@@ -111,7 +115,7 @@ def main() -> None:
                 answer = {"result": {"stopReason": sessions[params["sessionId"]].prompt(params["prompt"])}}
             else:
                 answer = {"error": {"code": -32602, "message": "Unknown session"}}
-        except (ModelError, OSError) as error:
+        except (ModelError, OSError, Cancelled) as error:
             answer = {"error": {"code": -32603, "message": str(error)}}
         client.send(id=request["id"], **answer)
 

@@ -2,13 +2,14 @@
 
 import json
 import os
-import re
-import socket
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .client import Client
+    from .web import Response
+else:
+    from web import Response
 
 
 class ModelError(Exception):
@@ -19,7 +20,8 @@ def complete(
     client: "Client", messages: list[dict[str, Any]], tools: list[dict[str, Any]], say: Callable[[str, str], None]
 ) -> tuple[dict[str, Any], str]:
     """The assistant's message and its finish reason. `say` gets each piece of text, after its field's name."""
-    request = {"model": os.environ.get("OPENAI_MODEL"), "messages": messages, "tools": tools, "stream": True}
+    request = {"model": os.environ.get("OPENAI_MODEL"), "messages": messages, "stream": True}
+    request |= {"tools": tools} if tools else {}
     text, finish_reason = [], None
     calls: dict[Any, dict[str, Any]] = {}
     for choice in _choices(client, json.dumps(request).encode()):
@@ -44,7 +46,11 @@ def complete(
 
 
 def _choices(client: "Client", body: bytes) -> Iterator[dict[str, Any]]:
-    for data in _events(client, body):
+    if not os.environ.get("OPENAI_BASE_URL"):
+        raise ModelError("set OPENAI_BASE_URL to the model's endpoint")
+    url = f"{os.environ['OPENAI_BASE_URL'].rstrip('/')}/chat/completions"
+    headers = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', '').strip()}"}
+    for data in Response(client, url, headers, body).events():
         try:
             event = json.loads(data)
         except ValueError:
@@ -52,48 +58,3 @@ def _choices(client: "Client", body: bytes) -> Iterator[dict[str, Any]]:
         if event.get("error"):
             raise ModelError(f"the model failed: {event['error']}")
         yield from (event.get("choices") or [])[:1]
-
-
-def _events(client: "Client", body: bytes) -> Iterator[bytes]:
-    """The data of each server-sent event, or the whole body from a server that does not stream."""
-    lines = _post(client, body)
-    status = b"".join(next(lines, b"").split()[1:2]).decode(errors="replace")
-    headers = b"\n".join(iter(lambda: next(lines, b"").strip(), b"")).lower()
-    if status != "200":
-        raise ModelError(
-            f"the model answered {status or 'nothing'}: {b' '.join(lines)[:2000].decode(errors='replace')}"
-        )
-    if b"text/event-stream" not in headers:
-        yield b"\n".join(lines)
-    for line in lines:
-        if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-            yield data
-
-
-def _post(client: "Client", body: bytes) -> Iterator[bytes]:
-    """The response's lines.
-
-    Importing `http.client` would double the CPU cost of a rollout, and it cannot be interrupted by a cancel. HTTP/1.0
-    needs no client: the answer is not chunked, and ends with the connection.
-    """
-    url = re.fullmatch(r"(https?)://((?:\[(.+)\]|([^:/]+))(?::(\d+))?)(/.*?)?/?", os.environ.get("OPENAI_BASE_URL", ""))
-    if not url:
-        raise ModelError("set OPENAI_BASE_URL to the model's endpoint")
-    secure, host = url[1] == "https", url[3] or url[4]
-    head = (
-        f"POST {(url[6] or '').rstrip('/')}/chat/completions HTTP/1.0\r\nHost: {url[2]}\r\n"
-        f"Authorization: Bearer {os.environ.get('OPENAI_API_KEY', '').strip()}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
-    connection = socket.create_connection((host, int(url[5] or (443 if secure else 80))))
-    if secure:
-        import ssl
-
-        connection = ssl.create_default_context().wrap_socket(connection, server_hostname=host)
-    with connection:
-        connection.sendall(head.encode() + body)
-        partial = b""
-        while client.wait_for(connection.fileno()) and (data := connection.recv(2**16)):
-            *lines, partial = (partial + data).split(b"\n")
-            yield from lines
-        yield partial

@@ -5,7 +5,7 @@ import os
 import select
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -17,6 +17,7 @@ class Client:
     def __init__(self) -> None:
         self._unread = b""
         self._requests: list[dict[str, Any]] = []
+        self._responses: dict[Any, dict[str, Any]] = {}
         self._cancelled = self._gone = False
 
     def send(self, **message: Any) -> None:
@@ -29,6 +30,26 @@ class Client:
                 yield self._requests.pop(0)
             else:
                 self._read()
+
+    def ask(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        """The result of a request of ours; empty if it was refused. Raises Cancelled."""
+        self.send(id=(request_id := os.urandom(8).hex()), method=method, params=params)
+        while not (self._cancelled or self._gone):
+            if request_id in self._responses:
+                return self._responses.pop(request_id).get("result") or {}
+            self._read()
+        raise Cancelled
+
+    def lines(self, descriptor: int, read: Callable[[int], bytes], timeout: float | None) -> Iterator[bytes]:
+        """Up to the end of the input. Raises Cancelled, and TimeoutError after that long a silence."""
+        partial = b""
+        while self.wait_for(descriptor, timeout):
+            if not (data := read(2**16)):
+                yield partial
+                return
+            *lines, partial = (partial + data).split(b"\n")
+            yield from lines
+        raise TimeoutError(f"no answer within {timeout:g} seconds")
 
     def wait_for(self, descriptor: int, timeout: float | None = None) -> bool:
         """Whether the descriptor became readable in time. Raises Cancelled."""
@@ -50,3 +71,5 @@ class Client:
                 self._cancelled = message["method"] == "session/cancel"
             if "method" in message and "id" in message:
                 self._requests.append(message)
+            elif "id" in message:
+                self._responses[message["id"]] = message

@@ -14,6 +14,12 @@ KEPT_BYTES = 8000  # of each end of a command's output
 _SIGKILL = 9
 
 
+def own_environment() -> dict[str, str]:
+    """For the programs that we start: ours, without the way to the model."""
+    secret = ("OPENAI_", "ANTHROPIC_", "SYSTEM_PROMPT_FILE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(secret)}
+
+
 class Shell:
     def __init__(self, client: "Client", cwd: str, timeout: float) -> None:
         self._client = client
@@ -61,7 +67,6 @@ class Shell:
         import subprocess
 
         has_bash = any(os.access(f"{folder}/bash", os.X_OK) for folder in os.get_exec_path())
-        secret = ("OPENAI_", "ANTHROPIC_", "SYSTEM_PROMPT_FILE")
         os.makedirs(self._cwd, exist_ok=True)
         process = subprocess.Popen(
             ["bash" if has_bash else "sh"],
@@ -69,7 +74,7 @@ class Shell:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=self._cwd,
-            env={name: value for name, value in os.environ.items() if not name.startswith(secret)},
+            env=own_environment(),
         )
         assert process.stdin
         process.stdin.write(b"exec 9>&1\n")

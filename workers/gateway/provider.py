@@ -10,13 +10,13 @@ import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from ..failures import ContextExceeded, Failure, ProviderDenied, ProviderRejected, ProviderUnavailable
-from ..redaction import Redactor, head
+from ..redaction import MIN_SECRET_CHARACTERS, REDACTED, Redactor, head
 
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 60
@@ -25,7 +25,7 @@ MAX_BODY_BYTES = 64 * 2**20
 
 _CONTEXT_EXCEEDED = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|maximum model length"
-    r"|(exceeds?|longer than)\b[^.]{0,40}\bcontext (length|window|size|limit)",
+    r"|exceeds the max_model_len|(exceeds?|longer than)\b[^.]{0,40}\bcontext (length|window|size|limit)",
     re.IGNORECASE,
 )
 _DENIED = re.compile(r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model", re.IGNORECASE)
@@ -39,7 +39,7 @@ def new_http_session() -> aiohttp.ClientSession:
 
 
 @cache
-def _proxy_for(base_url: str) -> str | None:
+def proxy_for(base_url: str) -> str | None:
     # aiohttp's own `trust_env` looks this up in a thread for every request.
     url = urlsplit(base_url)
     if url.hostname in ("127.0.0.1", "localhost", "::1") or urllib.request.proxy_bypass(url.netloc):
@@ -76,17 +76,21 @@ class Provider:
     retries: int
     headers: Mapping[str, str] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def secret(self) -> str | None:
         """The key, unless it is a placeholder such as "anything", which a model may well say."""
         return None if re.fullmatch(r"[A-Za-z]{0,15}", self.key or "") else self.key
 
+    def without_key(self, data: bytes) -> bytes:
+        key = self.secret or ""
+        return data.replace(key.encode(), REDACTED.encode()) if len(key) >= MIN_SECRET_CHARACTERS else data
+
     @contextlib.asynccontextmanager
     async def post(
-        self, path: str, body: bytes, on_setback: OnSetback = lambda _: None
+        self, path: str, body: bytes, on_setback: OnSetback = lambda _: None, headers: Mapping[str, str] = {}
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response, for `chunks` or `read`. Raises a Failure. `on_setback` hears of each retry."""
-        response = await self._post_with_backoff(path, body, on_setback)
+        response = await self._post_with_backoff(path, body, headers, on_setback)
         try:
             yield response
         finally:
@@ -106,13 +110,15 @@ class Provider:
     async def read(self, response: aiohttp.ClientResponse) -> bytes:
         return b"".join([chunk async for chunk in self.chunks(response)])
 
-    async def _post_with_backoff(self, path: str, body: bytes, on_setback: OnSetback) -> aiohttp.ClientResponse:
+    async def _post_with_backoff(
+        self, path: str, body: bytes, headers: Mapping[str, str], on_setback: OnSetback
+    ) -> aiohttp.ClientResponse:
         attempt = 0
         while True:
             delay = FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
             try:
                 with self._network():
-                    response = await self._send(path, body)
+                    response = await self._send(path, body, headers)
                     if response.status == 200:
                         return response
                     delay = max(delay, retry_after(response.headers) or 0)
@@ -127,14 +133,14 @@ class Provider:
             await asyncio.sleep(min(delay, MAX_BACKOFF_SECONDS))
             attempt += 1
 
-    async def _send(self, path: str, body: bytes) -> aiohttp.ClientResponse:
+    async def _send(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
         authorization = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         return await self.http.post(
             self.base_url + path,
             data=io.BytesIO(body) if len(body) > 2**20 else body,
-            headers={"Content-Type": "application/json", **self.headers, **authorization},
+            headers={"Content-Type": "application/json", **self.headers, **headers, **authorization},
             timeout=aiohttp.ClientTimeout(sock_connect=min(self.silence, 30), sock_read=self.silence),
-            proxy=_proxy_for(self.base_url),
+            proxy=proxy_for(self.base_url),
             allow_redirects=False,
         )
 

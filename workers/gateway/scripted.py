@@ -1,10 +1,20 @@
-"""The demo's scripted model. It is a few fixed rules, not a language model, and two of them are wrong on purpose."""
+"""The scripted model, for the demo and for checking agents.
 
+It is a few fixed rules, not a language model, and two of them are wrong on purpose.
+"""
+
+import asyncio
+import itertools
 import json
 import re
 from typing import Any
 
 from aiohttp import web
+
+from ...schemas.encoding import dig
+from ...schemas.messages import Message, ToolCall, Usage
+from .api import Api, Json, as_text, assistant
+from .scripted_wire import render
 
 # A request's pattern, and the command that the rule runs for it.
 RULES = {
@@ -22,29 +32,60 @@ RULES = {
     r"Keep the number (\d+) in the shell variable (\w+)": "{1}={0} && echo ${1}",
     r"Multiply the shell variable (\w+) by (\d+)": "echo $(({0} * {1}))",
     r"Remove the lines that mention (\w+) from (\S+)\.": "grep -v {0} {1} > kept && mv kept {1} && wc -l < {1}",
+    r"Use the shell to multiply (\d+) by (\d+)": "echo $(({0} * {1}))",
 }
 
-
-def next_message(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    last = messages[-1]
-    if last["role"] == "tool":
-        return {"role": "assistant", "content": f"The result is {' '.join(last['content'].split())}."}
-    for pattern, command in RULES.items():
-        if match := re.match(pattern, str(last["content"])):
-            function = {"name": "bash", "arguments": json.dumps({"command": command.format(*match.groups())})}
-            call = {"index": 0, "id": f"call_{len(messages)}", "type": "function", "function": function}
-            return {"role": "assistant", "content": "", "tool_calls": [call]}
-    return {"role": "assistant", "content": "I am the scripted demo model, and have no rule for this."}
+STALL = "Think about this until you are cancelled"
+NO_RULE = "I am the scripted demo model, and have no rule for this."
+_SHELL_NAMES = ("bash", "exec_command", "shell", "terminal", "exec", "run_shell_command", "ipython")
 
 
-async def handle(request: web.Request) -> web.Response:
+def shell_call(tools: list[Json], command: str, call_id: str) -> ToolCall | None:
+    """A call of whatever an agent's shell tool is."""
+    for tool in sorted(tools, key=lambda tool: tool["name"].lower() not in _SHELL_NAMES):
+        schema = dig(tool, "parameters", "properties") or {}
+        if parameter := next((name for name in ("command", "cmd", "code") if name in schema), None):
+            value: Any = ["sh", "-c", command] if dig(schema, parameter, "type") == "array" else command
+            if parameter == "code":
+                value = f"import subprocess; print(subprocess.getoutput({command!r}))"
+            required = dict.fromkeys(dig(tool, "parameters", "required") or (), "Run a command")
+            return ToolCall(id=call_id, name=tool["name"], arguments=json.dumps(required | {parameter: value}))
+    return None
+
+
+def _since_last_answer(messages: list[Message]) -> list[Message]:
+    """Agents wrap a prompt in reminders, and put more after it."""
+    return list(itertools.takewhile(lambda message: message.role != "assistant", reversed(messages)))
+
+
+def _text(messages: list[Message], role: str) -> str:
+    return "\n".join(as_text(message.content or "") for message in messages if message.role == role)
+
+
+def next_move(messages: list[Message], tools: list[Json]) -> str | ToolCall | None:
+    news, call_id = _since_last_answer(messages), f"call_{len(messages)}"
+    if any(message.role == "tool" for message in news):
+        return f"The result is {' '.join(_text(news, 'tool').split())}."
+    prompt = _text(news, "user")
+    if matches := [match for pattern in RULES if (match := re.search(pattern, prompt))]:
+        first = min(matches, key=re.Match.start)
+        return shell_call(tools, RULES[first.re.pattern].format(*first.groups()), call_id)
+    if match := re.search(r"How many (\w+) are in stock", prompt):
+        names = [tool["name"] for tool in tools if tool["name"].endswith("count_stock")]
+        return ToolCall(id=call_id, name=names[0], arguments=json.dumps({"item": match[1]})) if names else None
+    if "Which product did you work out" in prompt:
+        return " ".join(["It was", *re.findall(r"The result is .*", _text(messages, "assistant"))])
+    return None
+
+
+async def answer(api: Api, request: web.Request) -> web.Response:
     asked = await request.json()
-    message = next_message(asked["messages"])
+    messages = api.read_prompt(asked)
+    if STALL in _text(_since_last_answer(messages), "user"):
+        await asyncio.Event().wait()
+    move = next_move(messages, api.read_tools(asked)) or NO_RULE
+    said = assistant([], [], [move]) if isinstance(move, ToolCall) else assistant([move], [], [])
     # Words stand in for tokens.
-    usage = {"prompt_tokens": len(str(asked["messages"]).split()), "completion_tokens": len(str(message).split())}
-    choice = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
-    answer = {"id": "scripted", "created": 0, "model": asked["model"], "usage": usage}
-    if not asked.get("stream"):
-        return web.json_response(answer | {"object": "chat.completion", "choices": [choice | {"message": message}]})
-    event = json.dumps(answer | {"object": "chat.completion.chunk", "choices": [choice | {"delta": message}]})
-    return web.Response(text=f"data: {event}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
+    usage = Usage(prompt_tokens=len(str(messages).split()), completion_tokens=len(str(said).split()))
+    content_type, body = render(api.path, asked, said, usage)
+    return web.Response(text=body, content_type=content_type)

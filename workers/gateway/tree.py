@@ -7,6 +7,7 @@ import msgspec
 from ...schemas.encoding import encode
 from ...schemas.messages import Message, Node
 from ..recording import Allowance
+from .history import common_length
 
 
 def _canonical(arguments: str) -> Hashable:
@@ -28,15 +29,31 @@ class MessageTree:
         self.nodes: list[Node] = []
         self._indexes: dict[tuple[int | None, Hashable], int] = {}
         self._allowance = allowance
+        self._prompt: list[Message] = []
+        self._path: list[int | None] = [None]
+        """Where the latest prompt began, then the node of each of its messages."""
+
+    def add_prompt(self, messages: list[Message], parent: int | None) -> int | None:
+        """Like `add`, but quick over what it shares with the prompt before it."""
+        kept = common_length(self._prompt, messages) if parent == self._path[0] else 0
+        path = self._path[: kept + 1] if kept else [parent]
+        for message in messages[kept:]:
+            path.append(self.add([message], path[-1]))
+        self._prompt, self._path = messages, path
+        return path[-1]
 
     def add(self, messages: Iterable[Message], parent: int | None = None, sampled: bool = False) -> int | None:
         """Follow or extend a path, and return its last node."""
         for message in messages:
             key = (parent, _identity(message))
             if key not in self._indexes:
-                self._allowance.spend(len(encode(message.model_dump())) + 512)
-                self._indexes[key] = len(self.nodes)
-                self.nodes.append(Node(parent=parent, message=message))
+                self._indexes[key] = self.append(Node(parent=parent, message=message))
             parent = self._indexes[key]
             self.nodes[parent].sampled |= sampled
         return parent
+
+    def append(self, node: Node) -> int:
+        """A node that no later path finds by its message."""
+        self._allowance.spend(len(encode(node.model_dump())) + 512)
+        self.nodes.append(node)
+        return len(self.nodes) - 1

@@ -2,30 +2,49 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ...configs.harness import AcpHarnessConfig, MetadataConfig
-from ...schemas.encoding import encode
-from ..failures import AgentCrashed, AgentDidNotStart, LimitExceeded, ProtocolError
+from ...configs.harness import AcpHarnessConfig, HarnessConfig
+from ...schemas.encoding import dig, encode
+from ..failures import AgentCrashed, AgentDidNotStart, LimitExceeded, ProtocolError, Unsupported
+from ..redaction import head
+from ..runtimes.base import Needs
 from .base import ConfigT, Harness, HarnessSession, SessionContext
 from .connection import Connection
 from .late_window import LateWindow
+from .permissions import Permissions
 
 PROTOCOL_VERSION = 1
 CANCEL_SECONDS = 2
-CLOSE_SECONDS = 1
+STOP_SECONDS = 1
 STOP_REASONS = ("end_turn", "max_tokens", "max_turn_requests", "refusal")
-# Option ids differ between agents; kinds do not. "Once" leaves no standing permission in an agent's settings.
-PERMISSION_KINDS = ("allow_once", "allow_always", "reject_once", "reject_always")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one agent's sessions differ from plain ACP."""
+
+    session_meta: Mapping[str, Any] = field(default_factory=dict)
+    """The `_meta` of `session/new`."""
+    opening_requests: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Params by method, sent before the first prompt. An agent that refuses one goes on without it."""
+    unadvertised_http_mcp: bool = False
+    close_seconds: float = 1
+
+
+PLAIN = Dialect()
 
 
 class AcpSession(HarnessSession):
-    def __init__(self, context: SessionContext, metadata: MetadataConfig) -> None:
+    def __init__(self, context: SessionContext, config: HarnessConfig, dialect: Dialect = PLAIN) -> None:
         super().__init__(context)
         self._transcript = context.transcript
-        self._metadata = metadata
-        self._window = LateWindow(metadata)
+        self._metadata = config.metadata
+        self._dialect = dialect
+        self._window = LateWindow(config.metadata)
+        self._permissions = Permissions(config.permissions, context.transcript)
         handlers = {"session/update": self._on_update, "session/request_permission": self._on_permission}
         self._connection = Connection(context.transcript, handlers, self._on_meta)
         self._session: dict[str, str] = {}
@@ -34,7 +53,23 @@ class AcpSession(HarnessSession):
         self._cancelled = False
 
     async def start(self, argv: Sequence[str]) -> Self:
-        await self._connection.open(self.context.box, argv, self.context.env)
+        connection, context = self._connection, self.context
+        await connection.open(context.box, argv, context.env)
+        await self._initialize()
+        meta = {"_meta": self._dialect.session_meta} if self._dialect.session_meta else {}
+        created = await connection.request(
+            "session/new", {"cwd": context.box.workspace, "mcpServers": context.mcp_servers, **meta}
+        )
+        if not isinstance(created.get("sessionId"), str):
+            raise ProtocolError("the agent's answer to session/new has no sessionId")
+        self._session = {"sessionId": created["sessionId"]}
+        for method, params in self._dialect.opening_requests.items():
+            await connection.wait(connection.send_request(method, {**self._session, **params}))
+        # Many agents send a greeting right after this response, and it is no part of the first reply.
+        await self._window.settle(connection, asyncio.get_running_loop().time() + self._metadata.grace)
+        return self
+
+    async def _initialize(self) -> None:
         # We offer neither files nor terminals: the agent does its own work, inside the box.
         capabilities = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
         hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": capabilities}
@@ -44,20 +79,26 @@ class AcpSession(HarnessSession):
             raise AgentDidNotStart(str(crash)) from None
         if (version := agent.get("protocolVersion", PROTOCOL_VERSION)) != PROTOCOL_VERSION:
             raise ProtocolError(f"the agent speaks ACP version {version!r}, and rollstream speaks {PROTOCOL_VERSION}")
-        self._can_close = _dig(agent, "agentCapabilities", "sessionCapabilities", "close") is not None
-        created = await self._connection.request("session/new", {"cwd": self.context.box.workspace, "mcpServers": []})
-        if not isinstance(created.get("sessionId"), str):
-            raise ProtocolError("the agent's answer to session/new has no sessionId")
-        self._session = {"sessionId": created["sessionId"]}
-        # Many agents send a greeting right after this response, and it is no part of the first reply.
-        await self._window.settle(self._connection, asyncio.get_running_loop().time() + self._metadata.grace)
-        return self
+        self._transcript.reports["agent_info"] = {
+            key: head(value, 200)
+            for key in ("name", "version")
+            if isinstance(value := dig(agent, "agentInfo", key), str)
+        }
+        offers = agent.get("agentCapabilities")
+        self._can_close = dig(offers, "sessionCapabilities", "close") is not None
+        if self.context.images and not dig(offers, "promptCapabilities", "image"):
+            raise Unsupported("the task has images, and the agent takes none; remove taskset.prompt_images")
+        takes_http = dig(offers, "mcpCapabilities", "http") or self._dialect.unadvertised_http_mcp
+        if not takes_http and any("url" in server for server in self.context.mcp_servers):
+            raise Unsupported("the agent takes no HTTP MCP server; give it one with a `command`")
 
     async def answer(self, prompt: str) -> str:
-        system_prompt = self.context.system_prompt if len(self._transcript.turns) == 1 else None
+        first = len(self._transcript.turns) == 1
+        system_prompt = self.context.system_prompt if first else None
         # ACP has no system prompt, so it leads the first prompt.
         texts = [f"{system_prompt}\n\n", prompt] if system_prompt else [prompt]
         blocks = [{"type": "text", "text": text} for text in texts]
+        blocks += map(_image_block, self.context.images if first else ())
         self._window = LateWindow(self._metadata)
         self._prompt = self._connection.send_request(
             "session/prompt", {**self._session, "prompt": blocks}, self._on_answer
@@ -81,17 +122,19 @@ class AcpSession(HarnessSession):
             self._cancelled = True
             connection.notify("session/cancel", self._session)
             await connection.wait(self._prompt, CANCEL_SECONDS)
+            if not self._prompt.done() or "result" not in self._prompt.result():
+                self._transcript.note_oddity("unanswered_cancel", f"no stop reason within {CANCEL_SECONDS} s")
             self._transcript.close_turn("cancelled")
         if self._can_close:
-            await connection.wait(connection.send_request("session/close", self._session), CLOSE_SECONDS)
-        await connection.process.stop(CLOSE_SECONDS)
+            await connection.wait(connection.send_request("session/close", self._session), self._dialect.close_seconds)
+        await connection.process.stop(STOP_SECONDS)
         # Metadata that we could not keep must not pass for metadata that never came.
         if connection.broken.done() and isinstance(connection.broken.result(), LimitExceeded):
             raise connection.broken.result()
 
     def _on_answer(self, result: Any) -> None:
         # With nothing to wait for, the turn ends exactly here, however the agent's output is cut into reads.
-        stop_reason = _dig(result, "stopReason")
+        stop_reason = dig(result, "stopReason")
         if isinstance(stop_reason, str) and not self._metadata.grace and not self._metadata.end_of_turn:
             self._transcript.close_turn(stop_reason)
 
@@ -107,38 +150,38 @@ class AcpSession(HarnessSession):
             self._transcript.note_oddity("malformed_update", encode(params)[:8000].decode(errors="replace"))
             return
         self._transcript.add_update(update)
+        self._permissions.saw_update(update)
         self._on_meta(update)
         self._window.saw_update()
         if update["sessionUpdate"] == "session_info_update" and (update.get("_meta") or params.get("_meta")):
             self._window.saw_session_info_meta()
 
     def _on_permission(self, params: dict[str, Any]) -> dict[str, Any]:
-        options = params["options"] if isinstance(params.get("options"), list) and not self._cancelled else []
-        for kind in PERMISSION_KINDS:
-            for option in options:
-                if _dig(option, "kind") == kind:
-                    return {"outcome": {"outcome": "selected", "optionId": option.get("optionId")}}
-        return {"outcome": {"outcome": "cancelled"}}
+        return {"outcome": self._permissions.decide(params, self._cancelled)}
 
 
-def _dig(value: Any, *path: str) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+def _image_block(url: str) -> dict[str, str]:
+    mime_type, _, data = url.removeprefix("data:").partition(";base64,")
+    return {"type": "image", "mimeType": mime_type, "data": data}
 
 
 class AcpHarness(Harness[ConfigT]):
     """The base of every ACP agent's harness: a subclass says how to launch it."""
 
+    takes_images = takes_mcp_servers = True
+
     @abstractmethod
     def command(self, context: SessionContext) -> Sequence[str]: ...
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
-        return await AcpSession(context, self.config.metadata).start(self.command(context))
+        return await AcpSession(context, self.config).start(self.command(context))
 
 
 class ConfiguredAcpHarness(AcpHarness[AcpHarnessConfig]):
     config_type = AcpHarnessConfig
 
     def command(self, context: SessionContext) -> Sequence[str]:
-        return self.config.command
+        return context.box.command(self.config.command)
+
+    def needs(self) -> Needs:
+        return Needs.of_command(self.config.command)

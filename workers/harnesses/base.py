@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from ...configs.harness import HarnessConfig
 from ..process import to_the_end
-from ..runtimes.base import Runtime
+from ..runtimes.base import Needs, Runtime
+from ..steward.files import Entries
 from .transcript import Transcript
 
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig)
@@ -19,11 +20,15 @@ class AgentClock:
     """The agent's time budget. Our own waiting does not count against it."""
 
     _timeout: asyncio.Timeout | None = None
+    used = 0.0
 
     @contextlib.asynccontextmanager
     async def running(self, seconds: float) -> AsyncIterator[None]:
         async with asyncio.timeout(seconds) as self._timeout:
-            yield
+            try:
+                yield
+            finally:
+                self.used += seconds - ((self._timeout.when() or 0) - asyncio.get_running_loop().time())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -40,6 +45,14 @@ class AgentClock:
 
 
 @dataclass(frozen=True)
+class Solution:
+    """A Harbor task's, which travels only for the oracle."""
+
+    files: Entries
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
 class SessionContext:
     box: Runtime
     env: dict[str, str]
@@ -47,6 +60,11 @@ class SessionContext:
     system_prompt: str | None
     transcript: Transcript
     clock: AgentClock = field(default_factory=AgentClock)
+    images: Sequence[str] = ()
+    """The first prompt's pictures, as data URLs."""
+    mcp_servers: Sequence[dict[str, Any]] = ()
+    """The task's servers, as ACP's `session/new` takes them."""
+    solution: Solution | None = None
 
 
 class HarnessSession(ABC):
@@ -60,9 +78,10 @@ class HarnessSession(ABC):
         """Give the agent a prompt, wait until it is done, and return its ACP stop reason."""
         if self._closing:
             raise RuntimeError("the session is closed")
-        self.context.transcript.open_turn(prompt)
+        transcript = self.context.transcript
+        transcript.open_turn(prompt, () if transcript.turns else self.context.images)
         stop_reason = await self.answer(prompt)
-        self.context.transcript.close_turn(stop_reason)
+        transcript.close_turn(stop_reason)
         return stop_reason
 
     async def close(self) -> None:
@@ -87,9 +106,21 @@ class HarnessSession(ABC):
 
 class Harness(ABC, Generic[ConfigT]):
     config_type: ClassVar[type[HarnessConfig]]
+    takes_images: ClassVar[bool] = False
+    takes_mcp_servers: ClassVar[bool] = False
+    executes_code: ClassVar[bool] = True
+    only_relays: ClassVar[bool] = False
+    """The agent's answers are its model's. Where the model had no last word, its text is a warning or an error."""
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config
+
+    def needs(self) -> Needs:
+        """What the agent needs of the host, beyond the config's `mounts`."""
+        return Needs()
+
+    def check_host(self) -> None:
+        """Raise NotInstalled if it is plain, before any rollout, that the agent cannot start here."""
 
     @abstractmethod
     async def open_session(self, context: SessionContext) -> HarnessSession: ...

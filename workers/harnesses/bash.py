@@ -5,20 +5,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...configs.harness import BashHarnessConfig
+from ...configs.harness import BashHarnessConfig, ChatHarnessConfig
+from ..runtimes.base import Needs
 from .acp import AcpHarness
-from .base import HarnessSession, SessionContext
+from .base import ConfigT, HarnessSession, SessionContext
 
 AGENT_FOLDER = Path(__file__).parent.parent / "agent"
 SYSTEM_PROMPT_FILE = ".system-prompt"
 
 
-class BashHarness(AcpHarness[BashHarnessConfig]):
-    config_type = BashHarnessConfig
-
-    def command(self, context: SessionContext) -> Sequence[str]:
+class _OwnAgent(AcpHarness[ConfigT]):
+    def _launch(self, context: SessionContext, *options: str) -> list[str]:
         # Without `site` it starts in a third of the time, and it needs only the standard library.
-        return [sys.executable, "-S", "-E", str(AGENT_FOLDER), str(self.config.tool_timeout)]
+        python, folder = context.box.host_program(sys.executable), context.box.host_path(str(AGENT_FOLDER))
+        return [python, "-S", "-E", folder, *options, *(["--ask"] if self.config.permissions else [])]
+
+    def needs(self) -> Needs:
+        return Needs(code=(str(AGENT_FOLDER),))
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
         if context.system_prompt:
@@ -26,3 +29,18 @@ class BashHarness(AcpHarness[BashHarnessConfig]):
             env = context.env | {"SYSTEM_PROMPT_FILE": f"{context.box.home}/{SYSTEM_PROMPT_FILE}"}
             context = replace(context, env=env, system_prompt=None)
         return await super().open_session(context)
+
+
+class BashHarness(_OwnAgent[BashHarnessConfig]):
+    config_type = BashHarnessConfig
+
+    def command(self, context: SessionContext) -> Sequence[str]:
+        return self._launch(context, str(self.config.tool_timeout))
+
+
+class ChatHarness(_OwnAgent[ChatHarnessConfig]):
+    config_type = ChatHarnessConfig
+    executes_code = False
+
+    def command(self, context: SessionContext) -> Sequence[str]:
+        return self._launch(context, str(BashHarnessConfig().tool_timeout), "--chat")

@@ -2,11 +2,14 @@
 
 import asyncio
 import codecs
+from typing import Any
 
 from ...configs.harness import CommandHarnessConfig
 from ...schemas.encoding import encode
+from ...schemas.messages import with_images
 from ..failures import AgentCrashed, LimitExceeded
-from ..process import Process, describe_exit
+from ..process import LiveProcess, describe_exit
+from ..runtimes.base import Needs
 from .base import Harness, HarnessSession, SessionContext
 
 CONVERSATION_FILE = ".conversation.json"
@@ -17,7 +20,7 @@ class CommandSession(HarnessSession):
     def __init__(self, context: SessionContext, argv: list[str]) -> None:
         super().__init__(context)
         self._argv = argv
-        self._process: Process | None = None
+        self._process: LiveProcess | None = None
 
     async def answer(self, prompt: str) -> str:
         box, transcript = self.context.box, self.context.transcript
@@ -26,9 +29,8 @@ class CommandSession(HarnessSession):
 
         def on_stdout(data: bytes) -> None:
             if not overflow.done() and (text := decoder.decode(data, final=not data)):
-                content = {"type": "text", "text": text}
                 try:
-                    transcript.add_update({"sessionUpdate": "agent_message_chunk", "content": content})
+                    transcript.add_text(text)
                 except LimitExceeded as error:
                     overflow.set_result(error)
 
@@ -47,18 +49,23 @@ class CommandSession(HarnessSession):
 
     async def shut_down(self) -> None:
         if self._process:
-            await self._process.stop(STOP_SECONDS)
+            await self._process.interrupt(STOP_SECONDS)
 
     def _conversation(self) -> str:
         """The messages so far, ending with this turn's prompt."""
-        messages = [("system", self.context.system_prompt)] if self.context.system_prompt else []
-        for turn in self.context.transcript.turns:
-            messages += [("user", turn.prompt), ("assistant", turn.reply)]
+        context = self.context
+        messages: list[tuple[str, Any]] = [("system", context.system_prompt)] if context.system_prompt else []
+        for index, turn in enumerate(context.transcript.turns):
+            messages += [("user", with_images(turn.prompt, () if index else context.images)), ("assistant", turn.reply)]
         return encode([{"role": role, "content": content} for role, content in messages[:-1]]).decode()
 
 
 class CommandHarness(Harness[CommandHarnessConfig]):
     config_type = CommandHarnessConfig
+    takes_images = True
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
-        return CommandSession(context, self.config.command)
+        return CommandSession(context, context.box.command(self.config.command))
+
+    def needs(self) -> Needs:
+        return Needs.of_command(self.config.command)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...schemas.encoding import decode, encode
 from ..failures import AgentCrashed, Failure, LimitExceeded, ProtocolError
-from ..process import Process, describe_exit
+from ..process import LiveProcess, describe_exit
 from ..redaction import head
 from ..runtimes.base import Runtime
 from .transcript import Transcript
@@ -25,7 +25,7 @@ Handler = Callable[[dict[str, Any]], Any]
 
 
 class Connection:
-    process: Process
+    process: LiveProcess
 
     def __init__(self, transcript: Transcript, handlers: Mapping[str, Handler], on_meta: Callable[[Any], None]) -> None:
         """`handlers` take a method's params. `on_meta` sees the params or the result of every message."""

@@ -1,12 +1,13 @@
 """What an agent said over a session: its turns, its metadata, and whatever did not belong."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...configs.harness import MetadataConfig
 from ...schemas.encoding import decode, encode
-from ...schemas.messages import Node
+from ...schemas.messages import Node, text_part
 from ...schemas.trace import Turn
 from ..process import Tail
 from ..recording import Allowance, Events
@@ -33,6 +34,9 @@ class Transcript:
     def __init__(self, events: Events, metadata: MetadataConfig, system_prompt: str | None) -> None:
         self.turns: list[Turn] = []
         self.stderr = Tail(STDERR_TAIL_BYTES)
+        self.reports: dict[str, Any] = {}
+        """Further keys of the trace's `info`, such as what the agent says of itself."""
+        self._permissions: list[dict[str, Any]] = []
         self._events = events
         self._open: _OpenTurn | None = None
         self._allowance = Allowance("the agent's output")
@@ -44,11 +48,11 @@ class Transcript:
         self._oddities: Counter[str] = Counter()
         self._examples: list[dict[str, str]] = []
 
-    def open_turn(self, prompt: str) -> None:
+    def open_turn(self, prompt: str, images: Sequence[str] = ()) -> None:
         self._events.turn = len(self.turns)
         self._open = _OpenTurn(Turn(prompt=prompt))
         self.turns.append(self._open.record)
-        self._messages.add_prompt(prompt)
+        self._messages.add_prompt(prompt, images)
         self._events.emit("turn.started", {"prompt": prompt})
 
     def close_turn(self, stop_reason: str | None) -> None:
@@ -82,6 +86,10 @@ class Transcript:
                 turn.message_id, turn.called_tool, turn.reply = message_id, False, []
             turn.reply.append(text)
 
+    def add_text(self, text: str) -> None:
+        """For a harness that has no updates: the next part of the reply. Raises LimitExceeded."""
+        self.add_update({"sessionUpdate": "agent_message_chunk", "content": text_part(text)})
+
     def add_meta(self, namespace: str, value: Any) -> None:
         """Raises LimitExceeded."""
         encoded = encode(value)
@@ -91,6 +99,14 @@ class Transcript:
             self._open.record.meta.setdefault(namespace, []).append(len(history))
         self._events.emit("meta", {"namespace": namespace, "index": len(history), "value": value})
         history.append(encoded)
+
+    def last_meta(self, namespace: str) -> Any:
+        return decode(self._meta[namespace][-1]) if namespace in self._meta else None
+
+    def add_permission(self, record: dict[str, Any]) -> None:
+        """Raises LimitExceeded."""
+        self._allowance.spend(len(encode(record)) + 512)
+        self._permissions.append({"turn": self._events.turn, **record})
 
     def note_oddity(self, kind: str, example: str) -> None:
         """Something that we passed over, for whoever wonders why the agent behaved as it did."""
@@ -109,6 +125,8 @@ class Transcript:
             "updates_outside_turns": list(map(decode, self._outside)),
             "ignored": self._oddities and {"counts": dict(self._oddities), "examples": self._examples},
             "stderr": str(self.stderr),
+            "permissions": self._permissions,
+            **self.reports,
         }
         return {key: value for key, value in info.items() if value}
 

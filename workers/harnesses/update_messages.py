@@ -1,10 +1,11 @@
 """Builds the conversation from ACP updates, for an agent whose model calls the gateway did not see."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ...schemas.encoding import encode
-from ...schemas.messages import Message, Node, ToolCall
+from ...schemas.messages import Message, Node, ToolCall, with_images
 from ..recording import Allowance
 
 
@@ -41,6 +42,7 @@ class _Draft:
     text: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     tools: list[_Tool] = field(default_factory=list)
+    images: Sequence[str] = ()
     message_id: Any = None
     answered: bool = False
     """One of its tools has finished, so whatever comes next is a new message."""
@@ -52,8 +54,8 @@ class UpdateMessages:
         self._tools: dict[str, tuple[_Tool, _Draft]] = {}
         self._allowance = allowance
 
-    def add_prompt(self, prompt: str) -> None:
-        self._drafts.append(_Draft("user", [prompt]))
+    def add_prompt(self, prompt: str, images: Sequence[str]) -> None:
+        self._drafts.append(_Draft("user", [prompt], images=images))
         self._tools.clear()
 
     def add_update(self, update: dict[str, Any], text: str | None) -> None:
@@ -100,7 +102,7 @@ class UpdateMessages:
         for draft in self._drafts:
             calls = [ToolCall(id=tool.id, name=tool.name, arguments=tool.arguments) for tool in draft.tools]
             text, thoughts = "".join(draft.text), "".join(draft.thoughts)
-            content = text if text or not calls else None
+            content = with_images(text, draft.images) if text or not calls else None
             messages.append(
                 Message(role=draft.role, content=content, reasoning_content=thoughts or None, tool_calls=calls or None)
             )

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -21,13 +22,20 @@ log = logging.getLogger(__name__)
 _FIRST_PROCESS = ("env", "--ignore-signal=CHLD", "cat")
 _UNSHARE = ("--pid", "--fork", "--kill-child", "--mount-proc")
 _AS_USER = ("--user", "--map-current-user")
+# A namespace does not see what the host mounts after it was made, so an older one is given to no new box.
+FRESH_SECONDS = 10
+
+
+@cache
+def _nsenter() -> str | None:
+    return shutil.which("nsenter")
 
 
 @cache
 def unshare_command() -> tuple[str, ...] | None:
     """The way that works on this host, if any."""
     unshare = shutil.which("unshare")
-    if unshare and shutil.which("nsenter") and os.environ.get("ROLLSTREAM_PID_NAMESPACE") != "0":
+    if unshare and _nsenter() and os.environ.get("ROLLSTREAM_PID_NAMESPACE") != "0":
         for options in (_UNSHARE, _AS_USER + _UNSHARE):
             command = (unshare, *options, *_FIRST_PROCESS)
             if subprocess.run(command, input=b"", capture_output=True, check=False).returncode == 0:
@@ -51,8 +59,9 @@ class _Entered(Process):
 class Namespace:
     def __init__(self, command: Sequence[str], holder: Process) -> None:
         self._holder = holder
-        handles = Path("/proc", str(holder.pid), "ns")
-        self._enter = [shutil.which("nsenter") or "", f"--pid={handles}/pid_for_children", f"--mount={handles}/mnt"]
+        self._made, self._mounts = time.monotonic(), self._hash_of_mounts()
+        handles = f"/proc/{holder.pid}/ns"
+        self._enter = [_nsenter() or "", f"--pid={handles}/pid_for_children", f"--mount={handles}/mnt"]
         if "--user" in command:
             self._enter += [f"--user={handles}/user", "--preserve-credentials"]
 
@@ -65,10 +74,23 @@ class Namespace:
             await asyncio.wait([echoed, holder.exited], return_when=asyncio.FIRST_COMPLETED)
             if not echoed.done():
                 raise BoxError(f"cannot create a PID namespace: {complaint}")
+            return cls(command, holder)
         except BaseException:
             await holder.close()
             raise
-        return cls(command, holder)
+
+    def is_as_new(self) -> bool:
+        """Whether it is alive and young, and its users have left no process and no mount."""
+        if self._holder.exited.done() or time.monotonic() - self._made > FRESH_SECONDS:
+            return False
+        try:
+            processes = filter(str.isdigit, os.listdir(f"/proc/{self._holder.pid}/root/proc"))  # noqa: PTH208
+            return list(processes) == ["1"] and self._hash_of_mounts() == self._mounts
+        except OSError:
+            return False
+
+    def _hash_of_mounts(self) -> int:
+        return hash(Path(f"/proc/{self._holder.pid}/mountinfo").read_bytes())
 
     async def spawn(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: str, on_stdout: Receiver, on_stderr: Receiver

@@ -13,9 +13,11 @@ from ..estate import estate
 from ..failures import NotInstalled
 from ..process import Process, Receiver
 from ..reaper import kill_strays, remove_tree
-from . import host_files
+from ..steward import artifacts
+from ..steward.files import text_entries, write
 from .base import Runtime
 from .namespace import Namespace, unshare_command
+from .namespace_pool import namespace_pool
 
 
 class SubprocessRuntime(Runtime):
@@ -26,6 +28,8 @@ class SubprocessRuntime(Runtime):
         self._root: Path | None = None
         self._namespace: Namespace | None = None
         self._processes: list[Process] = []
+        # Concurrent starts must share one namespace, and an end must not miss a start that is under way.
+        self._changing = asyncio.Lock()
 
     async def start(self) -> None:
         self._root = root = Path(tempfile.mkdtemp(prefix="box-", dir=estate().scratch))
@@ -44,35 +48,37 @@ class SubprocessRuntime(Runtime):
     ) -> Process:
         env = {**self._env, **env}
         # An agent may have removed its own workspace, and its work must still be judged.
-        host_files.write_files(Path(self.workspace), {})
+        write(self.workspace, {})
         if not shutil.which(str(Path(self.workspace, argv[0])) if "/" in argv[0] else argv[0], path=env["PATH"]):
             raise NotInstalled(
                 f"{argv[0]!r} is not an executable program on this worker; install it, or give its full path "
                 "({config_dir} stands for the config's folder). Each word of a command is an item of its list"
             )
-        if not self._namespace and (command := unshare_command()):
-            self._namespace = await Namespace.create(command)
-        spawn = self._namespace.spawn if self._namespace else Process.spawn
-        self._processes.append(await spawn(argv, env, self.workspace, on_stdout, on_stderr))
-        return self._processes[-1]
+        async with self._changing:
+            if not self._namespace and (command := unshare_command()):
+                self._namespace = await namespace_pool().take(command)
+            spawn = self._namespace.spawn if self._namespace else Process.spawn
+            self._processes.append(await spawn(argv, env, self.workspace, on_stdout, on_stderr))
+            return self._processes[-1]
 
     async def write_files(self, folder: str, files: Mapping[str, str]) -> None:
-        await asyncio.to_thread(host_files.write_files, Path(folder), files)
+        await asyncio.to_thread(write, folder, text_entries(dict(files)))
 
     async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
-        return await asyncio.to_thread(host_files.collect, Path(self.workspace), globs, max_bytes, exclude)
+        return await asyncio.to_thread(artifacts.collect, Path(self.workspace), globs, max_bytes, exclude)
 
     async def end_processes(self) -> None:
-        if self._namespace:
-            await self._namespace.close()
-            self._namespace = None
-        elif self._processes:
-            # Each process that we start leads a session too. The id of one that is gone may be a stranger's by now.
-            sessions = {process.pid for process in self._processes if process.owns_its_id}
-            await asyncio.to_thread(kill_strays, sessions, str(Path(self.home).parent), set(estate().groups))
-        for process in self._processes:
-            await process.close()
-        self._processes.clear()
+        async with self._changing:
+            if namespace := self._namespace:
+                self._namespace = None
+                await namespace_pool().give_back(namespace, all(process.exited.done() for process in self._processes))
+            elif self._processes:
+                # Each process that we start leads a session too. The id of one that is gone may now be a stranger's.
+                sessions = {process.pid for process in self._processes if process.owns_its_id}
+                await asyncio.to_thread(kill_strays, sessions, str(Path(self.home).parent), set(estate().groups))
+            for process in self._processes:
+                await process.close()
+            self._processes.clear()
 
     async def close(self) -> None:
         await self.end_processes()

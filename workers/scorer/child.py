@@ -1,42 +1,24 @@
 """A process that runs reward code. It reads a request line and a trace line, and writes one line back."""
 
 import asyncio
-import hashlib
-import importlib
 import inspect
-import linecache
 import math
 import os
 import sys
-import types
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from ...schemas.encoding import decode, encode
 from ...schemas.trace import WireTrace
 from ..failures import RewardError, as_error
+from ..user_code import load_function
 from . import rewards
-
-
-@cache
-def _module_from_source(path: str, source: str) -> types.ModuleType:
-    module = types.ModuleType(f"rollstream_reward_{hashlib.sha256(source.encode()).hexdigest()[:12]}")
-    module.__file__ = path
-    # Dataclasses look their module up by name, and tracebacks look for lines that may not be on this machine.
-    sys.modules[module.__name__] = module
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    exec(compile(source, path, "exec"), module.__dict__)
-    return module
 
 
 def _load(request: dict[str, Any]) -> Callable[..., Any]:
     where, _, name = request["fn"].rpartition(":")
-    if request["source"] is not None:
-        module = _module_from_source(request["path"], request["source"])
-    else:
-        module = importlib.import_module(where) if where else rewards
-    if not callable(function := getattr(module, name, None)):
+    file = None if request["source"] is None else (request["path"], request["source"])
+    if not callable(function := load_function(request["fn"], file) if where else getattr(rewards, name)):
         raise RewardError(f"{where} defines no function {name!r}")
     return function
 

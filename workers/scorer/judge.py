@@ -14,9 +14,8 @@ from ...pipeline.answers import accepted_answers
 from ...schemas.encoding import encode
 from ...schemas.trace import WireTrace
 from ..failures import RewardError
-from ..gateway.chat import read_completion
+from ..gateway.chat import ChatApi, Completion
 from ..gateway.provider import Provider, new_http_session
-from ..gateway.route import CHAT_PATH
 from ..redaction import read_key
 
 INSTRUCTIONS = """\
@@ -77,8 +76,9 @@ class Judges:
         slots = self._slots.setdefault(
             (args.base_url, args.model, args.concurrency), asyncio.Semaphore(args.concurrency)
         )
-        async with slots, asyncio.timeout(timeout), provider.post(CHAT_PATH, body) as response:
-            completion = read_completion(await provider.read(response))
+        completion = Completion({})
+        async with slots, asyncio.timeout(timeout), provider.post(ChatApi.path, body) as response:
+            completion.add_body(await provider.read(response))
         answer = exchange["answer"] = str(completion.message().content or "")
         if completion.usage:
             exchange["usage"] = completion.usage.model_dump()

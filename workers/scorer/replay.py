@@ -5,18 +5,17 @@ import shutil
 import tempfile
 import uuid
 from collections import deque
-from contextlib import closing
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from ...configs.errors import UsageError
-from ...configs.loading import describe, find_config, load_scoring, read_reward_sources
+from ...configs.errors import UsageError, describe
+from ...configs.loading import find_config, load_scoring, read_reward_sources
 from ...pipeline.answers import check_columns
 from ...pipeline.folder import RunFolder
-from ...pipeline.tracefile import Outline, TraceFile, read_traces
+from ...pipeline.tracefile import Outline, read_traces
 from ...schemas.job import RunSpec
-from ...schemas.trace import WireTrace
+from ...schemas.trace import WireTrace, from_lines, to_lines
 from .scoring import Scoring
 from .worker import DEFAULT_CONCURRENCY
 
@@ -35,14 +34,15 @@ def replay_spec(source: RunFolder, config: str | None) -> RunSpec:
                 function.fn = str(config_dir / function.fn)
         spec.config.env.agent.timeout.scoring = timeout or spec.config.env.agent.timeout.scoring
         spec.config.rewards, spec.config.metrics = scoring.rewards, scoring.metrics
-        spec.sources = read_reward_sources(scoring, config_dir)
+        flow = {name: text for name, text in spec.sources.items() if name == spec.config.env.file}
+        spec.sources = flow | read_reward_sources(scoring, config_dir)
     return spec
 
 
 async def replay(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: Scoring) -> None:
     """The target appears whole or not at all."""
     if target.path.exists():
-        raise UsageError(f"{target.path} exists, and a replay never overwrites; choose another --out")
+        raise UsageError(f"{target.path} exists, and a replay never overwrites; choose another --out, or add --fresh")
     target.path.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=".replay-", dir=target.path.parent))
     try:
@@ -50,19 +50,18 @@ async def replay(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: S
         draft.path.mkdir()
         draft.write_spec(spec)
         await _score_all(source, spec, draft, scoring)
-        with closing(TraceFile(draft.traces_path, spec.uid)) as traces:
-            traces.catch_up()
-            draft.write_summary(traces)
+        draft.summarise(spec.uid)
         draft.path.rename(target.path)
     finally:
         shutil.rmtree(staging)
 
 
 async def _score_all(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: Scoring) -> None:
-    async def rescore(trace: WireTrace) -> bytes:
-        trace.rollout.run_uid = spec.uid
-        await scoring.score(spec, trace)
-        return trace.to_json() + b"\n"
+    async def rescore(seats: list[WireTrace]) -> bytes:
+        for trace in seats:
+            trace.rollout.run_uid = spec.uid
+        await scoring.score_seats(spec, seats)
+        return to_lines(seats) + b"\n"
 
     under_way: deque[asyncio.Task[bytes]] = deque()
     try:
@@ -79,12 +78,12 @@ async def _score_all(source: RunFolder, spec: RunSpec, target: RunFolder, scorin
         await asyncio.gather(*under_way, return_exceptions=True)
 
 
-def _checked(line: bytes, spec: RunSpec, source: RunFolder, rollout: str) -> WireTrace:
+def _checked(line: bytes, spec: RunSpec, source: RunFolder, rollout: str) -> list[WireTrace]:
     try:
-        trace = WireTrace.model_validate_json(line)
-        if trace.is_completed:
-            check_columns(trace.task.data, spec.config)
+        seats = from_lines(line)
+        if seats[0].is_completed:
+            check_columns(seats[0].task.data, spec.config)
     except ValueError as error:
         problem = describe(error.errors()) if isinstance(error, ValidationError) else error
         raise UsageError(f"{source.traces_path}, rollout {rollout}: {problem}") from None
-    return trace
+    return seats

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -44,11 +44,18 @@ def _request(spec: RunSpec, function: MetricConfig) -> dict[str, Any]:
 
 def _redactor(spec: RunSpec) -> Redactor:
     """Reward code sees the scorer's environment, and an exception may quote it."""
-    agent = spec.config.env.agent
-    names = [agent.client and agent.client.api_key_var, *agent.harness.forward_env]
-    names += [function.args.get("api_key_var") for function in spec.config.functions().values()]
+    names = [function.args.get("api_key_var") for function in spec.config.functions().values()]
+    names += spec.config.secret_variables()
     names += [name for name in os.environ if name.endswith(("_KEY", "_TOKEN", "_SECRET", "_PASSWORD"))]
     return Redactor(os.environ.get(name) for name in names if isinstance(name, str))
+
+
+def _flow_rewards(trace: WireTrace) -> dict[str, Reward]:
+    return {name: Reward(**given) for name, given in trace.info.get("flow_rewards", {}).items()}
+
+
+def _total(given: dict[str, Reward]) -> float | None:
+    return sum(reward.score * reward.weight for reward in given.values()) if given else None
 
 
 class Scoring:
@@ -64,9 +71,9 @@ class Scoring:
         if self._judges:
             await self._judges.close()
 
-    async def check(self, spec: RunSpec) -> dict[str, str]:
+    async def check(self, spec: RunSpec) -> list[str]:
         """Load users' functions, so that a mistake shows before any agent runs. Returns the imports that failed."""
-        missing = {}
+        missing = []
         for key, function in spec.config.functions().items():
             if ":" not in function.fn:
                 continue
@@ -77,8 +84,17 @@ class Scoring:
                 message = f"{error.message} ({error.type} in {function.fn})"
                 if error.type != "ModuleNotFoundError":
                     raise UsageError(message) from None
-                missing[key] = f"{message}; install that module wherever rewards are scored"
+                missing.append(f"{message}; install that module wherever rewards are scored")
         return missing
+
+    async def score_seats(self, spec: RunSpec, seats: Sequence[WireTrace]) -> None:
+        """The config's rewards are the primary seat's. The others have what the flow gave them, and share its fate."""
+        primary, *others = seats
+        await self.score(spec, primary)
+        for trace in others if primary.is_completed else ():
+            trace.ok, trace.rewards = primary.ok, _flow_rewards(trace) if primary.ok else {}
+            trace.reward = _total(trace.rewards)
+            trace.errors += [] if primary.ok else primary.errors[-1:]
 
     async def score(self, spec: RunSpec, trace: WireTrace) -> None:
         """Replace any earlier verdict. A trace whose agent did not finish is left as the error that it is."""
@@ -90,15 +106,17 @@ class Scoring:
         try:
             for key, function in spec.config.functions().items():
                 scores[key] = await self._compute(spec, key, function, trace)
-            given = {
+            for name in _flow_rewards(trace).keys() & spec.config.rewards.keys():
+                raise RewardError(f"the flow gives a reward named {name!r} too; rename the config's")
+            given = _flow_rewards(trace) | {
                 name: Reward(score=scores[f"rewards.{name}"], weight=config.weight)
                 for name, config in spec.config.rewards.items()
             }
-            total = sum(reward.score * reward.weight for reward in given.values())
-            if not math.isfinite(total):
+            if not math.isfinite((total := _total(given)) or 0):
                 raise RewardError("the weighted sum is not a finite number")
-            trace.ok, trace.reward, trace.rewards = True, total if given else None, given
-            trace.metrics = {name: scores[f"metrics.{name}"] for name in spec.config.metrics}
+            trace.ok, trace.reward, trace.rewards = True, total, given
+            reported = trace.info.get("agent_metrics", {}) | rewards.unclaimed_verdicts(trace, spec.config)
+            trace.metrics = reported | {name: scores[f"metrics.{name}"] for name in spec.config.metrics}
         except Exception as problem:
             trace.errors.append(_error_of(problem, key, spec))
         if "judges" in trace.info:

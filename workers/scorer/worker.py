@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-
-from pydantic import ValidationError
+import time
+from collections.abc import Container
 
 from ...pipeline.stages import Completed, ScorerMember
 from ...pipeline.store import RedisAway
@@ -11,8 +11,9 @@ from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
 from ...schemas.messages import Error
 from ...schemas.task import Task, TaskInfo
-from ...schemas.trace import CANCELLED, WireTrace
-from ..worker import Probation, Worker, ids
+from ...schemas.trace import CANCELLED, WireTrace, from_lines
+from ..worker import LARGE_BATCH_BYTES, NAP_SECONDS, Probation, Worker, ids
+from .lazy_trace import LazyTrace
 from .pool import DEFAULT_PROCESSES
 from .scoring import Scoring
 
@@ -21,29 +22,32 @@ log = logging.getLogger(__name__)
 DEFAULT_CONCURRENCY = 64
 MAX_HELD_BYTES = 128 * 2**20
 
+Results = dict[Completed, list[WireTrace] | None]
 
-def trace_of(spec: RunSpec, entry: Completed) -> WireTrace:
-    """The entry's trace, or a bare one for a rollout that ended without any."""
+
+def traces_of(spec: RunSpec, entry: Completed) -> list[WireTrace]:
+    """Those of the entry's seats, or a bare one for a rollout that ended without any."""
     job, unreadable = entry.job, None
     if entry.trace:
         try:
-            trace = WireTrace.model_validate_json(entry.trace)
-        except ValidationError as error:
-            unreadable = Error(type="UnreadableTrace", message=error.errors()[0]["msg"], stage="scoring")
-        else:
-            trace.rollout.revision = job.revision
-            return trace
+            primary, _, others = entry.trace.strip().partition(b"\n")
+            seats = [LazyTrace.of(primary), *(from_lines(others) if others else ())]
+            for trace in seats:
+                trace.rollout.revision = job.revision
+            return seats
+        except (ValueError, RecursionError) as error:
+            unreadable = Error(type="UnreadableTrace", message=str(error)[:500], stage="scoring")
     try:
-        task = Task.model_validate(decode(job.task)).info
+        task = Task.model_validate(decode(job.task))
     except ValueError:
-        task = TaskInfo(key=job.rollout.rpartition("-")[0])
+        task = Task(info=TaskInfo(key=job.rollout.rpartition("-")[0]))
     trace = spec.new_trace(job, task)
     trace.stop_condition = "error"
     if unreadable:
         trace.errors.append(unreadable)
     elif entry.stop_condition == CANCELLED:
-        trace.mark_cancelled(entry.stop_reason or "The run was cancelled.")
-    return trace
+        trace.mark_cancelled(entry.stop_reason or "The group was cancelled.")
+    return [trace]
 
 
 class ScorerWorker(Worker[ScorerMember]):
@@ -53,8 +57,9 @@ class ScorerWorker(Worker[ScorerMember]):
         super().__init__(member)
         self._concurrency = concurrency
         self._scoring = Scoring(processes)
-        self._held: dict[Completed, asyncio.Task[WireTrace | None]] = {}
+        self._held: dict[Completed, asyncio.Task[list[WireTrace] | None]] = {}
         self._probation = Probation()
+        self._caught_up, self._took_at = False, 0.0
 
     @property
     def busy(self) -> int:
@@ -68,18 +73,36 @@ class ScorerWorker(Worker[ScorerMember]):
                 await self._cancel_all()
 
     async def step(self, take_more: bool) -> bool:
-        published = await self._publish_finished()
-        if not take_more:
-            return published
-        crowded = sum(len(entry.trace) for entry in self._held) > MAX_HELD_BYTES
-        held = self._jobs()
-        free = 0 if crowded else self._concurrency - self.busy
+        finished = self._finished()
+        # Redis had no more a moment ago, so what has come since can wait for company.
+        resting = finished and self._caught_up and time.monotonic() - self._took_at <= NAP_SECONDS
+        entries, suspect = await self._take(finished) if take_more and not resting else ([], None)
+        # Redis stores one batch while we score the next, unless the next may kill us.
+        starting = None if suspect else asyncio.create_task(self._start(entries))
+        try:
+            await self._publish(finished)
+        finally:
+            await (starting or self._start(entries))
+        if finished:
+            self.hand_on()
+        return False
+
+    async def _take(self, finished: Container[Completed]) -> tuple[list[Completed], Job | None]:
+        unfinished = [entry for entry in self._held if entry not in finished]
+        size, held = sum(len(entry.trace) for entry in unfinished), [entry.job for entry in unfinished]
+        free = 0 if size > MAX_HELD_BYTES else self._concurrency - len(held)
         entries, suspect = await self.member.take(free, held, self._probation.is_free(held))
+        self._caught_up = len(entries) < free and sum(len(entry.trace) for entry in entries) < LARGE_BATCH_BYTES
+        self._took_at = time.monotonic()
         self._probation.begin(suspect)
+        return entries, suspect
+
+    async def _start(self, entries: list[Completed]) -> None:
         for entry in entries:
             self._held[entry] = asyncio.create_task(self._score(entry))
             self._held[entry].add_done_callback(lambda _: self.wake())
-        return published or bool(entries)
+            # A large request leaves in pieces, one in each turn of the loop.
+            await asyncio.sleep(0)
 
     async def renew(self) -> None:
         if self._held:
@@ -87,7 +110,7 @@ class ScorerWorker(Worker[ScorerMember]):
 
     async def hand_back(self) -> None:
         await self._cancel_all()
-        await self._publish_finished()
+        await self._publish(self._finished())
         await self.member.renew(self._jobs(), release=True)
 
     def _jobs(self) -> list[Job]:
@@ -98,31 +121,32 @@ class ScorerWorker(Worker[ScorerMember]):
             task.cancel()
         await asyncio.gather(*self._held.values(), return_exceptions=True)
 
-    async def _score(self, entry: Completed) -> WireTrace | None:
+    async def _score(self, entry: Completed) -> list[WireTrace] | None:
         job = entry.job
         try:
             if not (spec := await self.member.specs.get(job.run, job.uid, job.spec_version)):
                 return None
-            trace = trace_of(spec, entry)
-            await self._scoring.score(spec, trace)
-            return trace
+            seats = traces_of(spec, entry)
+            await self._scoring.score_seats(spec, seats)
+            return seats
         except RedisAway:
             return None
         except Exception:
             log.exception("Cannot handle the entry. It is delivered again when its lease expires.", extra=ids(job))
             return None
 
-    async def _publish_finished(self) -> bool:
-        finished = {entry: task.result() for entry, task in self._held.items() if task.done() and not task.cancelled()}
-        results = [(entry.job, trace) for entry, trace in finished.items() if trace]
+    def _finished(self) -> Results:
+        return {entry: task.result() for entry, task in self._held.items() if task.done() and not task.cancelled()}
+
+    async def _publish(self, finished: Results) -> None:
+        results = [(entry.job, seats) for entry, seats in finished.items() if seats]
         if results:
             await self.member.publish(results)
         for entry in finished:
             del self._held[entry]
-        for job, trace in results:
+        for job, (trace, *_) in results:
             self.handled[trace.status] += 1
             if trace.is_completed and not trace.ok:
                 log.warning("%s: %s", trace.errors[-1].type, trace.errors[-1].message[:500], extra=ids(job))
             else:
                 log.info("Result: %s, reward %s", trace.status, trace.reward, extra=ids(job))
-        return bool(finished)

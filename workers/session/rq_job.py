@@ -6,7 +6,7 @@ from typing import Any
 from rq import get_current_job
 
 from ...configs.errors import UsageError
-from ...pipeline.stages import JOB_VERSION, SessionMember
+from ...pipeline.stages import JOB_VERSIONS, SessionMember
 from ...pipeline.store import Store
 from .worker import SessionWorker
 
@@ -15,7 +15,7 @@ _UNLIMITED = 10**9
 
 async def run_job(job: dict[str, Any]) -> None:
     """Run one rollout, under the same lease and fencing as any other."""
-    if job["v"] != JOB_VERSION:
+    if job["v"] not in JOB_VERSIONS:
         raise UsageError(f"the job has version {job['v']}, which this rollstream does not know; upgrade it")
     current = get_current_job()
     if not current or "REDIS_URL" not in os.environ:

@@ -9,18 +9,20 @@ from typing import Literal
 from ...pipeline.stages import SessionMember
 from ...pipeline.store import RedisAway
 from ...schemas.encoding import decode
-from ...schemas.job import Job
+from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task
 from ..gateway.server import Gateway
 from ..redaction import Redactor
 from ..worker import Probation, Worker, ids
+from .agent import warnings_of
 from .events import EventBuffer
 from .rollout import Rollout
+from .turnstile import Turnstile
 
 log = logging.getLogger(__name__)
 
 TAKE_AT_ONCE = 32
-PUBLISH_PAUSE_SECONDS = 0.005
+PUBLISH_EVERY_SECONDS = 0.015
 PUBLISH_BYTES = 4 * 2**20
 
 Interruption = Literal["cancelled", "lost", "handed_back"]
@@ -52,6 +54,8 @@ class SessionWorker(Worker[SessionMember]):
         self._unpublished: dict[Job, None] = {}
         self._has_events = asyncio.Event()
         self._probation = Probation()
+        self._turnstile = Turnstile(on_clear=self.wake)
+        self._warned: set[str] = set()
 
     @property
     def busy(self) -> int:
@@ -69,18 +73,20 @@ class SessionWorker(Worker[SessionMember]):
 
     async def step(self, take_more: bool) -> bool:
         free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
-        if not take_more or free <= 0:
+        # While agents wait to start, more jobs are better left to other workers, and then taken together.
+        if not take_more or free <= 0 or self._turnstile.waiting:
             return False
         jobs, suspect = await self.member.take(free, suspect=self._probation.is_free(self._attempts))
         self._probation.begin(suspect)
         for job in jobs:
             self.start(job)
-        return bool(jobs)
+        return len(jobs) == free
 
     def start(self, job: Job) -> None:
         def on_pending() -> None:
-            self._unpublished[job] = None
-            self._has_events.set()
+            if job not in self._unpublished:
+                self._unpublished[job] = None
+                self._has_events.set()
 
         redactor = Redactor()
         attempt = self._attempts[job] = _Attempt(job, EventBuffer(redactor, on_pending), redactor)
@@ -119,6 +125,7 @@ class SessionWorker(Worker[SessionMember]):
         finally:
             del self._attempts[job]
             self.wake()
+            self.hand_on()
 
     async def _attempt(self, attempt: _Attempt) -> str:
         job = attempt.job
@@ -126,15 +133,15 @@ class SessionWorker(Worker[SessionMember]):
         spec = await self.member.specs.get(job.run, job.uid, job.spec_version)
         if not spec:
             return "fenced"
+        self._warn_once(spec, job)
         task = Task.model_validate(decode(job.task))
-        trace = spec.new_trace(job, task.info)
-        rollout = Rollout(spec.config, task, trace, self._gateway, attempt.events, attempt.redactor)
+        rollout = Rollout(spec, job, task, self._gateway, attempt.events, attempt.redactor, self._turnstile)
         if not attempt.interruption:
             attempt.work = asyncio.create_task(rollout.run())
             await asyncio.wait([attempt.work])
             if not attempt.work.cancelled():
                 attempt.work.result()
-        trace, events = rollout.trace, attempt.events.pending(last=True)
+        trace, events = rollout.traces[0], attempt.events.pending(last=True)
         if attempt.interruption == "lost":
             return "fenced"
         # Work that was finished before the interruption is kept.
@@ -142,16 +149,27 @@ class SessionWorker(Worker[SessionMember]):
             await self.member.hand_back(job, events)
             return "handed_back"
         if not trace.is_completed and not rollout.remedy:
-            trace.mark_cancelled("The run was cancelled.")
+            for seat in rollout.traces:
+                seat.mark_cancelled("The run or the group was cancelled.")
         elif rollout.remedy:
             error = trace.errors[-1]
             log.warning("Attempt %d: %s: %s", job.attempt, error.type, error.message[:500], extra=ids(job))
-        return await self.member.commit(job, events, trace, rollout.remedy)
+        return await self.member.commit(job, events, rollout.traces, rollout.remedy)
+
+    def _warn_once(self, spec: RunSpec, job: Job) -> None:
+        if spec.uid not in self._warned:
+            self._warned.add(spec.uid)
+            # A seat that cannot be built fails its rollout, which says why.
+            with contextlib.suppress(Exception):
+                for warning in warnings_of(spec.config.env):
+                    log.warning(warning, extra={"run": job.run})
 
     async def _publish_events(self) -> None:
         """Send all attempts' events together: a call costs the same for one event as for a hundred."""
+        loop = asyncio.get_running_loop()
         while True:
             await self._has_events.wait()
+            began = loop.time()
             batches, size = {}, 0
             while self._unpublished and size < PUBLISH_BYTES:
                 job = next(iter(self._unpublished))
@@ -168,4 +186,4 @@ class SessionWorker(Worker[SessionMember]):
                 for job, events in batches.items():
                     if job in self._attempts:
                         self._attempts[job].events.sent(events[-1].seq)
-            await asyncio.sleep(PUBLISH_PAUSE_SECONDS)
+            await asyncio.sleep(began + PUBLISH_EVERY_SECONDS - loop.time())

@@ -8,12 +8,15 @@ from ...schemas.task import Task
 from ..failures import NotInstalled, SetupError
 from ..process import describe_exit
 from ..redaction import tail
-from ..runtimes.base import Runtime
+from ..runtimes.base import Finished, Runtime
+from . import harbor
 
 COMMAND_NOT_FOUND = 127
 
 
 async def set_up(box: Runtime, task: Task, config: TasksetConfig) -> None:
+    if task.harbor:
+        await harbor.set_up(box, task.harbor)
     if files := task.info.data.files:
         await box.write_files(box.workspace, files)
     for command in config.setup:
@@ -28,7 +31,10 @@ async def gather_evidence(box: Runtime, task: Task, config: TasksetConfig, timeo
     evidence: dict[str, Any] = {}
     if not (config.verify and config.verify.keep_processes):
         await box.end_processes()
-    if config.verify:
+    if config.verify and task.harbor:
+        result = await harbor.run_tests(box, task.harbor, config.verify.command, timeout, config.forward_env or ())
+        evidence["verify"] = _record(result) | await harbor.read_verdict(box)
+    elif config.verify:
         await box.write_files(box.workspace, task.hidden_files)
         evidence["verify"] = await _verify(box, config.verify, timeout)
     if config.artifacts:
@@ -43,6 +49,10 @@ async def _verify(box: Runtime, config: VerifyConfig, timeout: float) -> dict[st
     # A worker without the checker would give every agent a zero.
     if result.exit_code == COMMAND_NOT_FOUND and (program := _missing_program(config.command, result.stderr)):
         raise NotInstalled(f"the verify command needs {program!r}, which this worker lacks; install it")
+    return _record(result)
+
+
+def _record(result: Finished) -> dict[str, Any]:
     timed_out = result.exit_code is None
     return {"exit_code": result.exit_code, "timed_out": timed_out, "stdout": result.stdout, "stderr": result.stderr}
 

@@ -1,9 +1,10 @@
 """The sink worker: from the `traces` stream to each run's folder."""
 
 import asyncio
+import itertools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,7 @@ from ...pipeline.stages import OpenRun, SinkMember, TraceEntry
 from ...pipeline.store import RedisAway
 from ...pipeline.tracefile import Outline, TraceFile
 from ...schemas.job import RunSpec
-from ..worker import Worker
+from ..worker import LARGE_BATCH_BYTES, Worker
 
 log = logging.getLogger(__name__)
 
@@ -137,17 +138,17 @@ class SinkWorker(Worker[SinkMember]):
             await self.member.rescore(run, await asyncio.to_thread(desk.read, rescore))
         if not entries and not edition:
             return bool(rescore)
-        traces = [(outline, entry.line) for entry in entries if (outline := _read(run, entry))]
+        traces = list(_rollouts(run, entries))
         await asyncio.to_thread(desk.write, traces, run.last_written, bool(edition))
         desk.warned_at = None
         if edition:
             await self.member.finish(run, edition)
             log.info("Done: %s", desk.folder.path, extra={"run": run.name})
-        else:
-            last = traces[-1][0].rollout if traces else None
-            await self.member.acknowledge(run, entries, last and f"{last.id} {last.revision}")
-            self.handled["written"] += len(traces)
-        return True
+            return False
+        last = traces[-1][0].rollout if traces else None
+        is_last = await self.member.acknowledge(run, entries, last and f"{last.id} {last.revision}")
+        self.handled["written"] += len(traces)
+        return is_last or sum(len(entry.line) for entry in entries) > LARGE_BATCH_BYTES or len(entries) >= BATCH_TRACES
 
     async def _take_over(self, run: OpenRun, desk: _Desk) -> bool:
         if run.holder:
@@ -175,6 +176,15 @@ def _warn(run: OpenRun, desk: _Desk, message: str) -> None:
     if desk.warned_at is None or time.monotonic() - desk.warned_at >= REMIND_SECONDS:
         desk.warned_at = time.monotonic()
         log.error("%s", message, extra={"run": run.name})
+
+
+def _rollouts(run: OpenRun, entries: Sequence[TraceEntry]) -> Iterator[tuple[Outline, bytes]]:
+    """Each with the lines of all its seats."""
+    read = [(outline, entry.line) for entry in entries if (outline := _read(run, entry))]
+    for _, same in itertools.groupby(read, lambda trace: (trace[0].rollout.id, trace[0].rollout.revision)):
+        (primary, *_), lines = zip(*same, strict=True)
+        if len(lines) >= primary.rollout.seats:
+            yield primary, b"\n".join(lines[: primary.rollout.seats])
 
 
 def _read(run: OpenRun, entry: TraceEntry) -> Outline | None:

@@ -1,0 +1,46 @@
+"""Images for podman, made with no registry."""
+
+import contextlib
+import io
+import subprocess
+import tarfile
+
+from .world import program
+
+BASE = "localhost/rollstream-test-base"
+ACCOUNTS = {
+    "etc/passwd": "root:x:0:0::/root:/bin/sh\nguest:x:1000:1000::/home/guest:/bin/sh\n",
+    "etc/group": "root:x:0:\n",
+}
+
+
+def podman(*args, **options):
+    return subprocess.run([program("podman"), *args], check=True, capture_output=True, **options).stdout.decode()
+
+
+def our_containers(scratch_name):
+    return podman("ps", "--all", "--quiet", "--filter", f"label=rollstream.worker={scratch_name}").split()
+
+
+@contextlib.contextmanager
+def base_image(name=BASE, bash=None):
+    busybox, archive = program("busybox"), io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
+        tar.add(busybox, "bin/busybox")
+        if bash:
+            tar.add(bash, "bin/bash")
+        for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
+            link = tarfile.TarInfo(f"bin/{applet}")
+            link.type, link.linkname = tarfile.SYMTYPE, "busybox"
+            tar.addfile(link)
+        for path, text in ACCOUNTS.items():
+            member = tarfile.TarInfo(path)
+            member.size = len(text)
+            tar.addfile(member, io.BytesIO(text.encode()))
+    before = set(podman("images", "--quiet", "localhost/rollstream").split())
+    podman("import", "-", name, input=archive.getvalue())
+    try:
+        yield name
+    finally:
+        built = set(podman("images", "--quiet", "localhost/rollstream").split()) - before
+        podman("rmi", "--force", "--ignore", *built, name)

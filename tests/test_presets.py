@@ -1,0 +1,199 @@
+"""The presets and `rollstream harness`, without any third party's program."""
+
+import json
+import sys
+
+import pytest
+
+from rollstream.configs.presets import PRESETS as CONFIGS
+from rollstream.workers.presets.catalog import PRESETS
+from rollstream.workers.scorer.scoring import Scoring
+
+from .support import replayer
+from .support.model import bash_call
+from .support.rollouts import Attempt
+from .support.world import PUPPET, shared, wait_for
+
+SCRIPTED = {"model": "some/model", "client": {"base_url": "builtin:scripted"}}
+
+
+def preset(name, **harness):
+    return SCRIPTED | {"harness": {"id": name, "command": None, "metadata": None, **harness}}
+
+
+def script(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.fixture
+def host(project):
+    """A host with an empty cache, whose node is Python and whose npm installs the puppet as Codex."""
+    tools = project.path / "tools"
+    script(tools / "node", f'echo "${{NODE_VERSION:-24.16.0}} {sys.executable}"')
+    script(
+        tools / "npm",
+        f'echo "$@" >> {project.path}/installs; until [ -e {project.path}/gate ]; do sleep 0.05; done\n'
+        f'[ -z "$BROKEN" ] || {{ echo "no such package"; exit 1; }}\n'
+        f"mkdir -p node_modules/.bin; cp {PUPPET[-1]} node_modules/.bin/codex-acp",
+    )
+    project.env |= {"PATH": f"{tools}:/usr/bin:/bin", "ROLLSTREAM_CACHE": str(project.path / "cache")}
+    return project
+
+
+def listed(host):
+    return {row["id"]: row for row in json.loads(host.run("harness", "list", "--json").stdout)}
+
+
+@pytest.mark.slow
+def test_installs_at_once_do_the_work_once_and_a_run_then_finds_it(host):
+    host.config(["say('ok')"], agent=preset("codex", env={"PUPPET_GREET": "send(id=receive()['id'], result={})"}))
+    assert "rollstream harness install codex" in host.run("run", "run.toml", code=2).stderr
+    installs = [host.start("harness", "install", "codex") for _ in range(3)]
+    for install in installs:
+        install.wait_to_say("Installing")
+    assert listed(host)["codex"]["installed"] == "no"
+    host.open_gate()
+    assert [install.finish() for install in installs] == [0, 0, 0]
+    [call] = (host.path / "installs").read_text().splitlines()
+    assert "--ignore-scripts" in call and call.endswith("codex-acp@2.13.0")
+    rows = listed(host)
+    assert (rows["codex"]["installed"], rows["pi"]["installed"], rows["pool"]["tested"]) == ("yes", "no", "untested")
+    host.run("run", "run.toml")
+
+
+def test_an_install_that_was_killed_is_done_again_once_its_npm_has_ended(host):
+    killed = host.start("harness", "install", "codex")
+    wait_for((host.path / "installs").exists)
+    killed.kill()
+    second = host.start("harness", "install", "codex")
+    second.wait_to_say("Installing")
+    host.open_gate()
+    assert (second.finish(), "now installed" in second.output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "words"),
+    [
+        ("codex", {"BROKEN": "1"}, "no such package"),
+        ("codex", {"NODE_VERSION": "20.20.2"}, "needs Node.js 22.19 or later, with npm, and PATH has 20.20.2"),
+        ("codx", {}, "did you mean 'codex'"),
+        ("rlm", {}, "put 'rlm' on PATH"),
+    ],
+)
+def test_an_install_that_cannot_be_done_says_why(host, name, env, words):
+    host.open_gate()
+    assert words in host.run("harness", "install", name, code=2, **env).stderr
+    assert not list(host.path.glob("cache/agents/*/installed"))
+
+
+def test_check_reports_each_step(project):
+    report = json.loads(project.run("harness", "check", "bash", "--json").stdout)
+    assert [(step["step"], step["ok"]) for step in report["steps"]] == [
+        (step, True) for step in ("session", "model", "tool call", "first turn", "second turn", "cancel")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        # It forgets, has no tools, and does not read while it waits for the model.
+        ("exec = lambda prompt, _: prompt and say(chat(prompt))", [True, True, False, True, False, False]),
+        ("exec = lambda prompt, _: prompt and say('hi')", [True, False, False, True, False, False]),
+        ("sys.exit('no config')", [False, None, None, None, None, None]),
+    ],
+)
+def test_check_finds_what_an_agent_of_ones_own_lacks(project, code, expected):
+    project.config([], agent={"harness": {"env": {"PUPPET_START": code}}})
+    report = json.loads(project.run("harness", "check", "run.toml", "--json", code=1).stdout)
+    assert [step["ok"] for step in report["steps"]] == expected
+    assert ("no config" in str(report["errors"])) == (not expected[0])
+
+
+async def test_settings_are_laid_over_ours_in_a_private_home_and_the_secret_stays_out_of_the_trace(tmp_path):
+    program = script(tmp_path / "agent", f'ARGS="$*" exec {" ".join(PUPPET)}')
+    code = "say(json.dumps([os.environ['ARGS'], open(os.environ['HERMES_HOME'] + '/config.yaml').read()]))"
+    agent = preset("hermes", program=program, args=["--verbose"], settings={"model": {"context_length": 9}})
+    args, config = json.loads((await Attempt(code, agent=agent)).replies[0])
+    model = json.loads(config)["model"]
+    assert (args, model["context_length"], model["default"], model["api_key"]) == (
+        "--verbose",
+        9,
+        "some/model",
+        "[redacted]",
+    )
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "respond(_meta={'ai.prime.rlm/session-v1': report})",
+        "os.makedirs(it := os.environ['RLM_HOME'] + '/sessions/a'); write(it + '/meta.json', json.dumps(report))",
+    ],
+    ids=["from _meta", "from its state folder"],
+)
+async def test_rlms_metrics_become_the_traces(tmp_path, code):
+    agent = preset("rlm", program=script(tmp_path / "rlm", f"exec {' '.join(PUPPET)}"))
+    attempt = await Attempt(
+        f"report = {{'metrics': {{'num_compactions': 2, 'stop_reason': 'x'}}}}; {code}", agent=agent
+    )
+    async with Scoring() as scoring:
+        await scoring.score(attempt.spec, attempt.trace)
+    assert attempt.trace.metrics == {"num_compactions": 2}
+
+
+def test_each_preset_has_its_config():
+    assert {name: preset.config_type for name, preset in PRESETS.items()} == CONFIGS
+
+
+@pytest.mark.parametrize(
+    ("code", "cap"), [("chat('', **tools); say('Warning: model 4 is unknown')", 9), ("say(call({})[1])", 1)]
+)
+async def test_a_presets_own_warning_or_error_is_not_the_reply(tmp_path, model, code, cap):
+    agent = preset("hermes", program=script(tmp_path / "agent", f"exec {' '.join(PUPPET)}")) | model.seat
+    first = "tools = {'tools': [{'type': 'shell'}]}; say(chat('first', **tools))"
+    assert (await Attempt(first, code, agent=agent | {"max_turns": cap})).replies == ["first", ""]
+
+
+async def test_a_presets_reply_from_a_last_call_without_tools_stands(tmp_path, model):
+    model.answer = lambda request: bash_call("ls") if request.get("tools") else "42"
+    agent = preset("hermes", program=script(tmp_path / "agent", f"exec {' '.join(PUPPET)}")) | model.seat
+    assert (await Attempt("chat('go', tools=[{'type': 'shell'}]); say(chat('sum up'))", agent=agent)).replies == ["42"]
+
+
+WRITING = ["DONE", "SECOND", "DONE", "DONE"]
+NOT_WRITING = ["DONE", "SECOND", "NO WRITE TOOL", "DONE"]
+
+
+@pytest.mark.parametrize(
+    ("name", "recording", "replies", "permissions"),
+    [
+        ("claude-code", "claude", WRITING, ["execute", "edit"]),
+        ("claude-code", "claude-auto", ["DONE", "SECOND", "DONE"], []),
+        ("codex", "codex", NOT_WRITING, []),
+        ("codex", "codex-default-mode", ["DONE"], []),
+        ("codex", "codex-failure-meta", ["HI"], []),
+        ("codex", "codex-titled", ["HI", "SECOND"], []),
+        ("pi", "pi", WRITING, []),
+        ("pi", "pi-smollm", ["The capital of France is Paris.", "The capital of Italy is Rome."], []),
+        ("kimi-code", "kimi", WRITING, ["execute", "edit", "execute"]),
+        ("kimi-code", "kimi-no-terminal", WRITING, ["execute", "edit", "execute"]),
+        ("hermes", "hermes", WRITING, ["edit"]),
+        ("hermes", "hermes-defaults", ["DONE", "SECOND", "DONE"], []),
+        ("openclaw", "openclaw", WRITING, []),
+        ("opencode", "opencode", WRITING, []),
+        ("opencode", "opencode-defaults", ["DONE", "SECOND", "DONE"], []),
+        ("rlm", "rlm", NOT_WRITING, []),
+        ("prime-agent", "prime-agent", ["DONE", "SECOND", "NO WRITE TOOL", ""], []),
+    ],
+)
+async def test_a_recorded_exchange_replays_through_the_preset(tmp_path, name, recording, replies, permissions):
+    path = shared(f"transcripts/{recording}.jsonl")
+    prompts = filter(None, map(replayer.prompt_of, replayer.playable(path)))
+    server = '[ "$1" = gateway ] && echo "[gateway] ready" && exec cat'
+    program = script(tmp_path / "agent", f"{server}\nexec {sys.executable} -I {replayer.__file__} {path}")
+    attempt = await Attempt(*prompts, agent=preset(name, program=program))
+    assert [reply.strip() for reply in attempt.replies] == replies
+    assert [item["kind"] for item in attempt.trace.info.get("permissions", [])] == permissions

@@ -1,0 +1,23 @@
+"""Usage, in the checkout: make bench [ARGS="NAME[:KEY=NUMBER...] ..."], as in ARGS="live overhead:rollouts=500"."""
+
+import sys
+
+from . import boxes, commands, fleet, growth, peers, sessions, stages
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        *(peers.single, peers.overhead, peers.pi),
+        *(sessions.live, sessions.updates, sessions.latency, sessions.gateway),
+        *(stages.throughput, stages.submit),
+        *(growth.growth, growth.workers),
+        *(commands.commands, commands.reports),
+        *(fleet.sharing, fleet.recovery, boxes.boxes),
+    )
+}
+
+for name, *settings in (word.split(":") for word in sys.argv[1:] or BENCHMARKS):
+    if name not in BENCHMARKS:
+        sys.exit(f"{__doc__}\nThe names are: {', '.join(BENCHMARKS)}")
+    print(f"{name}: {BENCHMARKS[name].__doc__}", flush=True)
+    BENCHMARKS[name](**{key: int(value) for key, value in (setting.split("=") for setting in settings)})

@@ -1,0 +1,53 @@
+"""How cost grows with the work, and throughput with the workers."""
+
+import psutil
+
+from . import rig
+from .rig import all_right, configure, own_cpu, report, serving, sums
+
+
+def _fleet_cost(url, count, **shape):
+    """The CPU of the three workers and Redis, without the agents' and their own start-up."""
+    with rig.fleet() as fleet:
+        configure(fleet, sums(count, **shape), url)
+        names, parts = ("session", "scorer", "sink", "Redis"), [*serving(fleet), fleet.redis.process]
+        before = list(map(own_cpu, parts))
+        fleet.run("submit", "run.toml")
+        all_right(fleet, count)
+        spent = [own_cpu(part) - earlier for part, earlier in zip(parts, before, strict=True)]
+        each = ", ".join(f"{name} {cpu / count * 1000:.2f}" for name, cpu in zip(names, spent, strict=True))
+        memory = ", ".join(f"{psutil.Process(part.pid).memory_info().rss / 1e6:.0f}" for part in parts)
+        net, size = fleet.redis.client.info("stats"), (fleet.path / "runs/run/traces.jsonl").stat().st_size
+        traffic = (net["total_net_input_bytes"] + net["total_net_output_bytes"]) / count / 1000
+    what = f"{count} rollouts, {shape.get('turns', 1)} turns, {size / count / 1000:.1f} KB traces"
+    report(what, f"ms a rollout: {each}; {traffic:.1f} KB to and from Redis; MB at the end: {memory}")
+    return sum(spent)
+
+
+def growth():
+    """Ten times the rollouts, the turns and the size of a trace."""
+    pairs = {
+        "rollouts": [{"count": 300}, {"count": 3000}],
+        "turns": [{"count": 50, "turns": 10}, {"count": 50, "turns": 100}],
+        "trace size": [{"count": 100, "padding": 200_000}, {"count": 100, "padding": 2_000_000}],
+    }
+    with rig.model() as url:
+        _fleet_cost(url, 500, padding=6000)
+        for name, shapes in pairs.items():
+            small, large = (_fleet_cost(url, **shape) for shape in shapes)
+            report(f"10 x the {name}", f"{large / small:.1f} x the CPU", "at most 12", large <= 12 * small)
+
+
+def workers(delay=4, lanes=8, waves=5):
+    """1, 2 and 4 session workers, with a slow model."""
+    rates = []
+    for count in (1, 2, 4):
+        with rig.model(delay) as url, rig.fleet() as fleet:
+            configure(fleet, sums(rollouts := count * lanes * waves), url)
+            serving(fleet, *["session"] * count, "scorer", "sink", concurrency=lanes)
+            fleet.run("submit", "run.toml")
+            timings = [trace["timing"] for trace in all_right(fleet, rollouts)]
+        rates.append(rollouts / (max(it["scoring"]["end"] for it in timings) - min(it["start"] for it in timings)))
+        share = rates[-1] / count / rates[0]
+        met = share >= 0.9 if count > 1 else None
+        report(f"{count} of {lanes} sessions", f"{rates[-1]:.2f} rollouts/s, {share:.0%} of linear", "90%", met)

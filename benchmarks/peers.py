@@ -1,0 +1,102 @@
+"""rollstream, verifiers and the floor, with the same agent, model and tasks."""
+
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from rollstream.workers.presets.pi import Pi
+from tests.support.project import Project, read_jsonl
+from tests.support.world import ROLLSTREAM, ROOT
+
+from .rig import AGENT, WORKLOAD, configure, cost_of, model, report, sums
+
+VERIFIERS = ROOT / ".venv-verifiers"
+
+
+class Sides:
+    """Each method runs all the tasks, checks that every answer was right, and returns the Cost."""
+
+    def __init__(self, folder, url, agent, count, concurrency):
+        self._project, self._url, self._agent = Project(folder), url, agent
+        self._count, self._concurrency = count, concurrency
+        configure(self._project, sums(count), url, agent, concurrency=concurrency)
+
+    def _run(self, argv, **env):
+        return cost_of(argv, cwd=self._project.path, env=self._project.env | {"TMPDIR": str(self._project.path)} | env)
+
+    def floor(self):
+        argv = [sys.executable, WORKLOAD / "floor.py", "run.jsonl", self._concurrency, *self._agent]
+        cost = self._run(argv, OPENAI_BASE_URL=self._url, OPENAI_API_KEY="none")
+        assert int(cost.output) == self._count
+        return cost
+
+    def rollstream(self):
+        cost = self._run([ROLLSTREAM, "run", "run.toml", "--fresh"])
+        assert [trace["reward"] for trace in self._project.traces().values()] == [1] * self._count
+        return cost
+
+    def verifiers(self):
+        argv = [VERIFIERS / "bin/vf-eval", "verifiers-sums", "-c", self._concurrency, "-m", "adder", "--no-push"]
+        argv += ["--env.agent.harness.id", "verifiers-agent", "--env.agent.runtime.type", "subprocess", "--no-rich"]
+        argv += ["--client.base-url", self._url, "--client.api-key-var", "DUMMY", "-o", "peer", "--run.name", "sums"]
+        cost = self._run(
+            [*argv, "--clean"],
+            HOME=str(VERIFIERS / "home"),
+            PATH=f"{VERIFIERS}/bin:/usr/bin:/bin",
+            PYTHONPATH=str(WORKLOAD),
+            BENCH_TASKS="run.jsonl",
+            BENCH_AGENT=json.dumps(self._agent),
+            DUMMY="none",
+            PRIME_RUNS_MODE="disabled",
+            DO_NOT_TRACK="1",
+        )
+        episodes = read_jsonl(self._project.path / "peer/sums/traces.jsonl")
+        assert [episode["traces"][0]["rewards"]["correct"]["score"] for episode in episodes] == [1] * self._count
+        return cost
+
+
+@contextlib.contextmanager
+def sides(count, concurrency, agent=AGENT):
+    with tempfile.TemporaryDirectory() as folder, model() as url:
+        yield Sides(Path(folder), url, agent, count, concurrency)
+
+
+def _measure(names, count, concurrency, rounds, agent=AGENT):
+    """Medians by side: CPU a rollout, and rollouts a second. Sides take turns, so that a change in load touches all."""
+    with sides(count, concurrency, agent) as run:
+        costs = zip(*([getattr(run, name)() for name in names] for _ in range(rounds)), strict=True)
+    figures = {}
+    for name, its_costs in zip(names, costs, strict=True):
+        cpu, rate = [cost.cpu / count for cost in its_costs], [count / cost.seconds for cost in its_costs]
+        figures[name] = statistics.median(cpu), statistics.median(rate)
+        each = ", ".join(f"{seconds * 1000:.1f}" for seconds in cpu)
+        report(f"{name}, {count} rollouts", f"{each} ms of CPU a rollout; {figures[name][1]:.2f} rollouts/s")
+    return figures
+
+
+def single():
+    """One rollout, from the command's start to its exit; medians of 5 after a warm-up."""
+    with sides(1, 1) as run:
+        rounds = [(run.rollstream().seconds, run.verifiers().seconds) for _ in range(6)][1:]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    report("rollstream", f"{ours:.2f} s, and verifiers {theirs:.2f} s", "a quarter of its time", ours <= theirs / 4)
+
+
+def overhead(rollouts=2000, peer_rollouts=200, rounds=3):
+    """A light agent, 32 at once."""
+    figures = _measure(["floor", "rollstream"], rollouts, 32, rounds)
+    ratio = figures["rollstream"][0] / figures["floor"][0]
+    report("CPU against the floor", f"{ratio:.2f} x", "at most 1.35", ratio <= 1.35)
+    if peer_rollouts:
+        ratio = figures["rollstream"][1] / _measure(["verifiers"], peer_rollouts, 32, 1)["verifiers"][1]
+        report("rate against verifiers", f"{ratio:.1f} x", "at least 20", ratio >= 20)
+
+
+def pi(rollouts=24, rounds=3):
+    """A heavy agent, Pi, 4 at once."""
+    _measure(
+        ["floor", "rollstream", "verifiers"], rollouts, 4, rounds, [str(WORKLOAD / "pi.sh"), str(Pi.packages.folder)]
+    )

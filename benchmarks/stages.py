@@ -1,0 +1,84 @@
+"""The producer, the scorer and the sink, each alone."""
+
+import asyncio
+import statistics
+import subprocess
+import time
+
+from rollstream.pipeline.stages import SessionMember
+from rollstream.pipeline.store import connect
+from rollstream.schemas import WireTrace
+from tests.support.world import ROLLSTREAM, wait_for
+
+from . import rig
+from .rig import all_right, configure, report, serving, spread, sums
+
+TURNS, PADDING = 8, 800
+
+
+async def _complete_all(url, trace):
+    """Stand in for the session workers: give every rollout the same real trace."""
+    async with connect(url) as store:
+        member = SessionMember(store, "rollouts")
+        while jobs := (await member.take(100))[0]:
+            for job in jobs:
+                trace.rollout.id, trace.rollout.run_uid = job.rollout, job.uid
+                await member.commit(job, [], [trace], None)
+
+
+def _rate(count, progress):
+    """Between the first tenth and the end."""
+    first = wait_for(lambda: (done := progress()) >= count / 10 and (done, time.monotonic()))
+    wait_for(lambda: progress() == count)
+    return (count - first[0]) / (time.monotonic() - first[1])
+
+
+def _scorers_rate(fleet, run, count, trace):
+    fleet.run("submit", f"{run}.toml")
+    asyncio.run(_complete_all(fleet.redis.url, trace))
+    serving(fleet, "scorer")
+    return _rate(count, lambda: fleet.count("scored", run))
+
+
+def _rates(count):
+    """Of the scorer, the sink, and a scorer with a reward from a file; then the size of a trace."""
+    with rig.model() as url, rig.fleet() as fleet:
+        configure(fleet, sums(1, TURNS, PADDING), url, name="sample")
+        fleet.run("run", "sample.toml")
+        trace = WireTrace.model_validate(fleet.traces("sample")["0-0"])
+        configure(fleet, sums(count), url, limits={"lag_bytes": 2**40})
+        scorer = _scorers_rate(fleet, "run", count, trace)
+        serving(fleet, "sink")
+        sink = _rate(count, lambda: count - fleet.redis.client.hlen("rollstream:run:unwritten"))
+        all_right(fleet, count)
+        fleet.close()
+        fleet.write("own.py", "def f(trace): return trace.last_reply.endswith('7')")
+        own = {"limits": {"lag_bytes": 2**40}, "rewards": {"correct": {"fn": "own.py:f"}}}
+        configure(fleet, sums(count // 2), url, name="own", **own)
+        return scorer, sink, _scorers_rate(fleet, "own", count // 2, trace), len(trace.to_json())
+
+
+def throughput(count=10_000, rounds=5):
+    """The scorer, then the sink, on a backlog of real traces."""
+    scorer, sink, own, sizes = zip(*(_rates(count) for _ in range(rounds)), strict=True)
+    for what, rates in {f"scorer, {sizes[0] / 1000:.1f} KB traces of {TURNS} turns": scorer, "sink": sink}.items():
+        report(what, f"{spread(rates, ',.0f')} a second", "2,000/s", statistics.median(rates) >= 2000)
+    report("scorer, with a reward from a file", f"{spread(own, ',.0f')} a second")
+
+
+def submit():
+    """Submitting small tasks."""
+    peaks = []
+    for count in (10_000, 100_000):
+        with rig.fleet() as fleet:
+            configure(fleet, sums(count), "http://127.0.0.1:1/v1")
+            started = time.monotonic()
+            # GNU time, since a child's peak memory starts at that of its parent, and ours holds the tasks.
+            argv = ["/usr/bin/time", "--format=%M", ROLLSTREAM, "submit", "run.toml"]
+            done = subprocess.run(argv, cwd=fleet.path, env=fleet.env, capture_output=True, check=True)
+            seconds = time.monotonic() - started
+            assert fleet.count("queued") == count
+            peaks.append(int(done.stderr.split()[-1]) / 1024)
+            held = fleet.redis.client.info("memory")["used_memory"] / 1e6
+        figure = f"{seconds:.1f} s, at most {peaks[-1]:.0f} MB in the producer, {held:.0f} MB in Redis"
+        report(f"{count:,} tasks", figure, "under 60 s, in flat memory", seconds < 60 and peaks[-1] < 1.2 * peaks[0])

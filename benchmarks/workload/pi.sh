@@ -1,0 +1,10 @@
+#!/bin/sh
+# Usage: pi.sh FOLDER_OF_ITS_INSTALLATION. Starts Pi on $OPENAI_BASE_URL in the same way for every side.
+set -eu
+HOME=$(mktemp -d)
+export HOME TMPDIR="$HOME" PATH="$1:$PATH" PI_ACP_PI_COMMAND="$1/node_modules/.bin/pi" PI_OFFLINE=1 PI_TELEMETRY=0
+mkdir -p "$HOME/.pi/agent"
+echo '{"defaultProvider": "bench", "defaultModel": "adder", "quietStartup": true}' > "$HOME/.pi/agent/settings.json"
+printf '{"providers": {"bench": {"baseUrl": "%s", "apiKey": "%s", "api": "openai-completions", "models": [%s]}}}' \
+    "$OPENAI_BASE_URL" "$OPENAI_API_KEY" '{"id": "adder"}' > "$HOME/.pi/agent/models.json"
+exec "$1/node_modules/.bin/pi-acp"

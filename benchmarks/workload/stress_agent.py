@@ -1,0 +1,61 @@
+"""An ACP agent whose prompt is a JSON list: the name of a function here, and its arguments."""
+
+import json
+import os
+import socket
+import statistics
+import sys
+import time
+
+from agent import http_request, notification, say, serve
+
+
+def flood(kind, count):
+    """As fast as they are read."""
+    fields = {
+        "agent_message_chunk": {"content": {"type": "text", "text": "word "}},
+        "tool_call_update": {"toolCallId": "call", "status": "in_progress", "rawOutput": "a line of output"},
+    }
+    line = json.dumps({"jsonrpc": "2.0", **notification(kind, **fields[kind])}) + "\n"
+    for _ in range(count // 500):
+        sys.stdout.write(line * 500)
+
+
+def drip(per_second, seconds):
+    """Each chunk is the time at which it was sent."""
+    for _ in range(per_second * seconds):
+        say(f"{time.time()} ")
+        time.sleep(1 / per_second)
+
+
+def _first_byte(base_url, messages):
+    address, request = http_request(base_url, messages)
+    started, response = time.perf_counter(), b""
+    with socket.create_connection(address) as connection:
+        connection.sendall(request)
+        while b"data:" not in response:
+            response += connection.recv(2**16) or sys.exit(response)
+        seconds = time.perf_counter() - started
+        while connection.recv(2**16):
+            pass
+    return seconds
+
+
+def converse(model_url, calls, history_bytes):
+    """Make each call twice, directly and through the gateway. A tool's call and result join the history each time."""
+    messages, added = [{"role": "system", "content": "word " * (history_bytes // 5)}], []
+    for number in range(calls):
+        call = {"id": f"call-{number}", "type": "function", "function": {"name": "sh", "arguments": '{"line": "ls"}'}}
+        messages += [{"role": "assistant", "tool_calls": [call]}]
+        messages += [{"role": "tool", "tool_call_id": call["id"], "content": f"Add {number} and 1."}]
+        direct = _first_byte(model_url, messages)
+        added.append(_first_byte(os.environ["OPENAI_BASE_URL"], messages) - direct)
+    say(json.dumps({"median": statistics.median(added), "last_bytes": len(json.dumps(messages))}))
+
+
+def perform(prompt):
+    name, *arguments = json.loads(prompt)
+    globals()[name](*arguments)
+
+
+serve(perform)

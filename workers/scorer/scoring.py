@@ -106,9 +106,10 @@ class Scoring:
         try:
             for key, function in spec.config.functions().items():
                 scores[key] = await self._compute(spec, key, function, trace)
-            for name in _flow_rewards(trace).keys() & spec.config.rewards.keys():
+            given = _flow_rewards(trace)
+            for name in given.keys() & spec.config.rewards.keys():
                 raise RewardError(f"the flow gives a reward named {name!r} too; rename the config's")
-            given = _flow_rewards(trace) | {
+            given |= {
                 name: Reward(score=scores[f"rewards.{name}"], weight=config.weight)
                 for name, config in spec.config.rewards.items()
             }

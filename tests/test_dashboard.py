@@ -14,6 +14,7 @@ from rollstream.pipeline import Run
 
 from .support.browser import new_page, start_dashboard
 from .support.model import bash_call
+from .support.rollouts import BASH
 from .support.world import ROOT, wait_for
 
 CRASH = "print('it broke', file=sys.stderr, flush=True); os._exit(3)"
@@ -147,7 +148,7 @@ def test_what_agents_and_tasks_say_stays_text_on_every_page(project, page, model
     project.write("own.py", "def f(trace):\n    return int(trace.task.data['answer'])")
     row = {"prompt": HOSTILE, "files": {"said.txt": HOSTILE}, HOSTILE: HOSTILE}
     taskset = {"verify": {"command": "cat said.txt"}, "artifacts": ["*.txt"]}
-    seat = model.seat | {"model": HOSTILE[:-5], "harness": {"id": "bash", "command": None, "metadata": None}}
+    seat = model.seat | BASH | {"model": HOSTILE[:-5]}
     for name, right in (("run", 0), ("other", 1)):
         tasks = [row | {"id": HOSTILE, "answer": right}, row | {"id": "fails", "answer": HOSTILE[:-5]}]
         project.config(tasks, name, seat, taskset=taskset, rewards={"correct": {"fn": "own.py:f"}})

@@ -15,6 +15,7 @@ from rollstream.schemas import json_schemas
 from .support.model import Raw, bash_call
 from .support.pictures import RED_PNG, RED_URL
 from .support.project import read_jsonl
+from .support.rollouts import BASH
 from .support.tokens import training, with_tokens
 from .support.world import ROOT, program, require
 
@@ -39,10 +40,7 @@ def episodes(fleet, model):
         {"id": name, "prompt": name, "answer": answer}
         for name, answer in (("right", "ok"), ("wrong", "no"), ("fail", "ok"))
     ]
-    seat = training(model) | {
-        "runtime": {"type": "bwrap"},
-        "harness": {"id": "bash", "command": None, "metadata": None},
-    }
+    seat = training(model) | BASH | {"runtime": {"type": "bwrap"}}
     env = {"id": "agentic-judge", "judge": model.seat}
     fleet.config(rows, agent=seat, env=env, taskset={"prompt_images": RED_URL}, concurrency=1)
     fleet.run("run", "run.toml", code=1)

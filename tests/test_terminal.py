@@ -13,9 +13,8 @@ from rollstream.schemas.event import EventType
 from .support.model import KEY, Raw, bash_call
 from .support.project import puppet_seat
 from .support.redis_server import free_port
+from .support.rollouts import BASH
 from .support.world import program, wait_for
-
-BASH = {"harness": {"id": "bash", "command": None, "metadata": None}}
 
 
 def test_init_writes_what_runs_and_overwrites_nothing(project):

@@ -51,10 +51,7 @@ def install(ids: Sequence[str]) -> int:
         if not (preset := PRESETS.get(name)):
             raise UsageError(f"{name!r} is not a preset; {suggest(name, PRESETS)}")
         if not preset.packages:
-            raise UsageError(
-                f"{name} is in no registry; get {preset.source}, and put {preset.program!r} on PATH or name it in "
-                "harness.program"
-            )
+            raise UsageError(f"{name} is in no registry; {preset.how_to_get()}")
         wanted.append(preset.packages)
     for packages in wanted:
         if not packages.installed:

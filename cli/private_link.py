@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
+from ..workers.estate import PREFIX
+
 LINK = ".redis"
 SOCKET = "redis.sock"
 
@@ -28,6 +30,6 @@ def private_url(folder: Path) -> str | None:
     """A folder may have come from someone else, so only a link to a socket like ours is followed."""
     with contextlib.suppress(OSError):
         socket = (folder / LINK).readlink()
-        if socket.match(f"rs-scratch-*/{SOCKET}") and socket.lstat().st_uid == os.getuid():
+        if socket.match(f"{PREFIX}*/{SOCKET}") and socket.lstat().st_uid == os.getuid():
             return f"unix://{quote(str(socket))}"
     return None

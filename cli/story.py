@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..pipeline.exports.conversation import main_path
-from ..schemas.encoding import decode
+from ..pipeline.exports.conversation import main_path, named_arguments
 from ..schemas.messages import Message, ModelCall, ToolCall
 from ..schemas.trace import WireTrace
 
@@ -43,13 +42,8 @@ def as_text(value: Any, indent: int | None = 2) -> str:
 
 def arguments_of(call: ToolCall) -> dict[str, str]:
     """By name, so that a command or a file's text keeps its lines. What is no object stands under an empty name."""
-    try:
-        arguments = decode(call.arguments)
-    except ValueError:
-        arguments = None
-    return (
-        {name: as_text(it) for name, it in arguments.items()} if isinstance(arguments, dict) else {"": call.arguments}
-    )
+    arguments = named_arguments(call)
+    return {"": call.arguments} if arguments is None else {name: as_text(it) for name, it in arguments.items()}
 
 
 def branches(trace: WireTrace) -> list[Branch]:

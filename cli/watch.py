@@ -58,7 +58,7 @@ def status(run: str | None, as_json: bool, url: str | None) -> int:
     runs, feeds, workers = asyncio.run(gather())
     if as_json:
         described = [
-            found.counts() | {"feeds": msgspec.to_builtins(feeds[found.name]), "notes": _notes(found, workers)}
+            found.counts() | {"feeds": msgspec.to_builtins(feeds[found.name]), "notes": found.notes(workers)}
             for found in runs
         ]
         show(json.dumps(described[0] if run else {"runs": described, "workers": msgspec.to_builtins(workers)}))
@@ -96,10 +96,6 @@ def _show_feeds(feeds: dict[str, list[FeedStatus]]) -> None:
         show("\n" + table([("run", "feed", "lag", "unacknowledged", "stale", "reader"), *rows]))
 
 
-def _notes(run: RunStatus, workers: list[WorkerInfo]) -> list[str]:
-    return [*([run.stop] if run.stop else []), *run.obstacles(workers)]
-
-
 def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
     rows = [
         (
@@ -113,7 +109,7 @@ def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
     ]
     show(table([("run", *COUNTS, "to score", "to write", "done"), *rows]) if rows else "No runs.")
     for run in runs:
-        for note in _notes(run, workers):
+        for note in run.notes(workers):
             show(f"{run.name}: {note}")
 
 

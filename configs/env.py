@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 from .agent import AgentConfig, WireAgentConfig
 from .base import Config, Loose, Name, Omitted
 from .errors import suggest
-from .plugins import RESERVED, find_plugin
+from .plugins import DEFAULT_ENV, RESERVED, find_plugin
 from .presets import OTHER_APIS, PresetConfig
 
 PRIMARY = "agent"
@@ -129,8 +129,8 @@ def narrow_env(value: Any) -> Any:
     """Validate a table with the model of the env that it names."""
     if not isinstance(value, dict):
         return value
-    name = str(value.get("id") or "single-agent")
-    if name == "single-agent":
+    name = str(value.get("id") or DEFAULT_ENV)
+    if name == DEFAULT_ENV:
         return EnvConfig.model_validate(value | {"id": None})
     module, colon, function = name.rpartition(":")
     if colon and not (module and function.isidentifier()):

@@ -11,7 +11,7 @@ from .harness import (
     OracleHarnessConfig,
     WireHarnessConfig,
 )
-from .plugins import find_plugin
+from .plugins import find_config_type
 from .presets import PRESETS
 
 BUILT_IN: dict[str, type[HarnessConfig]] = {
@@ -33,5 +33,4 @@ def narrow_harness(value: Any) -> Any:
     if "id" not in value and "command" in value:
         raise ValueError('a command needs an id: id = "acp" for an ACP agent, id = "command" for a one-shot program')
     name = str(value.get("id", "bash"))
-    plugin = find_plugin("harness", name, BUILT_IN)
-    return (plugin.config_type if plugin else BUILT_IN[name]).model_validate({**value, "id": name})
+    return find_config_type("harness", name, BUILT_IN).model_validate({**value, "id": name})

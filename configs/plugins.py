@@ -1,6 +1,6 @@
 """Finds the harnesses, runtimes and envs that other packages register as entry points."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, Literal
 
@@ -12,10 +12,11 @@ GROUPS: dict[Kind, str] = {
     "runtime": "rollstream.runtimes",
     "env": "rollstream.envs",
 }
+DEFAULT_ENV = "single-agent"
 RESERVED: dict[Kind, tuple[str, ...]] = {
     "harness": ("acp", "command", "bash"),
     "runtime": ("subprocess",),
-    "env": ("single-agent", "user-sim", "agentic-judge"),
+    "env": (DEFAULT_ENV, "user-sim", "agentic-judge"),
 }
 
 
@@ -49,3 +50,9 @@ def find_plugin(kind: Kind, name: str, built_in: Collection[str]) -> Any:
         return installed[name].load()
     except Exception as error:
         raise ValueError(f"the {kind} plugin {name!r} failed to load ({error!r}); reinstall it") from error
+
+
+def find_config_type(kind: Kind, name: str, built_in: Mapping[str, Any]) -> Any:
+    """The config model of a harness or a runtime."""
+    plugin = find_plugin(kind, name, built_in)
+    return plugin.config_type if plugin else built_in[name]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, ModelWrapValidatorHandler, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from .base import Config, Loose, Omitted
-from .plugins import find_plugin
+from .plugins import find_config_type
 
 
 class RuntimeConfig(Config):
@@ -86,5 +86,4 @@ def narrow_runtime(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     name = str(value.get("type", "subprocess"))
-    plugin = find_plugin("runtime", name, BUILT_IN)
-    return (plugin.config_type if plugin else BUILT_IN[name]).model_validate({**value, "type": name})
+    return find_config_type("runtime", name, BUILT_IN).model_validate({**value, "type": name})

@@ -84,6 +84,10 @@ class RunStatus(msgspec.Struct):
             "backlog": {"session": self.queued, "scorer": self.completed, "sink": self.unwritten},
         }
 
+    def notes(self, workers: list[WorkerInfo]) -> list[str]:
+        """Why it was stopped, if it was, and its obstacles."""
+        return [*([self.stop] if self.stop else []), *self.obstacles(workers)]
+
     def obstacles(self, workers: list[WorkerInfo]) -> list[str]:
         """Why the run is not moving, or will not finish."""
         if self.done:

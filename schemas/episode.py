@@ -8,12 +8,11 @@ from typing_extensions import TypeVar
 
 from ..configs.base import Omitted
 from ..configs.errors import suggest
+from ..configs.plugins import DEFAULT_ENV
 from .messages import Error
 from .record import Record
 from .task import TaskInfo
 from .trace import Trace, WireTrace
-
-DEFAULT_ENV = "single-agent"
 
 TraceT = TypeVar("TraceT", bound=Trace[Any], default=Trace)
 

@@ -141,12 +141,12 @@ class Trace(Record, Generic[AgentConfigT]):
             reasoning_tokens=sum(usage.reasoning_tokens or 0 for usage in counted) or None,
         )
 
-    def path(self, node: int | None) -> list[Node]:
-        """From the root to that node."""
+    def path(self, node: int | None) -> list[int]:
+        """The indexes from the root to that node."""
         path = []
         while node is not None:
-            path.append(self.nodes[node])
-            node = path[-1].parent
+            path.append(node)
+            node = self.nodes[node].parent
         return path[::-1]
 
     def samples(self) -> list[Sample]:
@@ -155,7 +155,7 @@ class Trace(Record, Generic[AgentConfigT]):
             return []
         parents, samples = {node.parent for node in self.nodes}, []
         for leaf in (index for index in range(len(self.nodes)) if index not in parents):
-            path = self.path(leaf)
+            path = [self.nodes[index] for index in self.path(leaf)]
             mask, logprobs = [bit for node in path for bit in node.mask], (it for node in path for it in node.logprobs)
             token_ids = [token for node in path for token in node.token_ids]
             samples += [Sample(token_ids, mask, [next(logprobs) if bit else 0.0 for bit in mask])] if any(mask) else []

@@ -52,9 +52,7 @@ class Pages:
         return render(template, **{"live": True, "notes": notes, "catalog": self._catalog} | values)
 
     def _notes(self, view: RunView) -> list[str]:
-        notes, status = _gaps(view), view.status
-        notes += [status.stop, *status.obstacles(self._catalog.workers)] if status else []
-        return list(filter(None, notes))
+        return _gaps(view) + (view.status.notes(self._catalog.workers) if view.status else [])
 
     async def _runs(self, _: web.Request) -> web.Response:
         await self._catalog.refresh()

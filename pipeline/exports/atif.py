@@ -1,19 +1,18 @@
 """Harbor's Agent Trajectory Interchange Format: a folder with a file for each seat of each rollout."""
 
 import base64
-import contextlib
 import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...schemas.encoding import decode, encode
+from ...schemas.encoding import encode
 from ...schemas.episode import WireEpisode
 from ...schemas.messages import Message, ModelCall, ToolCall
 from ...schemas.trace import WireTrace
 from ..taskset import group_of
-from .conversation import main_path, openai_tools
+from .conversation import main_path, named_arguments, openai_tools
 
 Json = dict[str, Any]
 _SOURCES = {"system": "system", "user": "user", "assistant": "agent"}
@@ -42,10 +41,8 @@ def _content(message: Message, folder: Path) -> str | list[Json]:
 
 
 def _tool_call(call: ToolCall) -> Json:
-    arguments = None
-    with contextlib.suppress(ValueError):
-        arguments = decode(call.arguments)
-    as_object = arguments if isinstance(arguments, dict) else {"input": call.arguments}
+    arguments = named_arguments(call)
+    as_object = {"input": call.arguments} if arguments is None else arguments
     return {"tool_call_id": call.id, "function_name": call.name, "arguments": as_object}
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ...schemas.encoding import decode
+from ...schemas.messages import ToolCall
 from ...schemas.trace import WireTrace
 
 
@@ -10,11 +12,16 @@ def main_path(trace: WireTrace) -> list[int]:
     sampled = [index for index, node in enumerate(trace.nodes) if node.sampled]
     reply = trace.last_reply.strip()
     replies = [index for index in sampled if reply and str(trace.nodes[index].message.content).strip() == reply]
-    node, path = next(reversed(replies or sampled or range(len(trace.nodes))), None), []
-    while node is not None:
-        path.append(node)
-        node = trace.nodes[node].parent
-    return path[::-1]
+    return trace.path(next(reversed(replies or sampled or range(len(trace.nodes))), None))
+
+
+def named_arguments(call: ToolCall) -> dict[str, Any] | None:
+    """None where the model wrote anything but a JSON object."""
+    try:
+        arguments = decode(call.arguments)
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 def openai_tools(trace: WireTrace) -> list[dict[str, Any]]:

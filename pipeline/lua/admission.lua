@@ -42,9 +42,8 @@ end
 -- Whether it would help to complete a group that a feed's reader may be holding part of.
 local function is_owed(run, rollout)
   if call('SISMEMBER', key(run, 'begun'), group_of(rollout)) == 0 then return false end
-  for _, flat in ipairs(call('XINFO', 'GROUPS', key(run, 'traces'))) do
-    local group = as_table(flat)
-    if group.name ~= SINK and group.pending > 0 then return true end
+  for _, feed in pairs(feed_groups(run)) do
+    if feed.pending > 0 then return true end
   end
 end
 

@@ -4,15 +4,6 @@ local READER = 'reader'
 
 local function feed_field(name, field) return 'feed:' .. name .. ':' .. field end
 
-local function feed_groups(run)
-  local groups = {}
-  for _, flat in ipairs(call('XINFO', 'GROUPS', key(run, 'traces'))) do
-    local group = as_table(flat)
-    if group.name ~= SINK then groups[group.name] = group end
-  end
-  return groups
-end
-
 local function add_feed(run, name)
   if feed_groups(run)[name] then return end
   call('XGROUP', 'CREATE', key(run, 'traces'), name, 0)

@@ -58,6 +58,15 @@ local function trim_acknowledged(run, stream, tail)
   return not needed
 end
 
+local function feed_groups(run)
+  local groups = {}
+  for _, flat in ipairs(call('XINFO', 'GROUPS', key(run, 'traces'))) do
+    local group = as_table(flat)
+    if group.name ~= SINK then groups[group.name] = group end
+  end
+  return groups
+end
+
 local BATCH_BYTES = 16 * 2 ^ 20
 
 -- A batch of `traces` for a consumer: what it was given after the id `after` and has not acknowledged, then what is

@@ -12,10 +12,9 @@ from collections.abc import Iterator, Sequence
 
 from ...configs.harness import HarnessConfig
 from ..process import LiveProcess, Receiver, Tail
-from ..runtimes.base import Needs
+from ..runtimes.base import OUTPUT_TAIL_BYTES, Needs
 from .base import Harness, HarnessSession, SessionContext
 
-OUTPUT_TAIL_BYTES = 64 * 2**10
 SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
 # The box's programs get pipes, so a terminal is made inside it.
 _IN_A_TERMINAL = """

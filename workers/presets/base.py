@@ -89,10 +89,13 @@ class Preset(Harness[PresetConfigT]):
             return
         if self.config.program:
             raise NotInstalled(f"{self.config.program!r} is not an executable program; correct harness.program")
-        remedy = f"run `rollstream harness install {self.config.id}`"
-        if not self.packages:
-            remedy = f"get {self.source}, and put {self.program!r} on PATH or name it in harness.program"
+        remedy = f"run `rollstream harness install {self.config.id}`" if self.packages else self.how_to_get()
         raise NotInstalled(f"{self.config.id} is not installed on this host; {remedy}")
+
+    @classmethod
+    def how_to_get(cls) -> str:
+        """For an agent that is in no registry."""
+        return f"get {cls.source}, and put {cls.program!r} on PATH or name it in harness.program"
 
     @property
     def installation(self) -> Packages | None:

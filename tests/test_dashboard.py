@@ -40,6 +40,7 @@ def listed(page):
     return page.locator("#table td:first-child")
 
 
+@pytest.mark.slow
 def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, page):
     project.config(["say('ok')", "say('no')", CRASH, "meta({'step': 1}); say('ok')"], rollouts=2)
     project.run("run", "run.toml", code=1)
@@ -90,6 +91,7 @@ def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, p
     assert {path: path.stat().st_mtime_ns for path in (project.path / "runs").rglob("*")} == stored
 
 
+@pytest.mark.slow
 def test_a_run_and_its_rollout_are_followed_live_with_no_redis_named(project, page):
     first = "update('agent_thought_chunk', content={'type': 'text', 'text': 'hmm'}); say('so far'); meta(1); "
     first += "update('tool_call', toolCallId='t', title='ls', rawInput={'path': '.'}); "
@@ -240,6 +242,7 @@ def test_it_only_reads_and_only_for_loopback_names(project):
     assert not (project.path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_timeout_is_counted_apart_and_a_crash_shows_its_last_line(project):
     crash = "print('Traceback', 'frame ' * 99, 'KeyError: 7', sep='\\n', file=sys.stderr); os._exit(1)"
     project.config(["say('ok')", "time.sleep(600)", crash], agent={"timeout": {"rollout": 2}})

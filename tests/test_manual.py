@@ -58,6 +58,7 @@ def test_a_pages_commands_run(fleet, page):
     ("page", "printed"),
     {"training": "1.0\n", "episodes": "['agent']", "traces": " scored ", "runtimes": "", "architecture": ""}.items(),
 )
+@pytest.mark.slow
 def test_a_pages_snippets_run(project, page, printed):
     snippets = [code for code in blocks(f"docs/{page}.md", "python") if not any(it in code for it in RUN_ELSEWHERE)]
     shutil.copytree(ROOT / "tests/fixtures/trace-v3", project.path / "runs/demo")

@@ -105,6 +105,7 @@ def test_check_reports_each_step(project):
         ("sys.exit('no config')", [False, None, None, None, None, None]),
     ],
 )
+@pytest.mark.slow
 def test_check_finds_what_an_agent_of_ones_own_lacks(project, code, expected):
     project.config([], agent={"harness": {"env": {"PUPPET_START": code}}})
     report = json.loads(project.run("harness", "check", "run.toml", "--json", code=1).stdout)
@@ -189,6 +190,7 @@ NOT_WRITING = ["DONE", "SECOND", "NO WRITE TOOL", "DONE"]
         ("prime-agent", "prime-agent", ["DONE", "SECOND", "NO WRITE TOOL", ""], []),
     ],
 )
+@pytest.mark.slow
 async def test_a_recorded_exchange_replays_through_the_preset(tmp_path, name, recording, replies, permissions):
     path = shared(f"transcripts/{recording}.jsonl")
     prompts = filter(None, map(replayer.prompt_of, replayer.playable(path)))

@@ -121,6 +121,7 @@ async def test_an_agent_can_change_no_mount_and_can_neither_kill_nor_speak_for_t
     assert (attempt.replies, attempt.trace.info["verify"]["exit_code"]) == (["read-only\nshut out\n"], 0)
 
 
+@pytest.mark.slow
 async def test_the_bash_agent_reaches_its_model_and_both_kinds_of_mcp_server(isolated, model, stock_url):
     Director(model)
     prompts = ['[[tool:near_count_stock {"item": "nuts"}]]', '[[tool:far_count_stock {"item": "bolts"}]]', "[[sh:pwd]]"]

@@ -17,6 +17,7 @@ from .support.rollouts import BASH
 from .support.world import program, wait_for
 
 
+@pytest.mark.slow
 def test_init_writes_what_runs_and_overwrites_nothing(project):
     assert "rollstream run 'my eval/eval.toml'" in project.run("init", "my eval").stdout
     assert "FAILED" not in project.run("doctor", "my eval/eval.toml").stdout
@@ -125,6 +126,7 @@ def test_doctor_starts_a_judge_in_the_box_that_it_would_borrow(project):
     ],
     ids=["tasks", "flow", "program", "start", "key", "endpoint"],
 )
+@pytest.mark.slow
 def test_doctor_names_each_failure_with_a_remedy(project, model, change, failed, remedy):
     model.answer = lambda _: Raw(401, f"bad key {KEY}") if "Authorization" in model.headers[-1] else "ok"
     project.config([project.counting()], agent=model.seat)
@@ -144,6 +146,7 @@ def test_doctor_names_each_failure_with_a_remedy(project, model, change, failed,
     ],
     ids=["program", "script", "relative", "slow"],
 )
+@pytest.mark.slow
 def test_doctor_starts_a_command_agent(project, command, said):
     project.config(["hello"], agent={"harness": {"id": "command", "command": command, "metadata": None}})
     done = project.run("doctor", "run.toml", code=int("ok " not in said))

@@ -21,6 +21,7 @@ from .support.world import STOCK_SERVER
 STDIO = {"command": ["{python}", STOCK_SERVER]}
 
 
+@pytest.mark.slow
 def test_the_shipped_example_is_answered_by_its_mcp_server(project):
     project.run("run", "mcp")
     assert [trace["reward"] for trace in project.traces("mcp").values()] == [1, 1]

@@ -5,8 +5,8 @@ import statistics
 import subprocess
 import time
 
-from rollstream.pipeline.stages import SessionMember
-from rollstream.pipeline.store import connect
+from rollstream.pipeline.redis.clients import SessionMember
+from rollstream.pipeline.redis.store import connect
 from rollstream.schemas import WireTrace
 from tests.support.world import ROLLSTREAM, wait_for
 

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from ..pipeline.control import cancel_run, drop_feed, retry_run
-from ..pipeline.store import connect
+from ..pipeline.redis.control import cancel_run, drop_feed, retry_run
+from ..pipeline.redis.store import connect
 from .exits import Exit
 from .logs import set_up_logging
 from .terminal import show

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..configs.env import WireEnvConfig
 from ..configs.errors import UsageError, suggest
 from ..configs.loading import find_config
-from ..pipeline.folder import RunFolder
+from ..pipeline.results.folder import RunFolder
 from ..schemas.job import RunSpec
 from ..schemas.task import Task
 from ..schemas.trace import WireTrace

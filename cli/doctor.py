@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..configs.agent import SCRIPTED_URL, AgentConfig
 from ..configs.errors import UsageError
-from ..pipeline.status import list_workers
-from ..pipeline.store import connect
+from ..pipeline.redis.status import list_workers
+from ..pipeline.redis.store import connect
 from ..workers.failures import Failure
 from ..workers.gateway.probe import probe_model
 from ..workers.presets.catalog import PRESETS

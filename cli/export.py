@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..configs.errors import UsageError
-from ..pipeline.exports import atif, messages, parquet, verifiers
-from ..pipeline.folder import RunFolder, read_episodes
+from ..pipeline.results.exports import atif, messages, parquet, verifiers
+from ..pipeline.results.folder import RunFolder, read_episodes
 from ..schemas.episode import WireEpisode
 from .exits import Exit
 from .terminal import show

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ..configs.errors import UsageError
 from ..configs.run import WireRunConfig
-from ..pipeline.stages import ScorerMember, SessionMember, SinkMember
-from ..pipeline.status import find_run
-from ..pipeline.store import Store
+from ..pipeline.redis.clients import ScorerMember, SessionMember, SinkMember
+from ..pipeline.redis.status import find_run
+from ..pipeline.redis.store import Store
 from ..workers.process import Process, Tail, describe_exit
 from ..workers.scorer.worker import ScorerWorker
 from ..workers.session.worker import SessionWorker

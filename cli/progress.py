@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from ..configs.errors import UsageError
-from ..pipeline.status import RunStatus, find_run, list_workers
-from ..pipeline.store import Store
+from ..pipeline.redis.status import RunStatus, find_run, list_workers
+from ..pipeline.redis.store import Store
 from .terminal import say
 
 POLL_SECONDS, LAST_POLL_SECONDS = 0.25, 0.05

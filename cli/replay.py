@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ..configs.errors import UsageError
-from ..pipeline.folder import RunFolder
-from ..pipeline.report import Report
+from ..pipeline.results.folder import RunFolder
+from ..pipeline.results.report import Report
 from ..workers.scorer import replay as replaying
 from ..workers.scorer.scoring import Scoring
 from .exits import exit_status

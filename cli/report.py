@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.errors import UsageError
-from ..pipeline.folder import RunFolder
-from ..pipeline.report import UNSPENT, Report, compare
+from ..pipeline.results.folder import RunFolder
+from ..pipeline.results.report import UNSPENT, Report, compare
 from .exits import Exit
 from .terminal import one_line, show, table
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from ..configs.errors import UsageError
 from ..configs.loading import find_config
-from ..pipeline.control import retry_run
-from ..pipeline.fit import refuse_mounting
-from ..pipeline.folder import RunFolder
-from ..pipeline.keys import run_key
 from ..pipeline.producer import Plan, submit
-from ..pipeline.report import Report
-from ..pipeline.status import RunStatus
-from ..pipeline.store import Store, connect
+from ..pipeline.redis.control import retry_run
+from ..pipeline.redis.keys import run_key
+from ..pipeline.redis.status import RunStatus
+from ..pipeline.redis.store import Store, connect
+from ..pipeline.results.folder import RunFolder
+from ..pipeline.results.report import Report
+from ..pipeline.tasks.checks import refuse_mounting
 from ..workers.runtimes.view import hide, hide_socket
 from .exits import Exit, exit_status
 from .local_stages import LocalStages

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..configs.errors import UsageError
-from ..pipeline.folder import RunFolder, read_seats
-from ..pipeline.tracefile import Outline, read_traces
+from ..pipeline.results.folder import RunFolder, read_seats
+from ..pipeline.results.tracefile import Outline, read_traces
 from ..schemas.trace import WireTrace
 from . import story, terminal
 from .exits import Exit

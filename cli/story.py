@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..pipeline.exports.conversation import main_path, named_arguments
+from ..pipeline.results.exports.conversation import main_path, named_arguments
 from ..schemas.messages import Message, ModelCall, ToolCall
 from ..schemas.trace import WireTrace
 

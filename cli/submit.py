@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ..configs.errors import UsageError
 from ..pipeline import producer
-from ..pipeline.folder import RunFolder
-from ..pipeline.status import get_run, list_workers
-from ..pipeline.store import connect
+from ..pipeline.redis.status import get_run, list_workers
+from ..pipeline.redis.store import connect
+from ..pipeline.results.folder import RunFolder
 from .exits import Exit, exit_status
 from .logs import set_up_logging
 from .planning import check_rewards, make_plan, show_plan

@@ -11,8 +11,8 @@ from typing import get_args
 import msgspec
 
 from ..configs.errors import UsageError
-from ..pipeline.live import follow_events
-from ..pipeline.status import (
+from ..pipeline.redis.live import follow_events
+from ..pipeline.redis.status import (
     FeedStatus,
     RunStatus,
     Stage,
@@ -23,7 +23,7 @@ from ..pipeline.status import (
     list_runs,
     list_workers,
 )
-from ..pipeline.store import RedisAway, Store, connect
+from ..pipeline.redis.store import RedisAway, Store, connect
 from .exits import Exit
 from .logs import set_up_logging
 from .private_link import private_url

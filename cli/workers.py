@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.base import check_name
-from ..pipeline.stages import ScorerMember, SessionMember, SinkMember
-from ..pipeline.store import RedisAway, Store, open_store
+from ..pipeline.redis.clients import ScorerMember, SessionMember, SinkMember
+from ..pipeline.redis.store import RedisAway, Store, open_store
 from ..workers.worker import Worker
 from .exits import Exit
 from .logs import set_up_logging

@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING
 from ..configs.exports import lazy_exports
 
 if TYPE_CHECKING:
-    from .assembly import Group as Group
-    from .blocking import Feed as Feed
-    from .blocking import Run as Run
-    from .feed import AsyncFeed as AsyncFeed
-    from .feed import EntriesGone as EntriesGone
-    from .feed import FeedLost as FeedLost
-    from .folder import read_episodes as read_episodes
-    from .open_run import AsyncRun as AsyncRun
-    from .trl import TrlRollouts as TrlRollouts
+    from .results.folder import read_episodes as read_episodes
+    from .training.blocking import Feed as Feed
+    from .training.blocking import Run as Run
+    from .training.feed import AsyncFeed as AsyncFeed
+    from .training.feed import EntriesGone as EntriesGone
+    from .training.feed import FeedLost as FeedLost
+    from .training.groups import Group as Group
+    from .training.run import AsyncRun as AsyncRun
+    from .training.trl import TrlRollouts as TrlRollouts
 
 _MODULES = {
-    "AsyncFeed": ".feed",
-    "AsyncRun": ".open_run",
-    "EntriesGone": ".feed",
-    "Feed": ".blocking",
-    "FeedLost": ".feed",
-    "Group": ".assembly",
-    "Run": ".blocking",
-    "TrlRollouts": ".trl",
-    "read_episodes": ".folder",
+    "AsyncFeed": ".training.feed",
+    "AsyncRun": ".training.run",
+    "EntriesGone": ".training.feed",
+    "Feed": ".training.blocking",
+    "FeedLost": ".training.feed",
+    "Group": ".training.groups",
+    "Run": ".training.blocking",
+    "TrlRollouts": ".training.trl",
+    "read_episodes": ".results.folder",
 }
 __all__ = sorted(_MODULES)  # pyright: ignore[reportUnsupportedDunderAll]
 __getattr__ = lazy_exports(__name__, _MODULES)

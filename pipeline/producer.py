@@ -14,17 +14,17 @@ from ..configs.loading import read_sources
 from ..configs.run import RunConfig, WireRunConfig
 from ..schemas.encoding import encode
 from ..schemas.job import RunSpec
-from .fit import check_fit, check_image, name_the_image
-from .folder import FolderBusy, RunFolder, read_seats
-from .harbor import HarborTaskSet
-from .keys import run_key
-from .specs import fetch_spec
-from .stages import result_fields
-from .status import RunStatus, find_run
-from .store import Store
-from .task_index import TaskIndex
-from .taskset import TaskSet, group_of
-from .tracefile import TraceFile
+from .redis.clients import result_fields
+from .redis.keys import run_key
+from .redis.specs import fetch_spec
+from .redis.status import RunStatus, find_run
+from .redis.store import Store
+from .results.folder import FolderBusy, RunFolder, read_seats
+from .results.tracefile import TraceFile
+from .tasks.checks import check_fit, check_image, name_the_image
+from .tasks.harbor import HarborTaskSet
+from .tasks.task_index import TaskIndex
+from .tasks.taskset import TaskSet, group_of
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from rollstream.configs import RunConfig, UsageError
 from rollstream.pipeline import Feed, read_episodes
-from rollstream.pipeline.tracefile import TraceFile
+from rollstream.pipeline.results.tracefile import TraceFile
 from rollstream.schemas import Episode, WireEpisode
 from rollstream.workers import make_agent
 

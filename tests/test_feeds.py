@@ -10,8 +10,8 @@ import pytest
 
 from rollstream.configs import UsageError
 from rollstream.pipeline import AsyncFeed, AsyncRun, EntriesGone, Feed, FeedLost, Run, TrlRollouts, read_episodes
-from rollstream.pipeline.status import list_feeds
-from rollstream.pipeline.store import Store
+from rollstream.pipeline.redis.status import list_feeds
+from rollstream.pipeline.redis.store import Store
 
 from .support.pipeline import Pipeline
 from .support.project import merge, puppet_seat

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.configs import UsageError, load_config
-from rollstream.pipeline import trees
 from rollstream.pipeline.producer import Plan
+from rollstream.pipeline.tasks import packing
 from rollstream.workers.failures import NotInstalled
 from rollstream.workers.runtimes.stand_in import StandIn
 from rollstream.workers.session.harbor import resolve
@@ -221,7 +221,7 @@ def test_a_link_out_of_a_task_and_a_huge_file_are_refused_and_a_link_within_it_t
     link = project.path / "tasks/one/tests/link"
     link.symlink_to("../shared.txt")
     [packed] = plan(project).tasks
-    assert trees.unpack(packed.harbor.tests)["link"] == (stat.S_IFREG | 0o644, b"shared")
+    assert packing.unpack(packed.harbor.tests)["link"] == (stat.S_IFREG | 0o644, b"shared")
     for target, words in ((project.path / "run.toml", "link that leaves"), ("..", "folder that holds it")):
         link.unlink()
         link.symlink_to(target)
@@ -270,7 +270,7 @@ COPY a.txt /etc/renamed
 def test_bwrap_takes_workdir_env_and_copies_from_the_last_stage(project):
     for name, text in {"Dockerfile": DOCKERFILE, "a.txt": "a", "data/deep/b.txt": "b"}.items():
         project.write(name, text)
-    image = StandIn.of(trees.pack(project.path))
+    image = StandIn.of(packing.pack(project.path))
     assert (image.workdir, image.environment({"PATH": "/bin"})["PATH"]) == ("/opt/task/app", "/opt/bin:/bin")
     assert [(target, name, list(entries)) for target, name, entries in image.copies] == [
         ("/opt/task/app", None, ["a.txt"]),
@@ -307,7 +307,7 @@ def test_no_mount_shows_a_tasks_tests_or_the_results(project):
 
 @given(st.lists(st.sampled_from([*DOCKERFILE.split(), "\n", "\n", '"', "[", "[1]", "..", "/"])))
 def test_any_dockerfile_is_read_without_a_crash(words):
-    image = StandIn.of({"Dockerfile": (stat.S_IFREG, trees._text(" ".join(words).encode()))})
+    image = StandIn.of({"Dockerfile": (stat.S_IFREG, packing._text(" ".join(words).encode()))})
     assert all(folder.startswith("/") for folder, _, _ in image.copies)
 
 

@@ -54,7 +54,10 @@ def test_constraints_are_exact_versions_without_urls():
     [
         ("rollstream.cli.main", ["pydantic", "redis"]),
         ("rollstream.cli.watch", ["pydantic", "aiohttp"]),
-        ("rollstream.pipeline.trl", ["acp", "click", "aiohttp", "torch", "rollstream.workers", "rollstream.cli"]),
+        (
+            "rollstream.pipeline.training.trl",
+            ["acp", "click", "aiohttp", "torch", "rollstream.workers", "rollstream.cli"],
+        ),
         ("rollstream.schemas", ["redis", "aiohttp", "rollstream.workers"]),
         ("rollstream.workers.scorer.child", ["redis", "aiohttp"]),
     ],

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from rollstream.configs import UsageError
-from rollstream.pipeline.store import Store
+from rollstream.pipeline.redis.store import Store
 
 from .support.project import Fleet
 from .support.redis_server import DURABLE, free_port

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rollstream.pipeline.folder import RunFolder
-from rollstream.pipeline.report import Report, compare
-from rollstream.pipeline.statistics import t_critical
+from rollstream.pipeline.results.folder import RunFolder
+from rollstream.pipeline.results.report import Report, compare
+from rollstream.pipeline.results.statistics import t_critical
 from rollstream.schemas.messages import Error, ModelCall, Span, Usage
 from rollstream.schemas.trace import Reward
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.configs import UsageError
-from rollstream.pipeline.answers import expected_number, numbers_in
+from rollstream.pipeline.tasks.answers import expected_number, numbers_in
 from rollstream.schemas import Turn
 from rollstream.workers.scorer.scoring import Scoring
 

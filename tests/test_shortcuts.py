@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.pipeline.answers import last_number, numbers_in
-from rollstream.pipeline.folder import RunFolder
+from rollstream.pipeline.results.folder import RunFolder
+from rollstream.pipeline.tasks.answers import last_number, numbers_in
 from rollstream.schemas import WireTrace
 from rollstream.schemas.encoding import decode, encode
 from rollstream.workers.gateway.history import History

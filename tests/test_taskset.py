@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from rollstream.configs import UsageError
 from rollstream.configs.rewards import ScoringConfig
 from rollstream.configs.taskset import TasksetConfig
-from rollstream.pipeline.rows import MAX_ROW_CHARACTERS
-from rollstream.pipeline.taskset import TaskSet, group_of
+from rollstream.pipeline.tasks.rows import MAX_ROW_CHARACTERS
+from rollstream.pipeline.tasks.taskset import TaskSet, group_of
 
 ROWS = [{"prompt": 'Café, "two"\nlines', "answer": "1,200"}, {"prompt": "b", "answer": "2"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from rollstream.configs import AgentConfig, UsageError
 from rollstream.configs.rewards import ScoringConfig
 from rollstream.configs.taskset import McpServerConfig, TasksetConfig
-from rollstream.pipeline.taskset import TaskSet
+from rollstream.pipeline.tasks.taskset import TaskSet
 
 from .support.director import Director
 from .support.model import Raw

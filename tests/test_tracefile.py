@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.pipeline.tracefile import Outline, TraceFile
+from rollstream.pipeline.results.tracefile import Outline, TraceFile
 
 from .support.project import read_jsonl
 from .support.rollouts import make_trace

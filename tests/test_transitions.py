@@ -7,10 +7,10 @@ import pytest
 
 from rollstream.configs import UsageError
 from rollstream.pipeline import producer
-from rollstream.pipeline.control import cancel_run, retry_run
-from rollstream.pipeline.folder import RunFolder
-from rollstream.pipeline.stages import ScorerMember, SinkMember
-from rollstream.pipeline.store import Store
+from rollstream.pipeline.redis.clients import ScorerMember, SinkMember
+from rollstream.pipeline.redis.control import cancel_run, retry_run
+from rollstream.pipeline.redis.store import Store
+from rollstream.pipeline.results.folder import RunFolder
 from rollstream.schemas.event import Event
 from rollstream.workers.scorer.worker import ScorerWorker
 

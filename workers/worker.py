@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Container
 from typing import Any, Generic, TypeVar
 
-from ..pipeline.stages import Member
-from ..pipeline.store import RedisAway
+from ..pipeline.redis.clients import Member
+from ..pipeline.redis.store import RedisAway
 from ..schemas.job import Job
 
 MemberT = TypeVar("MemberT", bound=Member)

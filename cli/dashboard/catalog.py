@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...configs.errors import UsageError, suggest
-from ...pipeline.folder import RunFolder
-from ...pipeline.specs import fetch_spec
-from ...pipeline.status import RunStatus, WorkerInfo, find_run, list_runs, list_workers
-from ...pipeline.store import Store
+from ...pipeline.redis.specs import fetch_spec
+from ...pipeline.redis.status import RunStatus, WorkerInfo, find_run, list_runs, list_workers
+from ...pipeline.redis.store import Store
+from ...pipeline.results.folder import RunFolder
 from ...schemas.job import RunSpec
 from ..private_link import private_url
 from .run_view import RunView

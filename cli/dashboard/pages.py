@@ -6,9 +6,9 @@ from typing import Any
 from aiohttp import web
 
 from ...configs.errors import UsageError
-from ...pipeline import live
-from ...pipeline.report import compare
-from ...pipeline.status import list_feeds
+from ...pipeline.redis import live
+from ...pipeline.redis.status import list_feeds
+from ...pipeline.results.report import compare
 from .catalog import Catalog
 from .rendering import render
 from .run_view import RunView

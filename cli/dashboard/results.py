@@ -10,11 +10,11 @@ from typing import BinaryIO
 import msgspec
 
 from ...configs.errors import UsageError
-from ...pipeline.live import read_results
-from ...pipeline.report import NO_VALUE, UNSPENT, Details
-from ...pipeline.statistics import Tally
-from ...pipeline.store import Store
-from ...pipeline.tracefile import scan
+from ...pipeline.redis.live import read_results
+from ...pipeline.redis.store import Store
+from ...pipeline.results.report import NO_VALUE, UNSPENT, Details
+from ...pipeline.results.statistics import Tally
+from ...pipeline.results.tracefile import scan
 from ...schemas.job import RunSpec
 from ...schemas.trace import Status
 

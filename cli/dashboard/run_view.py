@@ -6,10 +6,10 @@ from collections import Counter, deque
 from typing import Any
 
 from ...configs.errors import UsageError
-from ...pipeline import live
-from ...pipeline.folder import RunFolder, read_seats
-from ...pipeline.status import RunStatus
-from ...pipeline.store import Store
+from ...pipeline.redis import live
+from ...pipeline.redis.status import RunStatus
+from ...pipeline.redis.store import Store
+from ...pipeline.results.folder import RunFolder, read_seats
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace
 from . import charts

@@ -9,7 +9,7 @@ from pathlib import Path
 from aiohttp import web
 
 from ...configs.errors import UsageError
-from ...pipeline.store import open_store
+from ...pipeline.redis.store import open_store
 from ..exits import Exit
 from ..logs import set_up_logging
 from ..terminal import say, show

@@ -4,8 +4,8 @@ import json
 
 from rollstream.configs import load_config
 from rollstream.pipeline.producer import Plan, submit
-from rollstream.pipeline.stages import ScorerMember, SessionMember, SinkMember
-from rollstream.pipeline.status import get_run
+from rollstream.pipeline.redis.clients import ScorerMember, SessionMember, SinkMember
+from rollstream.pipeline.redis.status import get_run
 from rollstream.schemas.messages import Error
 from rollstream.schemas.task import Task
 from rollstream.workers.scorer.worker import traces_of

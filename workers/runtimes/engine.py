@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from ...pipeline.trees import unpack
+from ...pipeline.tasks.packing import unpack
 from ...schemas.encoding import decode
 from ...schemas.task import Tree
 from ..cache import exclusively_async

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Self
 
-from ...pipeline.trees import unpack
+from ...pipeline.tasks.packing import unpack
 from ...schemas.task import Tree
 from ..steward.files import Entries
 

@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 
 from ...configs.rewards import Criterion, JudgeArgs
-from ...pipeline.answers import accepted_answers
+from ...pipeline.tasks.answers import accepted_answers
 from ...schemas.encoding import encode
 from ...schemas.trace import WireTrace
 from ..failures import RewardError

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from ...configs.errors import UsageError, describe
 from ...configs.loading import find_config, load_scoring, read_reward_sources
-from ...pipeline.answers import check_columns
-from ...pipeline.folder import RunFolder
-from ...pipeline.tracefile import Outline, read_traces
+from ...pipeline.results.folder import RunFolder
+from ...pipeline.results.tracefile import Outline, read_traces
+from ...pipeline.tasks.answers import check_columns
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace, from_lines, to_lines
 from .scoring import Scoring

@@ -5,7 +5,7 @@ from decimal import MAX_EMAX, Decimal, localcontext
 
 from ...configs.errors import suggest
 from ...configs.rewards import ScoringConfig
-from ...pipeline.answers import accepted_answers, expected_number, last_number
+from ...pipeline.tasks.answers import accepted_answers, expected_number, last_number
 from ...schemas.trace import WireTrace
 from ..failures import RewardError
 from ..redaction import tail

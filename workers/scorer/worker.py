@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Container
 
-from ...pipeline.stages import Completed, ScorerMember
-from ...pipeline.store import RedisAway
+from ...pipeline.redis.clients import Completed, ScorerMember
+from ...pipeline.redis.store import RedisAway
 from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
 from ...schemas.messages import Error

@@ -13,8 +13,8 @@ from ...configs.plugins import find_plugin
 from ...configs.run import RunConfig
 from ...configs.runtime import RuntimeConfig
 from ...configs.taskset import TasksetConfig
-from ...pipeline.fit import name_the_image
-from ...pipeline.portal import Portal
+from ...pipeline.loop_thread import Portal
+from ...pipeline.tasks.checks import name_the_image
 from ...schemas.task import Task
 from ...schemas.trace import WireTrace
 from ..failures import Unsupported

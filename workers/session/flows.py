@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...configs.env import BUILT_IN, PRIMARY
 from ...configs.plugins import find_plugin
-from ...pipeline.answers import accepted_answers
+from ...pipeline.tasks.answers import accepted_answers
 from ...schemas.job import RunSpec
 from ..failures import FlowError, NotInstalled
 from ..redaction import head, tail

@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...pipeline.trees import unpack
+from ...pipeline.tasks.packing import unpack
 from ...schemas.encoding import decode
 from ...schemas.task import VARIABLE, HarborParts, Healthcheck
 from ..failures import SetupError

@@ -6,8 +6,8 @@ from typing import Any
 from rq import get_current_job
 
 from ...configs.errors import UsageError
-from ...pipeline.stages import JOB_VERSIONS, SessionMember
-from ...pipeline.store import Store
+from ...pipeline.redis.clients import JOB_VERSIONS, SessionMember
+from ...pipeline.redis.store import Store
 from .worker import SessionWorker
 
 _UNLIMITED = 10**9

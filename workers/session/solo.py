@@ -8,8 +8,8 @@ from typing import Any
 from ...configs.errors import UsageError
 from ...configs.loading import read_sources
 from ...configs.run import RunConfig, WireRunConfig
-from ...pipeline.fit import name_the_image
-from ...pipeline.taskset import TaskSet, group_of
+from ...pipeline.tasks.checks import name_the_image
+from ...pipeline.tasks.taskset import TaskSet, group_of
 from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task
 from ...schemas.trace import WireTrace

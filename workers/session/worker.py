@@ -6,8 +6,8 @@ import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from ...pipeline.stages import SessionMember
-from ...pipeline.store import RedisAway
+from ...pipeline.redis.clients import SessionMember
+from ...pipeline.redis.store import RedisAway
 from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task

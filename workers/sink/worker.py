@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 
 from ...configs.errors import UsageError
-from ...pipeline.folder import FolderBusy, RunFolder
-from ...pipeline.stages import OpenRun, SinkMember, TraceEntry
-from ...pipeline.store import RedisAway
-from ...pipeline.tracefile import Outline, TraceFile
+from ...pipeline.redis.clients import OpenRun, SinkMember, TraceEntry
+from ...pipeline.redis.store import RedisAway
+from ...pipeline.results.folder import FolderBusy, RunFolder
+from ...pipeline.results.tracefile import Outline, TraceFile
 from ...schemas.job import RunSpec
 from ..worker import LARGE_BATCH_BYTES, Worker
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ..configs.env import PRIMARY
-from ..schemas.encoding import encode
-from ..schemas.event import Event
-from ..schemas.job import Job, Remedy
-from ..schemas.messages import Error
-from ..schemas.trace import WireTrace, to_lines
+from ...configs.env import PRIMARY
+from ...schemas.encoding import encode
+from ...schemas.event import Event
+from ...schemas.job import Job, Remedy
+from ...schemas.messages import Error
+from ...schemas.trace import WireTrace, to_lines
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
 from .store import Store

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...schemas.encoding import encode
-from ...schemas.episode import WireEpisode
-from ...schemas.messages import Message, ModelCall, ToolCall
-from ...schemas.trace import WireTrace
-from ..taskset import group_of
+from ....schemas.encoding import encode
+from ....schemas.episode import WireEpisode
+from ....schemas.messages import Message, ModelCall, ToolCall
+from ....schemas.trace import WireTrace
+from ...tasks.taskset import group_of
 from .conversation import main_path, named_arguments, openai_tools
 
 Json = dict[str, Any]

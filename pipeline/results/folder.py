@@ -12,10 +12,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..configs.errors import UsageError, describe
-from ..schemas.episode import WireEpisode
-from ..schemas.job import RunSpec
-from ..schemas.trace import WireTrace, from_lines
+from ...configs.errors import UsageError, describe
+from ...schemas.episode import WireEpisode
+from ...schemas.job import RunSpec
+from ...schemas.trace import WireTrace, from_lines
 from .statistics import Tally
 from .tracefile import Outline, TraceFile, read_traces, sync_folder
 

@@ -7,8 +7,8 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 import msgspec
 
-from ..configs.errors import UsageError
-from ..schemas.trace import TRACE_VERSION, Status, status_of
+from ...configs.errors import UsageError
+from ...schemas.trace import TRACE_VERSION, Status, status_of
 
 
 class _Rollout(msgspec.Struct):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..schemas.trace import Status
+from ...schemas.trace import Status
 
 
 def estimate(values: Sequence[float]) -> dict[str, float | None]:

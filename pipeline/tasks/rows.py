@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..configs.errors import UsageError
+from ...configs.errors import UsageError
 
 MAX_ROW_CHARACTERS = 8 * 2**20
 MAX_ARRAY_BYTES = 256 * 2**20

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..schemas.encoding import encode
-from ..schemas.task import Tree
+from ...schemas.encoding import encode
+from ...schemas.task import Tree
 
 MAX_BYTES = 64 * 2**20
 MAX_ENTRIES = 10_000

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from ..configs.base import check_name
-from ..configs.errors import UsageError
-from ..configs.loading import find_config, load_config, load_table
-from ..configs.run import RunConfig
-from ..schemas.encoding import encode
-from . import producer
-from .control import drop_feed
+from ...configs.base import check_name
+from ...configs.errors import UsageError
+from ...configs.loading import find_config, load_config, load_table
+from ...configs.run import RunConfig
+from ...schemas.encoding import encode
+from .. import producer
+from ..redis.control import drop_feed
+from ..redis.status import get_run
+from ..redis.store import connect
+from ..tasks.checks import check_image
 from .feed import AsyncFeed
-from .fit import check_image
-from .status import get_run
-from .store import connect
 
 ConfigSource = str | Path | Mapping[str, Any] | RunConfig
 

@@ -4,10 +4,10 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from ..configs.errors import suggest
-from ..configs.rewards import ScoringConfig
-from ..schemas.encoding import encode
-from ..schemas.task import WireTaskData
+from ...configs.errors import suggest
+from ...configs.rewards import ScoringConfig
+from ...schemas.encoding import encode
+from ...schemas.task import WireTaskData
 
 _NUMBER = re.compile(
     r"""

@@ -1,6 +1,6 @@
 """Stopping a run, and running its failures again."""
 
-from ..configs.errors import UsageError
+from ...configs.errors import UsageError
 from .keys import run_key
 from .status import RunStatus, get_run, list_feeds
 from .store import Store

@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..configs.errors import UsageError
-from ..schemas.messages import Sample
-from ..schemas.trace import WireTrace
+from ...configs.errors import UsageError
+from ...schemas.messages import Sample
+from ...schemas.trace import WireTrace
 from .blocking import Feed, Run
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..configs.errors import UsageError
+from ...configs.errors import UsageError
 from .store import Store
 
 Stage = Literal["session", "scorer", "sink"]

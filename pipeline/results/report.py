@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import msgspec
 
-from ..configs.errors import UsageError, suggest
-from ..schemas.encoding import encode
-from ..schemas.job import RunSpec
+from ...configs.errors import UsageError, suggest
+from ...schemas.encoding import encode
+from ...schemas.job import RunSpec
 from .folder import RunFolder
 from .statistics import ByTask, Tally, estimate, interval
 from .tracefile import Outline, read_traces

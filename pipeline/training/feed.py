@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
-from ..configs.base import check_name
-from ..configs.errors import UsageError
-from ..schemas.trace import WireTrace
-from .assembly import Assembly, Group
-from .keys import run_key
-from .status import get_run
-from .store import RedisAway, Store, connect
+from ...configs.base import check_name
+from ...configs.errors import UsageError
+from ...schemas.trace import WireTrace
+from ..redis.keys import run_key
+from ..redis.status import get_run
+from ..redis.store import RedisAway, Store, connect
+from .groups import Assembly, Group
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

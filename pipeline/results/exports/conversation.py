@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...schemas.encoding import decode
-from ...schemas.messages import ToolCall
-from ...schemas.trace import WireTrace
+from ....schemas.encoding import decode
+from ....schemas.messages import ToolCall
+from ....schemas.trace import WireTrace
 
 
 def main_path(trace: WireTrace) -> list[int]:

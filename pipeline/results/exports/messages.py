@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...schemas.encoding import encode
-from ...schemas.episode import WireEpisode
-from ...schemas.messages import Message
+from ....schemas.encoding import encode
+from ....schemas.episode import WireEpisode
+from ....schemas.messages import Message
 from .conversation import main_path, openai_tools
 
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..schemas.episode import WireEpisode
-from ..schemas.trace import WireTrace
+from ...schemas.episode import WireEpisode
+from ...schemas.trace import WireTrace
 
 
 @dataclass(eq=False)

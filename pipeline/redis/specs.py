@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..schemas.job import RunSpec
+from ...schemas.job import RunSpec
 from .keys import run_key
 from .store import Store
 

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from ..schemas.trace import WireTrace
-from .assembly import Group
+from ...schemas.trace import WireTrace
+from ..loop_thread import Portal
 from .feed import AsyncFeed
-from .open_run import AsyncRun, ConfigSource
-from .portal import Portal
+from .groups import Group
+from .run import AsyncRun, ConfigSource
 
 T = TypeVar("T", AsyncRun, AsyncFeed)
 

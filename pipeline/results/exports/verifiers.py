@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...schemas.encoding import encode
-from ...schemas.episode import WireEpisode
+from ....schemas.encoding import encode
+from ....schemas.episode import WireEpisode
 
 _KNOWN_RUNTIMES = ("subprocess", "docker", "podman")
 

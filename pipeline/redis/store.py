@@ -18,7 +18,7 @@ from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.connection import parse_url
 
-from ..configs.errors import UsageError
+from ...configs.errors import UsageError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ..configs.env import PRIMARY
-from ..configs.errors import UsageError
-from ..configs.run import RunConfig
-from ..configs.runtime import ContainerConfig
-from ..schemas.task import Task, Tree
-from . import trees
+from ...configs.env import PRIMARY
+from ...configs.errors import UsageError
+from ...configs.run import RunConfig
+from ...configs.runtime import ContainerConfig
+from ...schemas.task import Task, Tree
+from . import packing
 
 _ROW_TEMPLATES = ("id", "prompt", "system_prompt", "followups", "files", "prompt_images")
 
@@ -59,7 +59,7 @@ def name_the_image(config: RunConfig) -> tuple[RunConfig, Tree | None]:
         return config, None
     path = Path(runtime.dockerfile)
     try:
-        build = trees.pack_build(path)
+        build = packing.pack_build(path)
     except (OSError, ValueError) as error:
         raise UsageError(f"env.agent.runtime.image: {error}") from None
     if (
@@ -68,7 +68,7 @@ def name_the_image(config: RunConfig) -> tuple[RunConfig, Tree | None]:
         and Path(config.taskset.path).is_relative_to(path if path.is_dir() else path.parent)
     ):
         raise UsageError(f"{path} copies files from a folder that holds the tasks too; give it a folder of its own")
-    runtime.image = trees.image_name(build)
+    runtime.image = packing.image_name(build)
     return config, build
 
 

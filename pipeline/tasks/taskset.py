@@ -11,13 +11,13 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..configs.errors import UsageError
-from ..configs.rewards import ScoringConfig
-from ..configs.taskset import TasksetConfig, check_workspace_path
-from ..schemas.encoding import decode, encode, whole_characters
-from ..schemas.task import Task, TaskInfo, WireTaskData
+from ...configs.errors import UsageError
+from ...configs.rewards import ScoringConfig
+from ...configs.taskset import TasksetConfig, check_workspace_path
+from ...schemas.encoding import decode, encode, whole_characters
+from ...schemas.task import Task, TaskInfo, WireTaskData
 from .answers import check_columns
-from .images import read_images
+from .prompt_images import read_images
 from .rows import MAX_ROW_CHARACTERS, BadRow, Row, read_rows
 from .task_index import TaskIndex
 

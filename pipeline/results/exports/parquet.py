@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...configs.errors import UsageError
-from ...schemas.encoding import encode
-from ...schemas.episode import WireEpisode
-from ...schemas.trace import WireTrace
+from ....configs.errors import UsageError
+from ....schemas.encoding import encode
+from ....schemas.episode import WireEpisode
+from ....schemas.trace import WireTrace
 
 BATCH_ROWS = 2000
 _TYPES = {

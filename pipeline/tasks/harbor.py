@@ -9,11 +9,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..configs.errors import UsageError, describe, suggest
-from ..configs.loading import read_text
-from ..configs.run import RunConfig
-from ..schemas.task import VARIABLE, HarborParts, Task, TaskInfo, Tree, WireTaskData
-from . import trees
+from ...configs.errors import UsageError, describe, suggest
+from ...configs.loading import read_text
+from ...configs.run import RunConfig
+from ...schemas.task import VARIABLE, HarborParts, Task, TaskInfo, Tree, WireTaskData
+from . import packing
 from .answers import check_columns
 from .harbor_settings import Settings
 
@@ -68,13 +68,13 @@ class HarborTaskSet:
         self._check_variables(settings)
         if not (prompt := _CANARY_LINES.sub("", read_text(folder / "instruction.md"))).strip():
             raise ValueError("instruction.md is empty; fill it in or remove the task")
-        files = trees.pack(folder / "environment", folder) if (folder / "environment").is_dir() else {}
+        files = packing.pack(folder / "environment", folder) if (folder / "environment").is_dir() else {}
         image, build = self._image(settings, files)
         parts = self._parts(folder, settings, {} if "Dockerfile" in files else files)
         given = {"id": folder.name, "prompt": prompt, "image": image}
         data = WireTaskData.from_row(settings.metadata, given)
         check_columns(data, self._config)
-        packed = [trees.digest(tree) for tree in (parts.tests, parts.solution, parts.workspace, files)]
+        packed = [packing.digest(tree) for tree in (parts.tests, parts.solution, parts.workspace, files)]
         # Other timeouts may change on a resume.
         decisive = parts.model_dump(
             exclude={"folder", "tests", "solution", "workspace", "verifier_seconds", "build_seconds"}
@@ -91,7 +91,7 @@ class HarborTaskSet:
         named = config.taskset.image or settings.environment.docker_image
         if config.env.agent.runtime.type == "bwrap":
             return named, files if has_dockerfile else None
-        return (trees.image_name(files), files) if has_dockerfile and not named else (named, None)
+        return (packing.image_name(files), files) if has_dockerfile and not named else (named, None)
 
     def _parts(self, folder: Path, settings: Settings, workspace: Tree) -> HarborParts:
         environment, seat = settings.environment, self._config.env.agent
@@ -143,5 +143,5 @@ def _pack_with_script(task: Path, folder: str, script: str) -> Tree:
         first_line = file.readline(4096)
     if first_line.endswith(b"\r\n") or first_line.startswith((b"\xef\xbb\xbf", b"\xff\xfe")):
         raise ValueError(f"{folder}/{script} would not run as Windows saved it; save it as UTF-8 with LF and no BOM")
-    tree = trees.pack(task / folder, task)
-    return tree | {script: trees.file_entry(path, executable=True)}
+    tree = packing.pack(task / folder, task)
+    return tree | {script: packing.file_entry(path, executable=True)}

@@ -1,0 +1,1 @@
+"""Turns task files and Harbor folders into tasks."""

@@ -12,9 +12,9 @@ from ..schemas.task import Task
 from ..schemas.trace import WireTrace
 from ..workers.failures import NotInstalled
 from ..workers.harnesses.debug import DebugHarness
-from ..workers.runtimes.view import hide
-from ..workers.session.agent import make_agent
-from ..workers.session.solo import run_alone
+from ..workers.local.solo import run_alone
+from ..workers.rollout.agent import make_agent
+from ..workers.runtimes.mounts import hide
 from .exits import exit_status
 from .logs import set_up_logging
 from .planning import check_rewards, check_variables, load_plan, warn_of_the_box

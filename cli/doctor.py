@@ -10,11 +10,11 @@ from ..pipeline.redis.status import list_workers
 from ..pipeline.redis.store import connect
 from ..workers.failures import Failure
 from ..workers.gateway.probe import probe_model
+from ..workers.local.harness_check import open_and_close
 from ..workers.presets.catalog import PRESETS
+from ..workers.rollout.agent import RUNTIMES, agents_of, make_agent
+from ..workers.rollout.flows import find_flow
 from ..workers.runtimes.namespace import unshare_command
-from ..workers.session.agent import RUNTIMES, agents_of, make_agent
-from ..workers.session.checkup import open_and_close
-from ..workers.session.flows import find_flow
 from .exits import Exit
 from .logs import set_up_logging
 from .planning import check_rewards, check_variables, load_plan, warn_of_relative_paths

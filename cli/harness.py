@@ -62,7 +62,7 @@ def install(ids: Sequence[str]) -> int:
 
 
 def check(config: str, overrides: Mapping[str, str], as_json: bool) -> int:
-    from ..workers.session.checkup import examine
+    from ..workers.local.harness_check import examine
     from .startup import run_with_children
 
     unlimited = dict.fromkeys(("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens"))

@@ -11,7 +11,7 @@ from ..configs.run import WireRunConfig
 from ..pipeline.redis.clients import ScorerMember, SessionMember, SinkMember
 from ..pipeline.redis.status import find_run
 from ..pipeline.redis.store import Store
-from ..workers.process import Process, Tail, describe_exit
+from ..workers.host.process import Process, Tail, describe_exit
 from ..workers.scorer.worker import ScorerWorker
 from ..workers.session.worker import SessionWorker
 from ..workers.sink.worker import SinkWorker

@@ -11,9 +11,9 @@ from ..pipeline.producer import Plan
 from ..schemas.job import RunSpec
 from ..workers.failures import NotInstalled
 from ..workers.redaction import read_variable
+from ..workers.rollout.agent import agents_of, warnings_of
+from ..workers.rollout.flows import find_flow
 from ..workers.scorer.scoring import Scoring
-from ..workers.session.agent import agents_of, warnings_of
-from ..workers.session.flows import find_flow
 from .terminal import say, show
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from ..workers.estate import PREFIX
+from ..workers.host.cleanup import PREFIX
 
 LINK = ".redis"
 SOCKET = "redis.sock"

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from urllib.parse import quote
 
 from ..configs.errors import UsageError
-from ..workers.estate import estate
-from ..workers.process import Process, Tail, describe_exit
+from ..workers.host.cleanup import estate
+from ..workers.host.process import Process, Tail, describe_exit
 from .private_link import SOCKET
 
 START_SECONDS = 20

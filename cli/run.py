@@ -18,7 +18,7 @@ from ..pipeline.redis.store import Store, connect
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.results.report import Report
 from ..pipeline.tasks.checks import refuse_mounting
-from ..workers.runtimes.view import hide, hide_socket
+from ..workers.runtimes.mounts import hide, hide_socket
 from .exits import Exit, exit_status
 from .local_stages import LocalStages
 from .logs import set_up_logging

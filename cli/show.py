@@ -7,7 +7,7 @@ from ..configs.errors import UsageError
 from ..pipeline.results.folder import RunFolder, read_seats
 from ..pipeline.results.tracefile import Outline, read_traces
 from ..schemas.trace import WireTrace
-from . import story, terminal
+from . import terminal, trace_view
 from .exits import Exit
 
 SHOWN_CHARACTERS = 4000
@@ -40,9 +40,9 @@ class _Transcript:
         reward = "" if trace.reward is None else f", reward {trace.reward:g}"
         seat = f", seat {trace.agent.name}" if trace.rollout.seats > 1 else ""
         yield f"=== {trace.rollout.id}{seat}: {trace.status}{reward} ({trace.stop_condition})"
-        for name, value in story.task_columns(trace).items():
-            yield self._block(f"task's {name}", story.as_text(value))
-        for number, branch in enumerate(story.branches(trace)):
+        for name, value in trace_view.task_columns(trace).items():
+            yield self._block(f"task's {name}", trace_view.as_text(value))
+        for number, branch in enumerate(trace_view.branches(trace)):
             if number:
                 yield f"--- branch {number}, " + ("on its own" if branch.fork is None else f"after #{branch.fork}")
             for step in branch.steps:
@@ -52,27 +52,27 @@ class _Transcript:
         yield from self._verdict()
         yield ""
 
-    def _step(self, step: story.Step) -> Iterator[str]:
+    def _step(self, step: trace_view.Step) -> Iterator[str]:
         if step.turn:
             yield f"--- turn {step.turn}"
         name = f"#{step.node} {step.message.role}"
         if step.message.reasoning_content:
             yield self._block(f"{name} thinks", step.message.reasoning_content)
-        if story.text_of(step.message) or not step.tools:
-            yield self._block(name, story.text_of(step.message))
+        if trace_view.text_of(step.message) or not step.tools:
+            yield self._block(name, trace_view.text_of(step.message))
         for call, result in step.tools:
-            arguments = story.arguments_of(call)
+            arguments = trace_view.arguments_of(call)
             text = "\n".join(f"{key}: {it}" if len(arguments) > 1 else it for key, it in arguments.items())
             yield self._block(f"{name} calls {call.name}", text)
-            yield self._block("result", story.text_of(result)) if result else "no result"
+            yield self._block("result", trace_view.text_of(result)) if result else "no result"
 
     def _evidence(self) -> Iterator[str]:
         trace, info = self._trace, self._trace.info
         if trace.turns:
             yield self._block("last reply", trace.last_reply)
-        for turn, namespace, value in story.metadata_timeline(trace):
+        for turn, namespace, value in trace_view.metadata_timeline(trace):
             when = f"in turn {turn}" if turn else "outside the turns"
-            yield self._block(f"metadata {namespace}, {when}", story.as_text(value, None))
+            yield self._block(f"metadata {namespace}, {when}", trace_view.as_text(value, None))
         if verify := info.get("verify"):
             ending = "timed out" if verify["timed_out"] else f"exited with {verify['exit_code']}"
             yield self._block(f"verify {ending}", verify["stdout"] + verify["stderr"])
@@ -90,7 +90,7 @@ class _Transcript:
         figures += [f"metric {name} {value:g}" for name, value in trace.metrics.items()]
         if trace.calls:
             figures.append(f"{len(trace.calls)} model calls, {usage.input_tokens} in, {usage.completion_tokens} out")
-        figures += [f"{phase} {seconds:.2f} s" for phase, seconds in story.seconds_by_phase(trace).items()]
+        figures += [f"{phase} {seconds:.2f} s" for phase, seconds in trace_view.seconds_by_phase(trace).items()]
         yield terminal.one_line("; ".join(figures), 2000)
 
     def _block(self, label: str, text: str) -> str:

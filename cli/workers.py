@@ -34,7 +34,7 @@ class Options:
 
 
 def session(concurrency: int, queue: str, **common: Any) -> int:
-    from ..workers.runtimes.view import hide_socket
+    from ..workers.runtimes.mounts import hide_socket
     from ..workers.session.worker import SessionWorker
 
     check_name(queue, "the one name of a worker's queue")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .exports import lazy_exports
+from .lazy_imports import lazy_exports
 
 if TYPE_CHECKING:
     from .agent import AgentConfig as AgentConfig

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..configs.exports import lazy_exports
+from ..configs.lazy_imports import lazy_exports
 
 if TYPE_CHECKING:
     from .results.folder import read_episodes as read_episodes

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rollstream.schemas.messages import Message, ToolCall, Usage
 from rollstream.workers.failures import Failure
-from rollstream.workers.gateway.api import MALFORMED
+from rollstream.workers.gateway.apis.base import MALFORMED
 from rollstream.workers.gateway.scripted_wire import render
 from rollstream.workers.gateway.server import APIS, Gateway
 

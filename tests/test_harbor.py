@@ -16,8 +16,8 @@ from rollstream.configs import UsageError, load_config
 from rollstream.pipeline.producer import Plan
 from rollstream.pipeline.tasks import packing
 from rollstream.workers.failures import NotInstalled
-from rollstream.workers.runtimes.stand_in import StandIn
-from rollstream.workers.session.harbor import resolve
+from rollstream.workers.rollout.harbor import resolve
+from rollstream.workers.runtimes.dockerfile import StandIn
 
 from .support.model import bash_call
 from .support.project import merge, toml

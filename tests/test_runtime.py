@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from rollstream.workers import make_agent
-from rollstream.workers.estate import estate
 from rollstream.workers.failures import NotInstalled
+from rollstream.workers.host.cleanup import estate
 from rollstream.workers.runtimes import subprocess as runtime
 from rollstream.workers.runtimes.base import OUTPUT_TAIL_BYTES
 

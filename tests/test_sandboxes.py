@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.configs import AgentConfig
-from rollstream.workers.steward import frames
+from rollstream.workers.supervisor import frames
 
 from .support.director import Director
 from .support.model import KEY
@@ -150,7 +150,7 @@ async def test_a_box_that_is_killed_is_a_retryable_error_not_a_score(isolated, m
     [sleeper] = await eventually(
         lambda: [it for it in psutil.process_iter(["cmdline"]) if it.info["cmdline"] == sleep.split()]
     )
-    next(it for it in sleeper.parents() if "/steward" in it.cmdline()[-1]).kill()
+    next(it for it in sleeper.parents() if "/supervisor" in it.cmdline()[-1]).kill()
     assert ((await attempt).error.type, attempt.result().remedy) == ("BoxError", "retry")
 
 

@@ -16,9 +16,9 @@ from rollstream.workers.gateway.history import History
 from rollstream.workers.gateway.server import APIS
 from rollstream.workers.gateway.tree import MessageTree
 from rollstream.workers.recording import Allowance
+from rollstream.workers.rollout import start_limiter
 from rollstream.workers.scorer.lazy_trace import LazyTrace
 from rollstream.workers.scorer.scoring import Scoring
-from rollstream.workers.session import turnstile
 
 from .support.world import ROOT, eventually
 
@@ -84,9 +84,9 @@ def test_what_readers_would_refuse_is_refused_before_it_is_scored():
 @pytest.mark.parametrize("relief", ["one ends", "the CPU has room", "they are stuck"])
 async def test_on_a_busy_machine_agents_start_a_few_at_a_time(monkeypatch, relief):
     looks, inside, leave = [], [], asyncio.Event()
-    monkeypatch.setattr(turnstile.os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(start_limiter.os, "cpu_count", lambda: 1)
     monkeypatch.setattr(psutil, "cpu_percent", lambda: looks.append(1) or 100)
-    gate = turnstile.Turnstile()
+    gate = start_limiter.Turnstile()
 
     async def start():
         async with gate.passage() as waited:
@@ -102,8 +102,8 @@ async def test_on_a_busy_machine_agents_start_a_few_at_a_time(monkeypatch, relie
     elif relief == "the CPU has room":
         monkeypatch.setattr(psutil, "cpu_percent", lambda: 10)
     else:
-        monkeypatch.setattr(turnstile, "STUCK_SECONDS", 0)
+        monkeypatch.setattr(start_limiter, "STUCK_SECONDS", 0)
     await eventually(lambda: not gate.waiting)
-    assert (len(inside), inside[-1] > turnstile.LOOK_SECONDS) == (3, True)
+    assert (len(inside), inside[-1] > start_limiter.LOOK_SECONDS) == (3, True)
     leave.set()
     await asyncio.wait(starts)

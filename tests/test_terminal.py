@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from rollstream.cli import story
+from rollstream.cli import trace_view
 from rollstream.cli.main import EVENT_TYPES
 from rollstream.schemas import WireTrace
 from rollstream.schemas.event import EventType
@@ -75,7 +75,7 @@ def test_every_node_is_told_once_and_the_replys_conversation_first():
     ]
     nodes += [node(5, "assistant", "done"), node(6, "user", "two"), node(2, "assistant", "another try")]
     turns = [{"prompt": "one"}, {"prompt": "two", "reply": "done"}]
-    main, title, retried = story.branches(WireTrace(task={}, agent={"config": {}}, nodes=nodes, turns=turns))
+    main, title, retried = trace_view.branches(WireTrace(task={}, agent={"config": {}}, nodes=nodes, turns=turns))
     assert [(step.node, step.turn) for step in main.steps] == [(2, 1), (3, None), (6, None), (7, 2)]
     assert [result.content for _, result in main.steps[1].tools] == ["", "x"]
     assert [(it.fork, [step.node for step in it.steps]) for it in (title, retried)] == [(None, [0, 1]), (2, [8])]

@@ -10,9 +10,9 @@ from ...pipeline.redis import live
 from ...pipeline.redis.status import list_feeds
 from ...pipeline.results.report import compare
 from .catalog import Catalog
+from .live_trace import seats_so_far
 from .rendering import render
 from .run_view import RunView
-from .so_far import seats_so_far
 from .table import Table
 
 SIDE_BY_SIDE = 16

@@ -11,7 +11,7 @@ from aiohttp import web
 from markupsafe import Markup
 
 from ...schemas.messages import Message
-from .. import story
+from .. import trace_view
 from ..terminal import printable
 
 SHOWN_CHARACTERS = 100_000
@@ -51,7 +51,7 @@ _JINJA = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_JINJA.globals |= {"link": link, "story": story}
+_JINJA.globals |= {"link": link, "trace_view": trace_view}
 _JINJA.filters |= {
     "thousands": "{:,}".format,
     "score": lambda value: "" if value is None else f"{round(value, 3):g}",

@@ -6,9 +6,9 @@ import json
 import re
 
 from rollstream.schemas.messages import Message, ToolCall, Usage
-from rollstream.workers.gateway.chat import ChatApi
-from rollstream.workers.gateway.messages import MessagesApi
-from rollstream.workers.gateway.responses import ResponsesApi
+from rollstream.workers.gateway.apis.chat import ChatApi
+from rollstream.workers.gateway.apis.messages import MessagesApi
+from rollstream.workers.gateway.apis.responses import ResponsesApi
 from rollstream.workers.gateway.scripted import shell_call
 
 from .model import Raw

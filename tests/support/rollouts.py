@@ -8,8 +8,8 @@ from rollstream.schemas.job import Job, RunSpec
 from rollstream.schemas.task import Task, TaskInfo, WireTaskData
 from rollstream.workers.gateway.server import Gateway
 from rollstream.workers.redaction import Redactor
+from rollstream.workers.rollout.rollout import Rollout
 from rollstream.workers.session.events import EventBuffer
-from rollstream.workers.session.rollout import Rollout
 
 from .project import merge, puppet_seat
 

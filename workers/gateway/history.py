@@ -8,7 +8,7 @@ import msgspec
 
 from ...schemas.encoding import decode, encode, split_object
 from ...schemas.messages import Message
-from .api import Api, Json
+from .apis.base import Api, Json
 
 
 def common_length(old: list[Any], new: Sequence[Any]) -> int:

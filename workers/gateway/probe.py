@@ -4,10 +4,10 @@ from ...configs.agent import AgentConfig
 from ...configs.presets import OTHER_APIS
 from ...schemas.encoding import encode
 from ..redaction import read_key
-from .chat import ChatApi
-from .messages import MessagesApi
+from .apis.chat import ChatApi
+from .apis.messages import MessagesApi
+from .apis.responses import ResponsesApi
 from .provider import Provider, new_http_session
-from .responses import ResponsesApi
 
 SECONDS = 60
 QUESTION = [{"role": "user", "content": "Say ok."}]

@@ -9,9 +9,9 @@ from aiohttp import web
 from ...schemas.encoding import decode, encode
 from ..failures import Failure, LimitExceeded, NoTokenIds, ProviderDenied, ProviderRejected, ProviderUnavailable
 from . import tokens
-from .api import MALFORMED, Api, Json
-from .chat import ChatApi
-from .messages import MessagesApi
+from .apis.base import MALFORMED, Api, Json
+from .apis.chat import ChatApi
+from .apis.messages import MessagesApi
 from .route import Call, Route
 
 COUNT_TOKENS_PATH = "/messages/count_tokens"

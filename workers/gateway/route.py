@@ -13,13 +13,13 @@ from ...schemas.encoding import encode
 from ...schemas.messages import Message, ModelCall, Span
 from ..failures import ContextExceeded, Failure, LimitExceeded, ProviderRejected, ProviderUnavailable, as_error
 from ..recording import Allowance, Events
-from .api import Api, Json
+from .apis.base import Api, Json
 from .history import History
 from .provider import Provider
 from .sequences import Sequences
 from .tokens import Tokens, training_request
 from .tree import MessageTree
-from .verdict import Asking, Verdict
+from .turn_outcome import Asking, Verdict
 
 FLOWING_SECONDS = 2
 _ABOUT_MAX_TOKENS = re.compile(r"max_(completion_|output_)?tokens|in the completion")

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from ...schemas.encoding import dig
 from ...schemas.messages import Message, ToolCall, Usage
-from .api import Api, Json, as_text, assistant
+from .apis.base import Api, Json, as_text, assistant
 from .scripted_wire import render
 
 # A request's pattern, and the command that the rule runs for it.

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 
 from ...schemas.messages import Message, Usage
-from .api import Json
+from .apis.base import Json
 
 Rendered = tuple[Json, Iterator[Json]]
 """The whole body, and the stream's events."""

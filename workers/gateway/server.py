@@ -15,11 +15,11 @@ from ..failures import ProviderRejected
 from ..recording import Events
 from ..redaction import read_key
 from . import scripted, tool_route
-from .chat import ChatApi
-from .messages import MessagesApi
+from .apis.chat import ChatApi
+from .apis.messages import MessagesApi
+from .apis.responses import ResponsesApi
 from .provider import MAX_BODY_BYTES, Provider, new_http_session
 from .relay import COUNT_TOKENS_PATH, refusal, relay_call, relay_token_count
-from .responses import ResponsesApi
 from .route import Route
 from .tool_route import ToolRoute
 

@@ -8,7 +8,7 @@ from typing import Any
 from ...schemas.encoding import decode, dig, encode
 from ...schemas.messages import Usage, WeightVersion
 from ..failures import Failure, NoTokenIds, ProviderDenied, ProviderRejected
-from .api import Json
+from .apis.base import Json
 from .provider import Provider
 
 # The one request that vLLM, SGLang and llama.cpp all take. Each passes over the keys that it does not know.

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ...configs.harness import HarnessConfig
-from ..process import to_the_end
+from ..host.process import to_the_end
 from ..runtimes.base import Needs, Runtime
-from ..steward.files import Entries
+from ..supervisor.files import Entries
 from .transcript import Transcript
 
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig)

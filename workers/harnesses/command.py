@@ -8,7 +8,7 @@ from ...configs.harness import CommandHarnessConfig
 from ...schemas.encoding import encode
 from ...schemas.messages import with_images
 from ..failures import AgentCrashed, LimitExceeded
-from ..process import LiveProcess, describe_exit
+from ..host.process import LiveProcess, describe_exit
 from ..runtimes.base import Needs
 from .base import Harness, HarnessSession, SessionContext
 

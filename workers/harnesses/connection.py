@@ -11,7 +11,7 @@ from typing import Any
 
 from ...schemas.encoding import decode, encode
 from ..failures import AgentCrashed, Failure, LimitExceeded, ProtocolError
-from ..process import LiveProcess, describe_exit
+from ..host.process import LiveProcess, describe_exit
 from ..redaction import head
 from ..runtimes.base import Runtime
 from .transcript import Transcript

@@ -11,7 +11,7 @@ import tty
 from collections.abc import Iterator, Sequence
 
 from ...configs.harness import HarnessConfig
-from ..process import LiveProcess, Receiver, Tail
+from ..host.process import LiveProcess, Receiver, Tail
 from ..runtimes.base import OUTPUT_TAIL_BYTES, Needs
 from .base import Harness, HarnessSession, SessionContext
 

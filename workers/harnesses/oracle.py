@@ -4,7 +4,7 @@ import asyncio
 
 from ...configs.harness import OracleHarnessConfig
 from ..failures import Unsupported
-from ..process import LiveProcess, Tail, describe_exit
+from ..host.process import LiveProcess, Tail, describe_exit
 from ..runtimes.base import in_bash
 from .base import Harness, HarnessSession, SessionContext
 

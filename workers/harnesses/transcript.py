@@ -9,7 +9,7 @@ from ...configs.harness import MetadataConfig
 from ...schemas.encoding import decode, encode
 from ...schemas.messages import Node, text_part
 from ...schemas.trace import Turn
-from ..process import Tail
+from ..host.process import Tail
 from ..recording import Allowance, Events
 from ..redaction import head, tail
 from .update_messages import UpdateMessages, chunk_text

@@ -9,7 +9,7 @@ from ...configs.presets import PresetConfig
 from ..failures import SetupError
 from ..harnesses.acp import AcpSession, Dialect
 from ..harnesses.base import HarnessSession, SessionContext
-from ..process import LiveProcess, describe_exit
+from ..host.process import LiveProcess, describe_exit
 from .base import KEY_VARIABLE, PROVIDER, Launch, Preset, Site
 from .packages import Npm
 from .pi import models_file

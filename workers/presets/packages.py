@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...configs.errors import UsageError
-from ..cache import cache_folder, exclusively
-from ..reaper import remove_tree
+from ..host.cache import cache_folder, exclusively
+from ..host.reaper import remove_tree
 from ..redaction import tail
 
 FINISHED = "installed"

@@ -14,8 +14,8 @@ from typing import Any, ClassVar, Protocol
 from ...configs.runtime import RuntimeConfig
 from ...schemas.task import Tree
 from ..failures import Unsupported
-from ..process import KILL_SECONDS, LiveProcess, Receiver, Tail, within
-from ..steward.files import Entries
+from ..host.process import KILL_SECONDS, LiveProcess, Receiver, Tail, within
+from ..supervisor.files import Entries
 
 OUTPUT_TAIL_BYTES = 64 * 2**10
 OWN_PYTHON = "{python}"

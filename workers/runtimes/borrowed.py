@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..process import LiveProcess, Receiver
+from ..host.process import LiveProcess, Receiver
 from .base import Runtime, Service
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ...configs.runtime import BwrapConfig
 from ..failures import Unsupported
-from . import view
 from .base import Needs
 from .bwrap_base import HOME, STEWARD_PROGRAM, base_command, find_bwrap
-from .link import Refused
+from .dockerfile import StandIn
+from .mounts import SYSTEM, Mount, in_place, installation_of, is_under, masks, outermost
 from .sandbox import DEFAULT_WORKDIR, STEWARD_OPTIONS, Sandbox
-from .stand_in import StandIn
+from .supervisor_client import Refused
 
 PATH = f"{Path(sys.executable).parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Tasks like to work there, and a worker in a container often has its own files there.
@@ -38,7 +38,7 @@ class BwrapRuntime(Sandbox):
         command += ["--bind", str(root / ".src"), str(_OWN_SOURCES)] if _OWN_SOURCES.is_dir() else []
         mounts, options = _mounts_for(self.plan.needs)
         command += options
-        for mask in view.masks(mounts, self.plan.hidden):
+        for mask in masks(mounts, self.plan.hidden):
             command += [*(["--tmpfs"] if mask.source.is_dir() else ["--ro-bind", os.devnull]), str(mask.target)]
         await self._link.open([*command, os.path.realpath(sys.executable), *STEWARD_OPTIONS, STEWARD_PROGRAM], {})
         try:
@@ -50,23 +50,23 @@ class BwrapRuntime(Sandbox):
 
 
 @cache
-def _mounts_for(needs: Needs) -> tuple[list[view.Mount], list[str]]:
+def _mounts_for(needs: Needs) -> tuple[list[Mount], list[str]]:
     """All that the box shows of the host, and the options for what the base does not."""
     interpreters = [sys.executable, *needs.interpreters]
-    installed = [str(path) for interpreter in interpreters for path in view.installation_of(interpreter)]
-    system = [view.Mount(path, path) for path in view.SYSTEM]
-    mounts = view.outermost(
-        mount for mount in view.in_place([*installed, *needs.code, *needs.mounts]) if not _is_system(mount.target)
+    installed = [str(path) for interpreter in interpreters for path in installation_of(interpreter)]
+    system = [Mount(path, path) for path in SYSTEM]
+    mounts = outermost(
+        mount for mount in in_place([*installed, *needs.code, *needs.mounts]) if not _is_system(mount.target)
     )
     options = [word for source, target in mounts for word in ("--ro-bind", str(source), str(target))]
     for link in {link for interpreter in interpreters for link in _links_to(interpreter)}:
-        if not _is_system(link) and not view.is_under(link, (mount.target for mount in mounts)):
+        if not _is_system(link) and not is_under(link, (mount.target for mount in mounts)):
             options += ["--symlink", str(link.resolve()), str(link)]
     return [*system, *mounts], options
 
 
 def _is_system(path: Path) -> bool:
-    return view.is_under(path, view.SYSTEM) and not path.is_relative_to(_OWN_SOURCES)
+    return is_under(path, SYSTEM) and not path.is_relative_to(_OWN_SOURCES)
 
 
 def _links_to(interpreter: str) -> Iterator[Path]:

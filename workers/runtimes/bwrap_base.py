@@ -9,15 +9,15 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from ..estate import estate
 from ..failures import NotInstalled
-from . import view
+from ..host.cleanup import estate
+from .mounts import SYSTEM
 from .sandbox import STEWARD
 
 HOME = "/home/agent"
 SHARED = "/.rollstream"
 """As deep as /etc, so that relative links still lead where they did."""
-STEWARD_PROGRAM = f"{SHARED}/steward/__main__.pyc"
+STEWARD_PROGRAM = f"{SHARED}/supervisor/__main__.pyc"
 
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1", "--hostname", "box")
 _DEVICES = ("--proc", "/proc", "--dev", "/dev")
@@ -32,7 +32,7 @@ _OF_THE_NETWORK = ("resolv.conf", "hosts", "nsswitch.conf")
 
 def _system_options() -> list[str]:
     options = []
-    for path in view.SYSTEM:
+    for path in SYSTEM:
         if path.is_symlink():
             options += ["--symlink", str(path.readlink()), str(path)]
         elif path.exists():
@@ -61,7 +61,7 @@ def _shared_folder() -> tuple[Path, list[str]]:
     folder, uid, gid = estate().scratch / "bwrap", os.getuid(), os.getgid()
     # The steward could not keep its bytecode itself, and compiling takes longer than all else in its start.
     for source in Path(STEWARD).glob("*.py"):
-        py_compile.compile(str(source), str(folder / "steward" / f"{source.stem}.pyc"), doraise=True)
+        py_compile.compile(str(source), str(folder / "supervisor" / f"{source.stem}.pyc"), doraise=True)
     own = {
         "passwd": f"{'agent' if uid else 'root'}:x:{uid}:{gid}::{HOME}:/bin/bash\n",
         "group": f"{'agent' if gid else 'root'}:x:{gid}:\n",

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from ...configs.runtime import ContainerConfig, RuntimeConfig
 from ..failures import BoxError, NotInstalled, Unsupported
-from . import view
 from .engine import Image, find_engine
-from .link import Refused
+from .host_interpreters import KIT, Toolkit, host_path
+from .mounts import Mount, in_place, masks, outermost
 from .sandbox import DEFAULT_WORKDIR, STEWARD, STEWARD_OPTIONS, Sandbox
-from .toolkit import KIT, Toolkit, host_path
+from .supervisor_client import Refused
 
 # Elsewhere the host's programs cannot run in a Linux container, so the image must have its own.
 LENDS_PROGRAMS = sys.platform == "linux"
@@ -101,14 +101,14 @@ class ContainerRuntime(Sandbox):
 
     def _mount_options(self, root: Path) -> list[str]:
         code = [STEWARD, *self.plan.needs.code]
-        mounts = [view.Mount(Path(path).resolve(), Path(self.host_path(path))) for path in code]
+        mounts = [Mount(Path(path).resolve(), Path(self.host_path(path))) for path in code]
         if LENDS_PROGRAMS:
             self._toolkit().write(root / "kit")
-            mounts += [view.Mount(root / "kit", Path(KIT)), *self._toolkit().mounts()]
-        mounts = view.outermost([*mounts, *view.in_place(self.plan.needs.mounts)])
+            mounts += [Mount(root / "kit", Path(KIT)), *self._toolkit().mounts()]
+        mounts = outermost([*mounts, *in_place(self.plan.needs.mounts)])
         (root / "nothing").mkdir()
-        for mask in view.masks(mounts, self.plan.hidden):
-            mounts.append(view.Mount(root / "nothing" if mask.source.is_dir() else Path(os.devnull), mask.target))
+        for mask in masks(mounts, self.plan.hidden):
+            mounts.append(Mount(root / "nothing" if mask.source.is_dir() else Path(os.devnull), mask.target))
         return [word for source, target in mounts for word in _mount(type="bind", src=source, dst=target, ro="true")]
 
     async def _after_close(self, ended_well: bool) -> None:

@@ -15,11 +15,11 @@ from pathlib import Path
 from ...pipeline.tasks.packing import unpack
 from ...schemas.encoding import decode
 from ...schemas.task import Tree
-from ..cache import exclusively_async
-from ..estate import estate
 from ..failures import BoxError, NotInstalled
-from ..process import Process, Tail, within
-from ..steward import files
+from ..host.cache import exclusively_async
+from ..host.cleanup import estate
+from ..host.process import Process, Tail, within
+from ..supervisor import files
 
 OPTIONS_VARIABLE = "ROLLSTREAM_CONTAINER_OPTIONS"
 LABEL = "rollstream.worker"

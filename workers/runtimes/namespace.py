@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from ..failures import BoxError
-from ..process import KILL_SECONDS, Process, Receiver, Tail, within
+from ..host.process import KILL_SECONDS, Process, Receiver, Tail, within
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from ..process import to_the_end
+from ..host.process import to_the_end
 from .namespace import Namespace
 
 MAX_SPARES = 32

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 
 from ...configs.runtime import RuntimeConfig
 from ...schemas.encoding import decode
-from ..estate import estate
 from ..failures import NotInstalled
-from ..process import LiveProcess, Receiver
-from ..reaper import remove_tree
-from ..steward.files import Entries, text_entries
+from ..host.cleanup import estate
+from ..host.process import LiveProcess, Receiver
+from ..host.reaper import remove_tree
+from ..supervisor.files import Entries, text_entries
 from .base import Runtime, Service
-from .link import Link
+from .supervisor_client import Link
 
-STEWARD = str(Path(__file__).resolve().parent.parent / "steward")
+STEWARD = str(Path(__file__).resolve().parent.parent / "supervisor")
 STEWARD_OPTIONS = ("-S", "-E", "-B", "-X", "utf8")
 DEFAULT_WORKDIR = "/workspace"
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.runtime import RuntimeConfig, SubprocessConfig
-from ..estate import estate
 from ..failures import NotInstalled
-from ..process import Process, Receiver
-from ..reaper import kill_strays, remove_tree
-from ..steward import artifacts
-from ..steward.files import text_entries, write
+from ..host.cleanup import estate
+from ..host.process import Process, Receiver
+from ..host.reaper import kill_strays, remove_tree
+from ..supervisor import artifacts
+from ..supervisor.files import text_entries, write
 from .base import Runtime
 from .namespace import Namespace, unshare_command
 from .namespace_pool import namespace_pool

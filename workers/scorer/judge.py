@@ -14,7 +14,7 @@ from ...pipeline.tasks.answers import accepted_answers
 from ...schemas.encoding import encode
 from ...schemas.trace import WireTrace
 from ..failures import RewardError
-from ..gateway.chat import ChatApi, Completion
+from ..gateway.apis.chat import ChatApi, Completion
 from ..gateway.provider import Provider, new_http_session
 from ..redaction import read_key
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ...schemas.encoding import decode, encode
 from ..failures import RewardError
-from ..process import Process, Tail, describe_exit, to_the_end
+from ..host.process import Process, Tail, describe_exit, to_the_end
 
 DEFAULT_PROCESSES = 8
 SLOW_SECONDS = 5

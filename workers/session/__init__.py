@@ -1,1 +1,1 @@
-"""The session stage: it holds live agents, and turns each attempt into a trace."""
+"""The session stage: it takes jobs, publishes their events, and commits their traces."""

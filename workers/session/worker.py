@@ -13,11 +13,11 @@ from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task
 from ..gateway.server import Gateway
 from ..redaction import Redactor
+from ..rollout.agent import warnings_of
+from ..rollout.rollout import Rollout
+from ..rollout.start_limiter import Turnstile
 from ..worker import Probation, Worker, ids
-from .agent import warnings_of
 from .events import EventBuffer
-from .rollout import Rollout
-from .turnstile import Turnstile
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Self
 
 from ...pipeline.tasks.packing import unpack
 from ...schemas.task import Tree
-from ..steward.files import Entries
+from ..supervisor.files import Entries
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})")
 

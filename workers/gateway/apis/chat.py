@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...schemas.messages import Message, ToolCall, image_part, text_part
-from ..failures import ProviderUnavailable
-from .api import (
+from ....schemas.messages import Message, ToolCall, image_part, text_part
+from ...failures import ProviderUnavailable
+from .base import (
     ROLES,
     Answer,
     Api,

@@ -15,7 +15,7 @@ from ..gateway.scripted import STALL
 from ..gateway.server import Gateway
 from ..recording import Unwatched
 from ..redaction import Redactor
-from .rollout import Rollout
+from ..rollout.rollout import Rollout
 from .solo import solo_spec
 
 PROMPTS = ("Use the shell to multiply 1237 by 89.", "Which product did you work out?", f"{STALL}.")

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from ..failures import BoxError
-from ..process import KILL_SECONDS, LiveProcess, Process, Receiver, Tail, describe_exit, within
-from ..steward import frames
+from ..host.process import KILL_SECONDS, LiveProcess, Process, Receiver, Tail, describe_exit, within
+from ..supervisor import frames
 from .base import Service
 
 MAX_CONNECTIONS = 256

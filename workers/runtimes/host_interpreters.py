@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from ..steward import files
-from . import view
+from ..supervisor import files
+from .mounts import Mount, installation_of, venv_of
 
 HOST = "/.rollstream/host"
 KIT = "/.rollstream/kit"
@@ -36,10 +36,10 @@ class Toolkit:
     def __init__(self, interpreters: Iterable[str]) -> None:
         self._interpreters = list(dict.fromkeys(interpreters))
 
-    def mounts(self) -> list[view.Mount]:
+    def mounts(self) -> list[Mount]:
         paths = [_c_library()[0].parent]
-        paths += [path for interpreter in self._interpreters for path in view.installation_of(interpreter)]
-        return [view.Mount(path.resolve(), Path(host_path(path))) for path in paths]
+        paths += [path for interpreter in self._interpreters for path in installation_of(interpreter)]
+        return [Mount(path.resolve(), Path(host_path(path))) for path in paths]
 
     def missing_links(self) -> dict[str, str]:
         """For agents' own binaries, in an image that has no glibc."""
@@ -62,11 +62,11 @@ class Toolkit:
         for number, interpreter in enumerate(self._interpreters):
             script = self.program(interpreter).removeprefix(KIT)
             texts[script] = f'#!/bin/sh\nexec {shlex.join(self.argv(interpreter))} "$@"\n'
-            home, venv = host_path(Path(os.path.realpath(interpreter)).parent), view.venv_of(interpreter)
+            home, venv = host_path(Path(os.path.realpath(interpreter)).parent), venv_of(interpreter)
             texts[f"{number}/pyvenv.cfg"] = f"home = {home}\ninclude-system-site-packages = {str(not venv).lower()}\n"
         files.write(str(folder), files.text_entries(texts))
         for number, interpreter in enumerate(self._interpreters):
-            if venv := view.venv_of(interpreter):
+            if venv := venv_of(interpreter):
                 (folder / str(number) / "lib").symlink_to(host_path(venv / "lib"))
         for path in (folder, *folder.glob("*/"), *folder.glob("*/bin")):
             path.chmod(0o755)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from ..estate import estate
 from ..failures import NotInstalled
+from ..host.cleanup import estate
 
 HIDDEN_VARIABLE = "ROLLSTREAM_HIDE"
 SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")))

@@ -7,7 +7,7 @@ from typing import Any
 from ...configs.taskset import McpServerConfig
 from ...schemas.encoding import encode
 from ..failures import ToolServerDenied
-from ..process import Tail, describe_exit
+from ..host.process import Tail, describe_exit
 from ..runtimes.base import Runtime
 
 _HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "rollstream", "version": "1"}}

@@ -6,7 +6,7 @@ from typing import Any
 from ...configs.taskset import TasksetConfig, VerifyConfig
 from ...schemas.task import Task
 from ..failures import NotInstalled, SetupError
-from ..process import describe_exit
+from ..host.process import describe_exit
 from ..redaction import tail
 from ..runtimes.base import Finished, Runtime
 from . import harbor

@@ -20,7 +20,7 @@ from ..runtimes.borrowed import Borrowed
 from . import harbor
 from .access import Access
 from .agent import Agent
-from .turnstile import Turnstile
+from .start_limiter import Turnstile
 from .workspace import gather_evidence, set_up
 
 SPENT_BUDGETS = ("max_tokens", "max_turn_requests", "refusal")

@@ -23,8 +23,8 @@ from ..harnesses.base import Harness
 from ..harnesses.bash import BashHarness, ChatHarness
 from ..harnesses.command import CommandHarness
 from ..harnesses.oracle import OracleHarness
+from ..host.process import to_the_end
 from ..presets.catalog import PRESETS
-from ..process import to_the_end
 from ..redaction import read_variable
 from ..runtimes.base import BoxPlan, Needs, Runtime
 from ..runtimes.bwrap import BwrapRuntime
@@ -95,7 +95,7 @@ class Agent:
 
     async def run_async(self, task: str | Mapping[str, Any], *, box: Runtime | None = None, **tables: Any) -> WireTrace:
         """One rollout of a prompt or a row, with no Redis. `tables` are a config's, such as `rewards` and `taskset`."""
-        from .solo import run_row
+        from ..local.solo import run_row
 
         return await run_row(self._as_a_run(**tables), task, self, box)
 

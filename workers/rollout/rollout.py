@@ -15,7 +15,7 @@ from ...schemas.task import Task, TaskInfo, WireTaskData
 from ...schemas.trace import WireTrace
 from ..failures import Failure, FlowError, LimitExceeded, NotInstalled, as_error
 from ..gateway.server import Gateway
-from ..process import to_the_end
+from ..host.process import to_the_end
 from ..recording import Events, SeatEvents
 from ..redaction import Redactor, head
 from ..runtimes.base import Runtime
@@ -25,7 +25,7 @@ from .agent import Agent
 from .box_plan import plan_box
 from .flows import FLOWS, find_flow
 from .seat import BudgetSpent, Seat
-from .turnstile import Turnstile
+from .start_limiter import Turnstile
 
 OVERFLOW_CHARACTERS = 10_000
 """What is kept of each text after a size limit, so that a flood does not travel on to Redis and the disk."""

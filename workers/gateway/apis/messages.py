@@ -3,19 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...schemas.messages import Message, ToolCall, Usage, image_part, text_part
-from ..failures import ProviderUnavailable
-from .api import (
-    Answer,
-    Api,
-    FinishReason,
-    Json,
-    as_text,
-    assistant,
-    failure_in,
-    joined,
-    tool_record,
-)
+from ....schemas.messages import Message, ToolCall, Usage, image_part, text_part
+from ...failures import ProviderUnavailable
+from .base import Answer, Api, FinishReason, Json, as_text, assistant, failure_in, joined, tool_record
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "end_turn": "stop",

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
-from ...schemas.encoding import decode, encode
-from ...schemas.messages import Message, ToolCall, Usage
-from ..failures import Failure, ProviderUnavailable
-from .provider import classify
+from ....schemas.encoding import decode, encode
+from ....schemas.messages import Message, ToolCall, Usage
+from ...failures import Failure, ProviderUnavailable
+from ..provider import classify
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "tool_calls"]

@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from ...schemas.messages import Message, ToolCall, image_part, text_part
-from .api import (
+from ....schemas.messages import Message, ToolCall, image_part, text_part
+from .base import (
     ROLES,
     Answer,
     Api,

@@ -16,10 +16,10 @@ from ...schemas.trace import WireTrace
 from ..gateway.server import Gateway
 from ..recording import Unwatched
 from ..redaction import Redactor
+from ..rollout.agent import Agent
+from ..rollout.rollout import Rollout
 from ..runtimes.base import Runtime
 from ..scorer.scoring import Scoring
-from .agent import Agent
-from .rollout import Rollout
 
 
 def solo_spec(config: RunConfig) -> RunSpec:

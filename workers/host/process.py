@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
-from .estate import estate
+from ..redaction import tail
+from .cleanup import estate
 from .reaper import kill_group
-from .redaction import tail
 
 T = TypeVar("T")
 Receiver = Callable[[bytes], None]

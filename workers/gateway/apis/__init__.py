@@ -1,0 +1,1 @@
+"""The model APIs. Each has one module, which reads and writes it."""

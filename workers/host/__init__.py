@@ -1,0 +1,1 @@
+"""What a worker keeps on its host: child processes, the scratch folder and the cache."""

@@ -1,0 +1,1 @@
+"""Runs all the stages, or a single rollout, on this machine."""

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import time
 
-from rollstream.pipeline.redis.clients import SessionMember
+from rollstream.pipeline.redis.clients import SessionClient
 from rollstream.pipeline.redis.store import connect
 from rollstream.schemas import WireTrace
 from tests.support.world import ROLLSTREAM, wait_for
@@ -19,11 +19,11 @@ TURNS, PADDING = 8, 800
 async def _complete_all(url, trace):
     """Stand in for the session workers: give every rollout the same real trace."""
     async with connect(url) as store:
-        member = SessionMember(store, "rollouts")
-        while jobs := (await member.take(100))[0]:
+        client = SessionClient(store, "rollouts")
+        while jobs := (await client.take(100))[0]:
             for job in jobs:
                 trace.rollout.id, trace.rollout.run_uid = job.rollout, job.uid
-                await member.commit(job, [], [trace], None)
+                await client.commit(job, [], [trace], None)
 
 
 def _rate(count, progress):

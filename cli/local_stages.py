@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..configs.errors import UsageError
 from ..configs.run import WireRunConfig
-from ..pipeline.redis.clients import ScorerMember, SessionMember, SinkMember
+from ..pipeline.redis.clients import ScorerClient, SessionClient, SinkClient
 from ..pipeline.redis.status import find_run
 from ..pipeline.redis.store import Store
 from ..workers.host.process import Process, Tail, describe_exit
@@ -27,10 +27,10 @@ class LocalStages:
         self._store, self._url, self._config = store, url, config
         workers = min(workers, config.concurrency)
         own, *self._shares = [(config.concurrency + index) // workers for index in range(workers)]
-        self._session = SessionWorker(SessionMember(store, config.queue, LEASE, config.name), own)
-        self._scorer = ScorerWorker(ScorerMember(store, LEASE, config.name))
-        self._sink = SinkWorker(SinkMember(store, LEASE, config.name), out)
-        self._scorer.follower, self._session.follower = self._sink, self._scorer
+        self._session = SessionWorker(SessionClient(store, config.queue, LEASE, config.name), own)
+        self._scorer = ScorerWorker(ScorerClient(store, LEASE, config.name))
+        self._sink = SinkWorker(SinkClient(store, LEASE, config.name), out)
+        self._scorer.next_stage, self._session.next_stage = self._sink, self._scorer
         self._children: list[Process] = []
 
     async def start(self) -> "list[asyncio.Task[None]]":

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from urllib.parse import quote
 
 from ..configs.errors import UsageError
-from ..workers.host.cleanup import estate
+from ..workers.host.cleanup import cleanup
 from ..workers.host.process import Process, Tail, describe_exit
 from .private_link import SOCKET
 
@@ -23,7 +23,7 @@ def find_server() -> str | None:
 @contextlib.asynccontextmanager
 async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
     """Yields the URL and the socket's path."""
-    socket = estate().scratch / SOCKET
+    socket = cleanup().scratch / SOCKET
     if len(os.fsencode(socket)) > MAX_SOCKET_PATH_BYTES:
         raise UsageError(f"{socket} is too long a path for a socket; set TMPDIR to a shorter one, or pass --redis")
     argv = [server, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "700", "--save", ""]

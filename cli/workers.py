@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.base import check_name
-from ..pipeline.redis.clients import ScorerMember, SessionMember, SinkMember
+from ..pipeline.redis.clients import ScorerClient, SessionClient, SinkClient
 from ..pipeline.redis.store import RedisAway, Store, open_store
 from ..workers.worker import Worker
 from .exits import Exit
@@ -43,7 +43,7 @@ def session(concurrency: int, queue: str, **common: Any) -> int:
     return _serve(
         "session",
         options,
-        lambda store: SessionWorker(SessionMember(store, queue, options.lease, options.only), concurrency),
+        lambda store: SessionWorker(SessionClient(store, queue, options.lease, options.only), concurrency),
     )
 
 
@@ -54,7 +54,7 @@ def scorer(concurrency: int, processes: int, **common: Any) -> int:
     return _serve(
         "scorer",
         options,
-        lambda store: ScorerWorker(ScorerMember(store, options.lease, options.only), concurrency, processes),
+        lambda store: ScorerWorker(ScorerClient(store, options.lease, options.only), concurrency, processes),
     )
 
 
@@ -63,7 +63,7 @@ def sink(out: Path, **common: Any) -> int:
 
     options = Options(**common)
     out.mkdir(parents=True, exist_ok=True)
-    return _serve("sink", options, lambda store: SinkWorker(SinkMember(store, options.lease, options.only), out))
+    return _serve("sink", options, lambda store: SinkWorker(SinkClient(store, options.lease, options.only), out))
 
 
 def _serve(stage: str, options: Options, build: Callable[[Store], Worker[Any]]) -> int:
@@ -78,10 +78,10 @@ def _serve(stage: str, options: Options, build: Callable[[Store], Worker[Any]]) 
                 port = serve_metrics(worker, options.metrics_host, options.metrics_port)
                 log.info("Metrics at http://%s:%d/metrics", options.metrics_host, port)
             try:
-                await worker.member.store.check_server()
+                await worker.client.store.check_server()
             except RedisAway:
                 return Exit.OK
-            log.info("Worker %s is serving %s", worker.member.name, store.label)
+            log.info("Worker %s is serving %s", worker.client.name, store.label)
             await worker.run()
         return Exit.OK
 

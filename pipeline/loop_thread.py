@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Portal:
+class LoopThread:
     """An event loop in a thread. What runs there goes on while the caller computes."""
 
     def __init__(self) -> None:

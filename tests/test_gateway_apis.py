@@ -196,7 +196,7 @@ async def test_events_pass_at_once_and_an_agent_that_hangs_up_ends_the_upstream_
             if event.type.endswith("delta"):
                 break
     await eventually(model.dropped.is_set)
-    assert (route.verdict.failure, route.tree.nodes[-1].message.content[:5]) == (None, "Done.")
+    assert (route.outcome.failure, route.tree.nodes[-1].message.content[:5]) == (None, "Done.")
 
 
 async def test_a_call_is_on_record_before_the_agent_sees_its_end(connect, model):
@@ -262,7 +262,7 @@ async def test_a_stream_that_fails_is_a_failure_here_and_for_the_agent(open_rout
     except api.errors.APIError:
         last = "error"
     assert last in ("error", "response.failed")
-    assert (type(route.verdict.failure).__name__, route.calls[0].node) == (expected, None)
+    assert (type(route.outcome.failure).__name__, route.calls[0].node) == (expected, None)
 
 
 async def test_an_endpoint_without_the_agents_api_stops_the_run_and_says_which(model):

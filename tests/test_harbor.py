@@ -17,7 +17,7 @@ from rollstream.pipeline.producer import Plan
 from rollstream.pipeline.tasks import packing
 from rollstream.workers.failures import NotInstalled
 from rollstream.workers.rollout.harbor import resolve
-from rollstream.workers.runtimes.dockerfile import StandIn
+from rollstream.workers.runtimes.dockerfile import Dockerfile
 
 from .support.model import bash_call
 from .support.project import merge, toml
@@ -270,7 +270,7 @@ COPY a.txt /etc/renamed
 def test_bwrap_takes_workdir_env_and_copies_from_the_last_stage(project):
     for name, text in {"Dockerfile": DOCKERFILE, "a.txt": "a", "data/deep/b.txt": "b"}.items():
         project.write(name, text)
-    image = StandIn.of(packing.pack(project.path))
+    image = Dockerfile.of(packing.pack(project.path))
     assert (image.workdir, image.environment({"PATH": "/bin"})["PATH"]) == ("/opt/task/app", "/opt/bin:/bin")
     assert [(target, name, list(entries)) for target, name, entries in image.copies] == [
         ("/opt/task/app", None, ["a.txt"]),
@@ -307,7 +307,7 @@ def test_no_mount_shows_a_tasks_tests_or_the_results(project):
 
 @given(st.lists(st.sampled_from([*DOCKERFILE.split(), "\n", "\n", '"', "[", "[1]", "..", "/"])))
 def test_any_dockerfile_is_read_without_a_crash(words):
-    image = StandIn.of({"Dockerfile": (stat.S_IFREG, packing._text(" ".join(words).encode()))})
+    image = Dockerfile.of({"Dockerfile": (stat.S_IFREG, packing._text(" ".join(words).encode()))})
     assert all(folder.startswith("/") for folder, _, _ in image.copies)
 
 

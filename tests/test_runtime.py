@@ -9,7 +9,7 @@ import pytest
 
 from rollstream.workers import make_agent
 from rollstream.workers.failures import NotInstalled
-from rollstream.workers.host.cleanup import estate
+from rollstream.workers.host.cleanup import cleanup
 from rollstream.workers.runtimes import subprocess as runtime
 from rollstream.workers.runtimes.base import OUTPUT_TAIL_BYTES
 
@@ -154,7 +154,7 @@ async def test_nothing_outlives_the_box_even_if_its_start_is_cancelled(agent):
     starting.cancel()
     await asyncio.wait([starting])
     await box.close()
-    assert not list(estate().scratch.glob("box-*"))
+    assert not list(cleanup().scratch.glob("box-*"))
 
 
 async def test_a_borrower_shares_the_workspace_and_ends_only_its_own(agent):
@@ -175,4 +175,4 @@ async def test_the_reaper_forgets_an_id_that_a_stranger_could_get():
     async with make_agent(puppet_seat()).open_box() as box:
         process = await box.open_process(["true"], {}, print, print)
         await process.exited
-        assert process.pid not in estate().groups
+        assert process.pid not in cleanup().groups

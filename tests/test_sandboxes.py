@@ -111,7 +111,7 @@ async def test_the_users_home_shows_only_the_interpreter(isolated, tmp_path):
     assert (await Attempt(code, agent={"runtime": isolated})).replies == ["[False, False, False]"]
 
 
-async def test_an_agent_can_change_no_mount_and_can_neither_kill_nor_speak_for_the_steward(isolated, tmp_path):
+async def test_an_agent_can_change_no_mount_and_can_neither_kill_nor_speak_for_the_supervisor(isolated, tmp_path):
     script = (
         f"touch {tmp_path}/new || echo read-only; kill -9 1; kill -INT 1; echo forged > /proc/1/fd/1 || echo shut out"
     )

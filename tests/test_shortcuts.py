@@ -15,7 +15,7 @@ from rollstream.schemas.encoding import decode, encode
 from rollstream.workers.gateway.history import History
 from rollstream.workers.gateway.server import APIS
 from rollstream.workers.gateway.tree import MessageTree
-from rollstream.workers.recording import Allowance
+from rollstream.workers.recording import SizeLimit
 from rollstream.workers.rollout import start_limiter
 from rollstream.workers.scorer.lazy_trace import LazyTrace
 from rollstream.workers.scorer.scoring import Scoring
@@ -36,7 +36,7 @@ CHANGES = st.tuples(st.sampled_from(sorted(APIS)), st.integers(0, 9), st.lists(M
 
 @given(st.lists(CHANGES, max_size=8))
 def test_requests_that_grow_shrink_and_fork_are_read_as_if_each_were_the_first(changes):
-    history, quick, plain, messages = History(), MessageTree(Allowance("")), MessageTree(Allowance("")), []
+    history, quick, plain, messages = History(), MessageTree(SizeLimit("")), MessageTree(SizeLimit("")), []
     for path, kept, added, is_spaced in changes:
         api, messages = APIS[path], messages[:kept] + added
         body = json.dumps({"model": "m", "messages": messages, "input": messages}, indent=is_spaced or None).encode()
@@ -86,10 +86,10 @@ async def test_on_a_busy_machine_agents_start_a_few_at_a_time(monkeypatch, relie
     looks, inside, leave = [], [], asyncio.Event()
     monkeypatch.setattr(start_limiter.os, "cpu_count", lambda: 1)
     monkeypatch.setattr(psutil, "cpu_percent", lambda: looks.append(1) or 100)
-    gate = start_limiter.Turnstile()
+    gate = start_limiter.StartLimiter()
 
     async def start():
-        async with gate.passage() as waited:
+        async with gate.slot() as waited:
             inside.append(waited)
             await leave.wait()
 

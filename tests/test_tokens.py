@@ -13,7 +13,7 @@ from rollstream.schemas.messages import Message
 from rollstream.workers.gateway.sequences import Sequences
 from rollstream.workers.gateway.tokens import Tokens
 from rollstream.workers.gateway.tree import MessageTree
-from rollstream.workers.recording import Allowance
+from rollstream.workers.recording import SizeLimit
 
 from .support.model import Raw, bash_call
 from .support.project import merge
@@ -130,7 +130,7 @@ async def test_ids_that_would_spell_out_a_secret_are_dropped(model, monkeypatch)
 
 @given(st.data())
 def test_each_sampled_token_is_in_one_sample_after_exactly_what_the_model_saw(data):
-    tree, calls, ids = MessageTree(Allowance("all")), [], st.lists(st.integers(0, 2), min_size=1, max_size=3)
+    tree, calls, ids = MessageTree(SizeLimit("all")), [], st.lists(st.integers(0, 2), min_size=1, max_size=3)
     sequences = Sequences(tree)
     for number in range(data.draw(st.integers(1, 8))):
         prompt = data.draw(st.sampled_from([[], *(before + after for before, after in calls)])) + data.draw(ids)

@@ -7,7 +7,7 @@ import pytest
 
 from rollstream.configs import UsageError
 from rollstream.pipeline import producer
-from rollstream.pipeline.redis.clients import ScorerMember, SinkMember
+from rollstream.pipeline.redis.clients import ScorerClient, SinkClient
 from rollstream.pipeline.redis.control import cancel_run, retry_run
 from rollstream.pipeline.redis.store import Store
 from rollstream.pipeline.results.folder import RunFolder
@@ -138,7 +138,7 @@ async def test_an_entry_that_kills_its_scorers_ends_as_an_error_and_spares_its_n
     await pipe.submit(3)
     await pipe.work()
     while (await pipe.counts())["backlog"]["scorer"]:
-        entries, _ = await ScorerMember(pipe.store, SHORT).take(10)
+        entries, _ = await ScorerClient(pipe.store, SHORT).take(10)
         if entries and not any(entry.trace and entry.job.rollout == "1-0" for entry in entries):
             await pipe.score(entries)
     results = {trace["rollout"]["id"]: [error["type"] for error in trace["errors"]] for trace in await pipe.store_all()}
@@ -148,7 +148,7 @@ async def test_an_entry_that_kills_its_scorers_ends_as_an_error_and_spares_its_n
 async def test_a_scorer_stores_what_it_has_finished_before_it_starts_on_a_suspect(pipe, monkeypatch):
     await pipe.submit(2)
     await pipe.work()
-    worker, steps = ScorerWorker(ScorerMember(pipe.store), concurrency=1), []
+    worker, steps = ScorerWorker(ScorerClient(pipe.store), concurrency=1), []
     entries, _ = await pipe.scorer.take(2)
     batches = iter([(entries[:1], None), (entries[1:], entries[1].job)])
 
@@ -164,8 +164,8 @@ async def test_a_scorer_stores_what_it_has_finished_before_it_starts_on_a_suspec
             await asyncio.sleep(0)
         steps.extend(f"stored {job.rollout}" for job, _ in results)
 
-    monkeypatch.setattr(worker.member, "take", take)
-    monkeypatch.setattr(worker.member, "publish", publish)
+    monkeypatch.setattr(worker.client, "take", take)
+    monkeypatch.setattr(worker.client, "publish", publish)
     monkeypatch.setattr(worker._scoring, "score_seats", score)
     for count in (1, 3):
         await worker.step(take_more=True)
@@ -177,9 +177,9 @@ async def test_two_scorers_of_one_entry_give_one_result(pipe):
     await pipe.submit(1)
     await pipe.work()
     first, _ = await pipe.scorer.take(1)
-    assert (await ScorerMember(pipe.store).take(1))[0] == []
+    assert (await ScorerClient(pipe.store).take(1))[0] == []
     await pipe.scorer.renew([first[0].job], release=True)
-    second, _ = await ScorerMember(pipe.store).take(1)
+    second, _ = await ScorerClient(pipe.store).take(1)
     assert [await pipe.score(entries) for entries in (second, first) if entries] == [1, 1]
     assert (len(await pipe.entries("traces")), (await pipe.counts())["scored"]) == (1, 1)
 
@@ -318,7 +318,7 @@ async def test_one_sink_holds_a_run_and_the_next_inherits_what_it_did_not_acknow
     await pipe.submit(2)
     await pipe.work()
     await pipe.score()
-    first, [run] = SinkMember(pipe.store), await pipe.sink.survey()
+    first, [run] = SinkClient(pipe.store), await pipe.sink.survey()
     assert (await first.hold(run), await pipe.sink.hold(run)) == (True, False)
     entries = (await first.take(run, "here", 1)).entries
     await first.renew(["run"], release=True)

@@ -16,7 +16,7 @@ class _WorkerCollector(Collector):
         self._worker = worker
 
     def collect(self) -> Iterator[Metric]:
-        stage = self._worker.member.stage
+        stage = self._worker.client.stage
         busy = GaugeMetricFamily(
             "rollstream_busy", "Live sessions, traces being scored, or runs held.", labels=["stage"]
         )
@@ -25,7 +25,7 @@ class _WorkerCollector(Collector):
         for outcome, count in dict(self._worker.handled).items():
             handled.add_metric([stage, outcome], count)
         outages = CounterMetricFamily("rollstream_redis_failures", "Redis calls that failed.", labels=["stage"])
-        outages.add_metric([stage], self._worker.member.store.failures)
+        outages.add_metric([stage], self._worker.client.store.failures)
         yield from (busy, handled, outages)
 
 

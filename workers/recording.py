@@ -20,7 +20,7 @@ class Events(Protocol):
         """An `update` that is a chunk of text, which may be merged with its neighbours."""
 
 
-class Unwatched:
+class NoEvents:
     """Events that nobody follows."""
 
     turn: int | None = None
@@ -48,7 +48,7 @@ class SeatEvents:
         self._events.emit_text(update_kind, text)
 
 
-class Allowance:
+class SizeLimit:
     def __init__(self, what: str, limit: int = MAX_RECORDED_BYTES, remedy: str = "make the agent say less") -> None:
         self._complaint = f"{what} passed the limit of {limit:,} bytes for one rollout; {remedy}"
         self._left = limit

@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Container
 from typing import Any, Generic, TypeVar
 
-from ..pipeline.redis.clients import Member
+from ..pipeline.redis.clients import WorkerClient
 from ..pipeline.redis.store import RedisAway
 from ..schemas.job import Job
 
-MemberT = TypeVar("MemberT", bound=Member)
+ClientT = TypeVar("ClientT", bound=WorkerClient)
 log = logging.getLogger(__name__)
 
 # A worker that is not behind asks for work this often. So a trickle comes in batches, and no outage breaks anything.
-NAP_SECONDS = 0.2
+POLL_SECONDS = 0.2
 # Redis may have cut a batch of traces short at this size or more, so its taker may be behind.
 LARGE_BATCH_BYTES = 2**20
 
@@ -27,7 +27,7 @@ def ids(job: Job) -> dict[str, str]:
     return {"run": job.run, "rollout": job.rollout}
 
 
-class Probation:
+class CrashIsolation:
     """Work whose earlier holders died may be what killed them. One such job at a time starts, so that it cannot use
     up the last chances of the others; the next may follow when it has ended, or has run for a while."""
 
@@ -45,12 +45,12 @@ class Probation:
             self._suspect, self._ends = suspect, time.monotonic() + self.SECONDS
 
 
-class Worker(ABC, Generic[MemberT]):
-    def __init__(self, member: MemberT) -> None:
-        self.member = member
+class Worker(ABC, Generic[ClientT]):
+    def __init__(self, client: ClientT) -> None:
+        self.client = client
         self.handled: Counter[str] = Counter()
         """How much work ended in each way."""
-        self.follower: Worker[Any] | None = None
+        self.next_stage: Worker[Any] | None = None
         """The next stage's worker, if it is in this process."""
         self._wake = asyncio.Event()
         self._stopping = False
@@ -79,10 +79,10 @@ class Worker(ABC, Generic[MemberT]):
     def wake(self) -> None:
         self._wake.set()
 
-    def hand_on(self) -> None:
+    def wake_next_stage(self) -> None:
         """Call when work has left. With nothing behind it to make up a batch, it need not wait."""
-        if self.follower and not self.busy:
-            self.follower.wake()
+        if self.next_stage and not self.busy:
+            self.next_stage.wake()
 
     def stop(self, drain: float) -> None:
         """Take no more work, finish what we hold within `drain` seconds, and hand back the rest."""
@@ -92,7 +92,7 @@ class Worker(ABC, Generic[MemberT]):
 
     def _end_drain(self) -> None:
         self._out_of_time = True
-        self.member.store.patient = False
+        self.client.store.patient = False
         self.wake()
 
     async def run(self) -> None:
@@ -101,11 +101,11 @@ class Worker(ABC, Generic[MemberT]):
                 heart = tasks.create_task(self._beat())
                 with contextlib.suppress(RedisAway):
                     await self._work()
-                self.member.store.patient = False
+                self.client.store.patient = False
                 try:
                     await self.hand_back()
                     heart.cancel()
-                    await self.member.leave()
+                    await self.client.leave()
                 except RedisAway as error:
                     heart.cancel()
                     log.warning("%s. What this worker held is recovered when its leases expire.", error)
@@ -119,7 +119,7 @@ class Worker(ABC, Generic[MemberT]):
                 await asyncio.sleep(0)
                 continue
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(NAP_SECONDS):
+                async with asyncio.timeout(POLL_SECONDS):
                     await self._wake.wait()
 
     async def _beat(self) -> None:
@@ -127,7 +127,7 @@ class Worker(ABC, Generic[MemberT]):
         while True:
             with contextlib.suppress(RedisAway):
                 await self.renew()
-                for run in set(await self.member.heartbeat(self.busy, self.handled.total())) - refused:
+                for run in set(await self.client.heartbeat(self.busy, self.handled.total())) - refused:
                     refused.add(run)
                     log.error("Refused: the run is from another version of rollstream", extra={"run": run})
-            await asyncio.sleep(min(1, self.member.lease / 4))
+            await asyncio.sleep(min(1, self.client.lease / 4))

@@ -9,7 +9,7 @@ from ...schemas.messages import Error, ModelCall
 from ...schemas.task import Task, TaskInfo
 from ...schemas.trace import Turn, WireTrace
 from ...workers.harnesses.update_messages import UpdateMessages, chunk_text
-from ...workers.recording import Allowance
+from ...workers.recording import SizeLimit
 
 MISSING = "[This part is not in the events stream. The finished trace will have it.]"
 
@@ -17,7 +17,7 @@ MISSING = "[This part is not in the events stream. The finished trace will have 
 class _Seat:
     def __init__(self, trace: WireTrace) -> None:
         self.trace = trace
-        self.messages = UpdateMessages(None, Allowance("", limit=2**62))
+        self.messages = UpdateMessages(None, SizeLimit("", limit=2**62))
 
     def add(self, kind: str, in_turn: bool, data: dict[str, Any]) -> None:
         trace = self.trace
@@ -42,7 +42,7 @@ class _Seat:
             trace.errors.append(Error(type=data["type"], message=data["message"]))
 
 
-def seats_so_far(spec: RunSpec, rollout: str, task: bytes, events: list[dict[str, str]]) -> list[WireTrace]:
+def live_traces(spec: RunSpec, rollout: str, task: bytes, events: list[dict[str, str]]) -> list[WireTrace]:
     job, known = Job.first(spec, rollout), Task.model_validate(decode(task)) if task else Task(info=TaskInfo())
     seats, role = {PRIMARY: _Seat(spec.new_trace(job, known))}, PRIMARY
     for event in events:

@@ -10,7 +10,7 @@ from ...pipeline.redis import live
 from ...pipeline.redis.status import list_feeds
 from ...pipeline.results.report import compare
 from .catalog import Catalog
-from .live_trace import seats_so_far
+from .live_trace import live_traces
 from .rendering import render
 from .run_view import RunView
 from .table import Table
@@ -97,7 +97,7 @@ class Pages:
         if (row := view.results.rows.get(rollout)) and state not in UNDER_WAY:
             seats, status = await view.seats(row), row.status
         elif state and (state in UNDER_WAY or (view.is_live and view.folder)):
-            seats = seats_so_far(view.spec, rollout, task, await view.events(rollout))
+            seats = live_traces(view.spec, rollout, task, await view.events(rollout))
             status = UNDER_WAY.get(state, "being written")
         else:
             notes = " ".join(self._notes(view))

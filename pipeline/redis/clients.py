@@ -46,7 +46,7 @@ def result_fields(trace: WireTrace) -> dict[str, Any]:
     return {"status": trace.status, "errors": errors.decode(), "finished": trace.is_completed}
 
 
-class Member:
+class WorkerClient:
     """One worker's place in the fleet."""
 
     stage: Stage
@@ -73,7 +73,7 @@ class Member:
         return await self.store.transition(transition, payloads, **(self._identity | arguments))
 
 
-class SessionMember(Member):
+class SessionClient(WorkerClient):
     stage = "session"
 
     def __init__(self, store: Store, queue: str, lease: float = DEFAULT_LEASE, only: str | None = None) -> None:
@@ -126,7 +126,7 @@ class Completed:
     stop_reason: str
 
 
-class ScorerMember(Member):
+class ScorerClient(WorkerClient):
     stage = "scorer"
 
     async def take(
@@ -192,7 +192,7 @@ class SinkWork(NamedTuple):
     """What to `finish` with, when only the summary is missing."""
 
 
-class SinkMember(Member):
+class SinkClient(WorkerClient):
     stage = "sink"
 
     async def survey(self) -> list[OpenRun]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
 from ...schemas.trace import WireTrace
-from ..loop_thread import Portal
+from ..loop_thread import LoopThread
 from .feed import AsyncFeed
 from .groups import Group
 from .run import AsyncRun, ConfigSource
@@ -17,11 +17,11 @@ class _Blocking(Generic[T]):
     def __init__(self, inner: T) -> None:
         """It connects at once, so that `with` is optional, as in a notebook."""
         self._inner: T = inner
-        self._portal = Portal()
+        self._thread = LoopThread()
         try:
-            self._portal.call(inner.__aenter__())
+            self._thread.call(inner.__aenter__())
         except BaseException:
-            self._portal.close()
+            self._thread.close()
             raise
         self.name = inner.name
 
@@ -29,9 +29,9 @@ class _Blocking(Generic[T]):
         return self
 
     def __exit__(self, *problem: object) -> None:
-        if not self._portal.closed:
-            with contextlib.closing(self._portal):
-                self._portal.call(self._inner.__aexit__(*problem))
+        if not self._thread.closed:
+            with contextlib.closing(self._thread):
+                self._thread.call(self._inner.__aexit__(*problem))
 
 
 class Feed(_Blocking[AsyncFeed]):
@@ -60,15 +60,15 @@ class Feed(_Blocking[AsyncFeed]):
         return self._inner.ended
 
     def groups(self, count: int = 1, *, policy_version: int | None = None, timeout: float | None = None) -> list[Group]:
-        return self._portal.call(self._inner.groups(count, policy_version=policy_version, timeout=timeout))
+        return self._thread.call(self._inner.groups(count, policy_version=policy_version, timeout=timeout))
 
     def traces(
         self, count: int = 1, *, policy_version: int | None = None, timeout: float | None = None
     ) -> list[WireTrace]:
-        return self._portal.call(self._inner.traces(count, policy_version=policy_version, timeout=timeout))
+        return self._thread.call(self._inner.traces(count, policy_version=policy_version, timeout=timeout))
 
     def ack(self, items: Iterable[Group | WireTrace] | None = None) -> None:
-        self._portal.call(self._inner.ack(items))
+        self._thread.call(self._inner.ack(items))
 
     def close(self) -> None:
         """Give up the name, as leaving `with` does."""
@@ -83,19 +83,19 @@ class Run(_Blocking[AsyncRun]):
     def submit(
         self, task: str | Mapping[str, Any], *, group: str | None = None, policy_version: int | None = None
     ) -> str:
-        return self._portal.call(self._inner.submit(task, group=group, policy_version=policy_version))
+        return self._thread.call(self._inner.submit(task, group=group, policy_version=policy_version))
 
     def cancel(self, group: str) -> None:
-        self._portal.call(self._inner.cancel(group))
+        self._thread.call(self._inner.cancel(group))
 
     def close(self, *, wait: bool = False) -> None:
-        self._portal.call(self._inner.close(wait=wait))
+        self._thread.call(self._inner.close(wait=wait))
 
     def status(self) -> dict[str, Any]:
-        return self._portal.call(self._inner.status())
+        return self._thread.call(self._inner.status())
 
     def feed(self, name: str, **options: Any) -> Feed:
         return Feed(self.name, name, redis=self._url, **options)
 
     def drop_feed(self, name: str) -> None:
-        self._portal.call(self._inner.drop_feed(name))
+        self._thread.call(self._inner.drop_feed(name))

@@ -15,7 +15,7 @@ from ...schemas.trace import WireTrace
 from ..redis.keys import run_key
 from ..redis.status import get_run
 from ..redis.store import RedisAway, Store, connect
-from .groups import Assembly, Group
+from .groups import Group, GroupAssembler
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class AsyncFeed:
         self._resources = contextlib.AsyncExitStack()
         self._position = "0"
         self._unread: deque[tuple[str, WireTrace]] = deque()
-        self._assembly = Assembly()
+        self._assembler = GroupAssembler()
         self._given: dict[int, tuple[object, list[str]]] = {}
         self._mode: str | None = None
         self._newest_version: int | None = None
@@ -90,10 +90,10 @@ class AsyncFeed:
 
         def ready() -> list[tuple[Group, list[str], int | None]]:
             while self._unread:
-                self._assembly.add(*self._unread.popleft())
-            return [(group, group.entry_ids, group.policy_version) for group in self._assembly.whole]
+                self._assembler.add(*self._unread.popleft())
+            return [(group, group.entry_ids, group.policy_version) for group in self._assembler.whole]
 
-        return await self._gather("groups", ready, self._assembly.whole, count, policy_version, timeout)
+        return await self._gather("groups", ready, self._assembler.whole, count, policy_version, timeout)
 
     async def traces(
         self, count: int = 1, *, policy_version: int | None = None, timeout: float | None = None
@@ -160,13 +160,13 @@ class AsyncFeed:
     async def _read(self, deadline: float | None) -> bool:
         """Returns whether there is no use in waiting longer."""
         entries, settled, has_all, why_idle, version = await self._transition(
-            "read_feed", after=self._position, count=READ_ENTRIES, open_groups=list(self._assembly.open)
+            "read_feed", after=self._position, count=READ_ENTRIES, open_groups=list(self._assembler.open)
         )
         self._newest_version, self.ended = int(version) if version else None, bool(has_all)
         for entry_id, _, line in entries:
             self._unread.append((entry_id.decode(), WireTrace.model_validate_json(line)))
             self._position = entry_id.decode()
-        self._assembly.close(group.decode() for group in settled)
+        self._assembler.close(group.decode() for group in settled)
         self._notice_stall(why_idle)
         if entries or (settled and not has_all):
             return False

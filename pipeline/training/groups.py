@@ -25,7 +25,7 @@ class Group:
         return [episode.traces[0] for episode in self.episodes]
 
 
-class Assembly:
+class GroupAssembler:
     def __init__(self) -> None:
         self.open: dict[str, Group] = {}
         self.whole: deque[Group] = deque()

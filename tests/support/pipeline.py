@@ -4,7 +4,7 @@ import json
 
 from rollstream.configs import load_config
 from rollstream.pipeline.producer import Plan, submit
-from rollstream.pipeline.redis.clients import ScorerMember, SessionMember, SinkMember
+from rollstream.pipeline.redis.clients import ScorerClient, SessionClient, SinkClient
 from rollstream.pipeline.redis.status import get_run
 from rollstream.schemas.messages import Error
 from rollstream.schemas.task import Task
@@ -14,10 +14,10 @@ from rollstream.workers.scorer.worker import traces_of
 class Pipeline:
     def __init__(self, store, project):
         self.store, self.project = store, project
-        self.session, self.scorer, self.sink = self.new_session(), ScorerMember(store), SinkMember(store)
+        self.session, self.scorer, self.sink = self.new_session(), ScorerClient(store), SinkClient(store)
 
     def new_session(self, lease=30, queue="rollouts"):
-        return SessionMember(self.store, queue, lease)
+        return SessionClient(self.store, queue, lease)
 
     async def submit(self, tasks, name="run", folder=None, fresh=False, **config):
         path = self.project.config(["say('ok')"] * tasks if isinstance(tasks, int) else tasks, name, **config)

@@ -36,7 +36,7 @@ async def relay_call(api: Api, route: Route, request: web.Request) -> web.Stream
         message = (
             f'the agent speaks {api.name}, which gives no token ids; train another agent, or set client.type = "eval"'
         )
-        route.verdict.fail(NoTokenIds(message), offered_tools=True)
+        route.outcome.fail(NoTokenIds(message), offered_tools=True)
         return refusal(400, message)
     try:
         asked = route.history.decode(await request.read())
@@ -44,7 +44,7 @@ async def relay_call(api: Api, route: Route, request: web.Request) -> web.Stream
         call = route.begin(api, asked)
     except (*MALFORMED, LimitExceeded, web.HTTPRequestEntityTooLarge) as error:
         message = f"the gateway cannot take this request: {type(error).__name__}: {error}"
-        route.verdict.fail(ProviderRejected(message, 400))
+        route.outcome.fail(ProviderRejected(message, 400))
         return refusal(400, message)
     provider = route.provider
     path = api.path + ("?beta=true" if request.query.get("beta") == "true" else "")

@@ -12,14 +12,14 @@ from ...configs.agent import AgentConfig
 from ...schemas.encoding import encode
 from ...schemas.messages import Message, ModelCall, Span
 from ..failures import ContextExceeded, Failure, LimitExceeded, ProviderRejected, ProviderUnavailable, as_error
-from ..recording import Allowance, Events
+from ..recording import Events, SizeLimit
 from .apis.base import Api, Json
 from .history import History
 from .provider import Provider
 from .sequences import Sequences
 from .tokens import Tokens, training_request
 from .tree import MessageTree
-from .turn_outcome import Asking, Verdict
+from .turn_outcome import Asking, TurnOutcome
 
 FLOWING_SECONDS = 2
 _ABOUT_MAX_TOKENS = re.compile(r"max_(completion_|output_)?tokens|in the completion")
@@ -56,7 +56,7 @@ class Route:
         self.provider = provider
         self.calls: list[ModelCall] = []
         self.tools: dict[str, Json] = {}
-        self.verdict = Verdict()
+        self.outcome = TurnOutcome()
         self.trains = bool(agent.client and agent.client.type == "train")
         self.flaw: str | None = None
         """Why the tokens are unfit for training."""
@@ -65,8 +65,8 @@ class Route:
         self._agent = agent
         self._sampling = agent.sampling.model_dump()
         self._events = events
-        self._allowance = Allowance("the conversation with the model")
-        self.tree = MessageTree(self._allowance)
+        self._size_limit = SizeLimit("the conversation with the model")
+        self.tree = MessageTree(self._size_limit)
         self.history = History()
         self._sequences = Sequences(self.tree)
         self._earlier_answers: dict[str | None, tuple[int | None, object]] = {}
@@ -101,10 +101,10 @@ class Route:
         earlier, instructions = self._earlier_answers.get(request.get("previous_response_id"), (None, None))
         # A path that is continued already holds them.
         messages = messages[1:] if instructions and instructions == request.get("instructions") else messages
-        with self._within_allowance():
+        with self._within_size_limit():
             for tool in api.read_tools(request):
                 if tool["name"] not in self.tools:
-                    self._allowance.spend(len(encode(tool)))
+                    self._size_limit.spend(len(encode(tool)))
                     self.tools[tool["name"]] = tool
             # In training only the answer's ids tell where the messages belong.
             call = Call(api, request, messages, None if self.trains else self.tree.add_prompt(messages, earlier))
@@ -131,10 +131,10 @@ class Route:
             error=failure and as_error(failure),
         )
         self.calls.append(record)
-        with contextlib.suppress(LimitExceeded), self._within_allowance():
-            self._allowance.spend(1024 + len(str(failure)))
+        with contextlib.suppress(LimitExceeded), self._within_size_limit():
+            self._size_limit.spend(1024 + len(str(failure)))
             if failure:
-                self.verdict.fail(self._blame_config(failure), call.offered_tools, call.messages)
+                self.outcome.fail(self._blame_config(failure), call.offered_tools, call.messages)
             else:
                 self._record_answer(call, record)
         if usage := call.answer.usage:
@@ -156,7 +156,7 @@ class Route:
         record.finish_reason = call.answer.finish_reason()
         if call.answer.id:
             self._earlier_answers[call.answer.id] = record.node, call.instructions
-        self.verdict.succeed(Asking(call.started, call.offered_tools, call.messages), said)
+        self.outcome.succeed(Asking(call.started, call.offered_tools, call.messages), said)
         self._used["max_turns"] += 1
 
     def _blame_config(self, failure: Failure) -> Failure:
@@ -177,19 +177,19 @@ class Route:
         """An agent that ends its turn while it still waits for the turn's first answer has given up on the model."""
         for call in list(self._under_way):
             waiting = call.started >= started and not call.answer.has_content
-            if waiting and not self.verdict.was_answered(call.offered_tools):
+            if waiting and not self.outcome.was_answered(call.offered_tools):
                 self.abandon(call)
-        self.verdict.end_turn(reply)
+        self.outcome.end_turn(reply)
 
     def time_out(self, budget: float) -> None:
         """At the rollout's timeout: it is the provider's failure, if that and not the agent is what took the time."""
         lost = self._backoff_seconds + max((time.time() - call.last_heard for call in self._under_way), default=0)
         heard = any(call.answer.has_content for call in self._under_way) or self._used["max_turns"]
         if setback := next((call.setback for call in self._under_way if call.setback), None):
-            self.verdict.fail(setback, offered_tools=True)
+            self.outcome.fail(setback, offered_tools=True)
         elif lost > budget / 2 or (self._under_way and not heard):
             problem = f"the time ran out, with {lost:.1f} s lost to the provider's silence or failures"
-            self.verdict.fail(ProviderUnavailable(problem), offered_tools=True)
+            self.outcome.fail(ProviderUnavailable(problem), offered_tools=True)
 
     def close(self) -> None:
         for call in list(self._under_way):
@@ -198,9 +198,9 @@ class Route:
                 call.handler.cancel()
 
     @contextlib.contextmanager
-    def _within_allowance(self) -> Iterator[None]:
+    def _within_size_limit(self) -> Iterator[None]:
         try:
             yield
         except LimitExceeded as error:
-            self.verdict.fail(error)
+            self.outcome.fail(error)
             raise

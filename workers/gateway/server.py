@@ -115,5 +115,5 @@ class Gateway:
         if request.method == "POST" and request.path.rstrip("/").endswith(
             ("/messages", "/responses", "/completions", "/compact")
         ):
-            route.verdict.fail(ProviderRejected(message, 404))
+            route.outcome.fail(ProviderRejected(message, 404))
         return refusal(404, message)

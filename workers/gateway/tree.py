@@ -6,7 +6,7 @@ import msgspec
 
 from ...schemas.encoding import encode
 from ...schemas.messages import Message, Node
-from ..recording import Allowance
+from ..recording import SizeLimit
 from .history import common_length
 
 
@@ -25,10 +25,10 @@ def _identity(message: Message) -> Hashable:
 
 
 class MessageTree:
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, size_limit: SizeLimit) -> None:
         self.nodes: list[Node] = []
         self._indexes: dict[tuple[int | None, Hashable], int] = {}
-        self._allowance = allowance
+        self._size_limit = size_limit
         self._prompt: list[Message] = []
         self._path: list[int | None] = [None]
         """Where the latest prompt began, then the node of each of its messages."""
@@ -54,6 +54,6 @@ class MessageTree:
 
     def append(self, node: Node) -> int:
         """A node that no later path finds by its message."""
-        self._allowance.spend(len(encode(node.model_dump())) + 512)
+        self._size_limit.spend(len(encode(node.model_dump())) + 512)
         self.nodes.append(node)
         return len(self.nodes) - 1

@@ -35,7 +35,7 @@ class _Unmended(NamedTuple):
     prompt: object
 
 
-class Verdict:
+class TurnOutcome:
     def __init__(self) -> None:
         self._overflow: Failure | None = None
         self._unmended: dict[bool, _Unmended] = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ...configs.harness import HarnessConfig
-from ..host.process import to_the_end
+from ..host.process import uninterrupted
 from ..runtimes.base import Needs, Runtime
 from ..supervisor.files import Entries
 from .transcript import Transcript
@@ -87,7 +87,7 @@ class HarnessSession(ABC):
     async def close(self) -> None:
         """End the agent. Calling it again, or being cancelled meanwhile, changes nothing."""
         self._closing = self._closing or asyncio.ensure_future(self._close())
-        await to_the_end(self._closing)
+        await uninterrupted(self._closing)
 
     async def _close(self) -> None:
         try:

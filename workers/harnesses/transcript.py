@@ -10,7 +10,7 @@ from ...schemas.encoding import decode, encode
 from ...schemas.messages import Node, text_part
 from ...schemas.trace import Turn
 from ..host.process import Tail
-from ..recording import Allowance, Events
+from ..recording import Events, SizeLimit
 from ..redaction import head, tail
 from .update_messages import UpdateMessages, chunk_text
 
@@ -39,11 +39,11 @@ class Transcript:
         self._permissions: list[dict[str, Any]] = []
         self._events = events
         self._open: _OpenTurn | None = None
-        self._allowance = Allowance("the agent's output")
-        self._messages = UpdateMessages(system_prompt, self._allowance)
+        self._size_limit = SizeLimit("the agent's output")
+        self._messages = UpdateMessages(system_prompt, self._size_limit)
         # Kept as JSON, because parsed objects take many times the bytes that the limit counts.
         self._meta: dict[str, list[bytes]] = {}
-        self._meta_allowance = Allowance("metadata", metadata.max_bytes, "raise harness.metadata.max_bytes")
+        self._meta_size_limit = SizeLimit("metadata", metadata.max_bytes, "raise harness.metadata.max_bytes")
         self._outside: list[bytes] = []
         self._oddities: Counter[str] = Counter()
         self._examples: list[dict[str, str]] = []
@@ -73,7 +73,7 @@ class Transcript:
             self._events.emit_text(kind, text)
         if not self._open:
             self._outside.append(encode(update))
-            self._allowance.spend(len(self._outside[-1]))
+            self._size_limit.spend(len(self._outside[-1]))
             return
         self._messages.add_update(update, text)
         turn = self._open
@@ -93,7 +93,7 @@ class Transcript:
     def add_meta(self, namespace: str, value: Any) -> None:
         """Raises LimitExceeded."""
         encoded = encode(value)
-        self._meta_allowance.spend(len(namespace) + len(encoded))
+        self._meta_size_limit.spend(len(namespace) + len(encoded))
         history = self._meta.setdefault(namespace, [])
         if self._open:
             self._open.record.meta.setdefault(namespace, []).append(len(history))
@@ -105,7 +105,7 @@ class Transcript:
 
     def add_permission(self, record: dict[str, Any]) -> None:
         """Raises LimitExceeded."""
-        self._allowance.spend(len(encode(record)) + 512)
+        self._size_limit.spend(len(encode(record)) + 512)
         self._permissions.append({"turn": self._events.turn, **record})
 
     def note_oddity(self, kind: str, example: str) -> None:

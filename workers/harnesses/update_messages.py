@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ...schemas.encoding import encode
 from ...schemas.messages import Message, Node, ToolCall, with_images
-from ..recording import Allowance
+from ..recording import SizeLimit
 
 
 def chunk_text(update: dict[str, Any]) -> str | None:
@@ -49,10 +49,10 @@ class _Draft:
 
 
 class UpdateMessages:
-    def __init__(self, system_prompt: str | None, allowance: Allowance) -> None:
+    def __init__(self, system_prompt: str | None, size_limit: SizeLimit) -> None:
         self._drafts = [_Draft("system", [system_prompt])] if system_prompt else []
         self._tools: dict[str, tuple[_Tool, _Draft]] = {}
-        self._allowance = allowance
+        self._size_limit = size_limit
 
     def add_prompt(self, prompt: str, images: Sequence[str]) -> None:
         self._drafts.append(_Draft("user", [prompt], images=images))
@@ -66,12 +66,12 @@ class UpdateMessages:
 
     def _assistant(self, start_anew: bool) -> _Draft:
         if start_anew or self._drafts[-1].role != "assistant":
-            self._allowance.spend(512)
+            self._size_limit.spend(512)
             self._drafts.append(_Draft("assistant"))
         return self._drafts[-1]
 
     def _add_text(self, update: dict[str, Any], text: str) -> None:
-        self._allowance.spend(len(text))
+        self._size_limit.spend(len(text))
         last = self._drafts[-1]
         if update["sessionUpdate"] == "agent_thought_chunk":
             self._assistant(bool(last.tools)).thoughts.append(text)
@@ -85,7 +85,7 @@ class UpdateMessages:
         call_id = str(update.get("toolCallId"))
         if update["sessionUpdate"] == "tool_call" or call_id not in self._tools:
             tool = _Tool(call_id, str(update.get("name") or update.get("title") or update.get("kind") or "tool"))
-            self._allowance.spend(len(tool.id) + len(tool.name) + 512)
+            self._size_limit.spend(len(tool.id) + len(tool.name) + 512)
             draft = self._assistant(self._drafts[-1].answered)
             draft.tools.append(tool)
             self._tools[call_id] = tool, draft
@@ -95,7 +95,7 @@ class UpdateMessages:
             tool.arguments = encode(update["rawInput"]).decode()
         tool.output = _tool_output(update) or tool.output
         draft.answered |= update.get("status") in ("completed", "failed")
-        self._allowance.spend(len(tool.arguments) + len(tool.output) - before)
+        self._size_limit.spend(len(tool.arguments) + len(tool.output) - before)
 
     def nodes(self) -> list[Node]:
         messages = []

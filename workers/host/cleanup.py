@@ -16,7 +16,7 @@ from . import reaper
 PREFIX = "rs-scratch-"
 
 
-class Estate:
+class Cleanup:
     def __init__(self) -> None:
         _remove_abandoned()
         self.scratch = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
@@ -36,9 +36,9 @@ class Estate:
         self.groups.discard(group)
         self._tell(f"-{group}\n")
 
-    def leave_will(self, name: str, script: str) -> None:
+    def add_cleanup_script(self, name: str, script: str) -> None:
         """A shell script to run when we have gone, however we went."""
-        (self.scratch / f"{name}{reaper.WILL}").write_text(script)
+        (self.scratch / f"{name}{reaper.SCRIPT_SUFFIX}").write_text(script)
 
     def _start_reaper(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
@@ -71,10 +71,10 @@ def _remove_abandoned() -> None:
         with contextlib.suppress(OSError), lock.open() as file:
             if lock.parent.lstat().st_uid == os.getuid() and not lock.parent.is_symlink():
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                reaper.carry_out_wills(str(lock.parent))
+                reaper.run_cleanup_scripts(str(lock.parent))
                 reaper.remove_tree(str(lock.parent))
 
 
 @cache
-def estate() -> Estate:
-    return Estate()
+def cleanup() -> Cleanup:
+    return Cleanup()

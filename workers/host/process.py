@@ -9,14 +9,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from ..redaction import tail
-from .cleanup import estate
+from .cleanup import cleanup
 from .reaper import kill_group
 
 T = TypeVar("T")
 Receiver = Callable[[bytes], None]
 
 # After an exit, how long output may still arrive through a pipe that a descendant keeps open.
-LAST_WORDS_SECONDS = 0.05
+LATE_OUTPUT_SECONDS = 0.05
 KILL_SECONDS = 5
 
 
@@ -27,7 +27,7 @@ async def within(seconds: float | None, future: "asyncio.Future[Any]") -> bool:
     return future.done()
 
 
-async def to_the_end(work: Awaitable[T]) -> T:
+async def uninterrupted(work: Awaitable[T]) -> T:
     """Await clean-up that a cancellation must not cut short. The cancellation follows when it is done."""
     task = asyncio.ensure_future(work)
     cancelled = None
@@ -119,13 +119,13 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
         cls, argv: Sequence[str], env: Mapping[str, str], cwd: str | None, on_stdout: Receiver, on_stderr: Receiver
     ) -> Self:
         process = cls(on_stdout, on_stderr)
-        estate()
+        cleanup()
         spawning = process._loop.subprocess_exec(lambda: process, *argv, env=env, cwd=cwd, start_new_session=True)
         try:
-            await to_the_end(spawning)
+            await uninterrupted(spawning)
         except asyncio.CancelledError:
             if hasattr(process, "pid"):
-                await to_the_end(process.close())
+                await uninterrupted(process.close())
             raise
         return process
 
@@ -166,7 +166,7 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
         self._transport = cast(asyncio.SubprocessTransport, transport)
         self._stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
         self.pid = self._transport.get_pid()
-        estate().adopt(self.pid)
+        cleanup().adopt(self.pid)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if not self.exited.done():
@@ -178,7 +178,7 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
 
     def process_exited(self) -> None:
         # The extra hop lets data that was read in the timer's own iteration be delivered first.
-        self._loop.call_later(LAST_WORDS_SECONDS, self._loop.call_soon, self.connection_lost, None)
+        self._loop.call_later(LATE_OUTPUT_SECONDS, self._loop.call_soon, self.connection_lost, None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.exited.done():
@@ -190,7 +190,7 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
     def _release_id(self) -> None:
         if not self._released:
             self._released = True
-            estate().release(self.pid)
+            cleanup().release(self.pid)
 
 
 def _group_exists(group: int) -> bool:

@@ -14,7 +14,8 @@ import time
 from collections.abc import Container
 from pathlib import Path
 
-WILL = ".will"
+# Workers also clean up after dead workers of earlier releases, whose scripts have this suffix.
+SCRIPT_SUFFIX = ".will"
 
 
 def kill_group(group: int) -> None:
@@ -53,10 +54,10 @@ def remove_tree(path: str) -> None:
             raise OSError(complaint.strip()) from None
 
 
-def carry_out_wills(scratch: str) -> None:
-    for will in Path(scratch).glob(f"*{WILL}"):
+def run_cleanup_scripts(scratch: str) -> None:
+    for script in Path(scratch).glob(f"*{SCRIPT_SUFFIX}"):
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(["sh", will], stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False)
+            subprocess.run(["sh", script], stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False)
 
 
 def main(scratch: str) -> None:
@@ -68,7 +69,7 @@ def main(scratch: str) -> None:
     for group in groups:
         kill_group(group)
     kill_strays(groups, scratch)
-    carry_out_wills(scratch)
+    run_cleanup_scripts(scratch)
     # A dying process may still add a file.
     for _ in range(20):
         with contextlib.suppress(OSError):

@@ -13,7 +13,7 @@ from ...schemas.task import Task, TaskInfo, WireTaskData
 from ...schemas.trace import WireTrace
 from ..gateway.scripted import STALL
 from ..gateway.server import Gateway
-from ..recording import Unwatched
+from ..recording import NoEvents
 from ..redaction import Redactor
 from ..rollout.rollout import Rollout
 from .solo import solo_spec
@@ -34,7 +34,7 @@ class Finding:
     detail: str
 
 
-class _LastTurn(Unwatched):
+class _LastTurn(NoEvents):
     def __init__(self) -> None:
         self.started = asyncio.get_running_loop().create_future()
 
@@ -62,7 +62,7 @@ async def examine(config: RunConfig) -> tuple[WireTrace, list[Finding]]:
 async def open_and_close(spec: RunSpec, task: Task, role: str) -> str | None:
     """Boot the seat's box, set up the task and start its agent. Returns what went wrong."""
     async with Gateway() as gateway:
-        rollout = _Opening(spec, Job.first(spec, "check-0"), task, gateway, Unwatched(), Redactor())
+        rollout = _Opening(spec, Job.first(spec, "check-0"), task, gateway, NoEvents(), Redactor())
         rollout.role = role
         await rollout.run()
     error = rollout.traces[0].errors[-1]

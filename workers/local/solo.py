@@ -14,7 +14,7 @@ from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task
 from ...schemas.trace import WireTrace
 from ..gateway.server import Gateway
-from ..recording import Unwatched
+from ..recording import NoEvents
 from ..redaction import Redactor
 from ..rollout.agent import Agent
 from ..rollout.rollout import Rollout
@@ -32,7 +32,7 @@ async def run_alone(spec: RunSpec, task: Task, agent: Agent, box: Runtime | None
     """Its scored trace. A box that is given is borrowed."""
     job = Job.first(spec, f"{group_of(task.info.key)}-0")
     async with Gateway() as gateway, Scoring() as scoring:
-        rollout = Rollout(spec, job, task, gateway, Unwatched(), Redactor())
+        rollout = Rollout(spec, job, task, gateway, NoEvents(), Redactor())
         await rollout.run(agent, box)
         await scoring.score(spec, rollout.traces[0])
     return rollout.traces[0]

@@ -24,7 +24,7 @@ PROVIDER = "rollstream"
 
 
 @dataclass(frozen=True)
-class Site:
+class LaunchContext:
     """What a declaration is made from."""
 
     context: SessionContext
@@ -60,7 +60,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchPlan:
     args: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, Any] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Preset(Harness[PresetConfigT]):
     tested: ClassVar[str] = "run by make test-agents"
 
     @abstractmethod
-    def declare(self, site: Site) -> Launch: ...
+    def declare(self, launch: LaunchContext) -> LaunchPlan: ...
 
     def check_host(self) -> None:
         if self.installation or self.own_copy:
@@ -111,16 +111,16 @@ class Preset(Harness[PresetConfigT]):
             return Needs(code=(str(installation.folder),), interpreters=(str(installation.interpreter),))
         return Needs.of_command([self.own_copy or self.program])
 
-    def argv(self, site: Site, program: str) -> list[str]:
+    def argv(self, launch: LaunchContext, program: str) -> list[str]:
         """How to call one of the agent's programs."""
         if installation := self.installation:
-            box = site.context.box
+            box = launch.context.box
             return [box.host_program(str(installation.interpreter)), box.host_path(str(installation.script(program)))]
         return [self.own_copy or program] if program == self.program else [program]
 
-    def script(self, site: Site, program: str) -> str:
+    def script(self, launch: LaunchContext, program: str) -> str:
         """The same as a file's text, for an agent that wants one path."""
-        return f'#!/bin/sh\nexec {shlex.join(self.argv(site, program))} "$@"\n'
+        return f'#!/bin/sh\nexec {shlex.join(self.argv(launch, program))} "$@"\n'
 
     def settings(self, ours: dict[str, Any]) -> dict[str, Any]:
         return _merged(ours, self.config.settings)
@@ -129,13 +129,13 @@ class Preset(Harness[PresetConfigT]):
         self.check_host()
         if self.needs_bash and (await context.box.run(["sh", "-c", "command -v bash"])).exit_code:
             raise NotInstalled(f"{self.config.id} runs its commands in bash, which the box lacks; add it to the image")
-        launch = self.declare(Site(context))
-        files = {name: item if isinstance(item, str) else json.dumps(item) for name, item in launch.files.items()}
+        plan = self.declare(LaunchContext(context))
+        files = {name: item if isinstance(item, str) else json.dumps(item) for name, item in plan.files.items()}
         await context.box.write_files(context.box.home, files)
-        servers = () if launch.mcp_in_config else context.mcp_servers
-        context = replace(context, env={**launch.env, **context.env}, mcp_servers=servers)
-        argv = [*self.argv(Site(context), self.program), *launch.args, *self.config.args]
-        return await self.start(context, launch.dialect, argv)
+        servers = () if plan.mcp_in_config else context.mcp_servers
+        context = replace(context, env={**plan.env, **context.env}, mcp_servers=servers)
+        argv = [*self.argv(LaunchContext(context), self.program), *plan.args, *self.config.args]
+        return await self.start(context, plan.dialect, argv)
 
     async def start(self, context: SessionContext, dialect: Dialect, argv: Sequence[str]) -> HarnessSession:
         return await AcpSession(context, self.config, dialect).start(argv)

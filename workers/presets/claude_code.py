@@ -2,7 +2,7 @@
 
 from ...configs.presets import AskingPresetConfig
 from ..harnesses.acp import Dialect
-from .base import Launch, Preset, Site
+from .base import LaunchContext, LaunchPlan, Preset
 from .packages import Npm
 
 # Without a rule, it runs what it takes for read-only without asking.
@@ -15,12 +15,12 @@ class ClaudeCode(Preset[AskingPresetConfig]):
     needs_bash = True
     packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"])
 
-    def declare(self, site: Site) -> Launch:
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
         # The mode "auto" asks another model about each command.
         permissions = {"defaultMode": "default", "ask": _TOOLS if self.config.permissions else []}
-        return Launch(
+        return LaunchPlan(
             env={
-                "CLAUDE_CONFIG_DIR": site.path(".claude"),
+                "CLAUDE_CONFIG_DIR": launch.path(".claude"),
                 "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
                 "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
                 # That header opens the system prompt and varies, which would defeat the endpoint's prefix cache.

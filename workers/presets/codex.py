@@ -4,7 +4,7 @@ import tomli_w
 
 from ...configs.presets import PresetConfig
 from ..harnesses.acp import Dialect
-from .base import KEY_VARIABLE, PROVIDER, Launch, Preset, Site
+from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset
 from .packages import Npm
 
 
@@ -13,10 +13,10 @@ class Codex(Preset[PresetConfig]):
     program = "codex-acp"
     packages = Npm("codex", "2.13.0", ["@agentclientprotocol/codex-acp@2.13.0"])
 
-    def declare(self, site: Site) -> Launch:
-        provider = {"name": PROVIDER, "base_url": site.base_url, "env_key": KEY_VARIABLE, "wire_api": "responses"}
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
+        provider = {"name": PROVIDER, "base_url": launch.base_url, "env_key": KEY_VARIABLE, "wire_api": "responses"}
         config = {
-            "model": site.model,
+            "model": launch.model,
             "model_provider": PROVIDER,
             "check_for_update_on_startup": False,
             # The provider would have to run that tool, and most endpoints refuse it.
@@ -26,10 +26,10 @@ class Codex(Preset[PresetConfig]):
             # The gateway has already backed off.
             "model_providers": {PROVIDER: provider | {"request_max_retries": 0}},
             # It would not wait for the servers of session/new, and would start the first turn without their tools.
-            "mcp_servers": {name: server | {"required": True} for name, server in site.mcp_table().items()},
+            "mcp_servers": {name: server | {"required": True} for name, server in launch.mcp_table().items()},
         }
-        return Launch(
-            env={"CODEX_HOME": site.path(".codex"), "NO_BROWSER": "1", "INITIAL_AGENT_MODE": "agent-full-access"},
+        return LaunchPlan(
+            env={"CODEX_HOME": launch.path(".codex"), "NO_BROWSER": "1", "INITIAL_AGENT_MODE": "agent-full-access"},
             files={".codex/config.toml": tomli_w.dumps(self.settings(config))},
             # A session with a title needs no call for one.
             dialect=Dialect(opening_requests={"session/set_title": {"title": "rollout"}}),

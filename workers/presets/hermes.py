@@ -2,7 +2,7 @@
 
 from ...configs.presets import PresetConfig
 from ..harnesses.acp import Dialect
-from .base import Launch, Preset, Site
+from .base import LaunchContext, LaunchPlan, Preset
 from .packages import PyPi
 
 
@@ -12,8 +12,8 @@ class Hermes(Preset[PresetConfig]):
     needs_bash = True
     packages = PyPi("hermes", "0.19.0", ["hermes-agent[acp,mcp]==0.19.0"])
 
-    def declare(self, site: Site) -> Launch:
-        model = {"provider": "custom", "default": site.model, "base_url": site.base_url, "api_key": site.key}
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
+        model = {"provider": "custom", "default": launch.model, "base_url": launch.base_url, "api_key": launch.key}
         config = {
             # Without a length it asks the endpoint and OpenRouter for one.
             "model": model | {"context_length": 200_000},
@@ -21,8 +21,8 @@ class Hermes(Preset[PresetConfig]):
             # Otherwise a model call reviews each command that looks risky.
             "approvals": {"mode": "off"},
         }
-        return Launch(
-            env={"HERMES_HOME": site.path(".hermes"), "HERMES_DISABLE_LAZY_INSTALLS": "1", "TIRITH_ENABLED": "false"},
+        return LaunchPlan(
+            env={"HERMES_HOME": launch.path(".hermes"), "HERMES_DISABLE_LAZY_INSTALLS": "1", "TIRITH_ENABLED": "false"},
             files={".hermes/config.yaml": self.settings(config), ".hermes/.no-bundled-skills": ""},
             dialect=Dialect(unadvertised_http_mcp=True),
         )

@@ -3,7 +3,7 @@
 import tomli_w
 
 from ...configs.presets import AskingPresetConfig
-from .base import Launch, Preset, Site
+from .base import LaunchContext, LaunchPlan, Preset
 from .packages import Npm
 
 
@@ -12,14 +12,14 @@ class KimiCode(Preset[AskingPresetConfig]):
     program = "kimi"
     packages = Npm("kimi-code", "2.1.0", ["@moonshot-ai/kimi-code@2.1.0"])
 
-    def declare(self, site: Site) -> Launch:
-        return Launch(
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
+        return LaunchPlan(
             args=["acp"],
             env={
-                "KIMI_CODE_HOME": site.path(".kimi-code"),
-                "KIMI_MODEL_NAME": site.model,
-                "KIMI_MODEL_API_KEY": site.key,
-                "KIMI_MODEL_BASE_URL": site.base_url,
+                "KIMI_CODE_HOME": launch.path(".kimi-code"),
+                "KIMI_MODEL_NAME": launch.model,
+                "KIMI_MODEL_API_KEY": launch.key,
+                "KIMI_MODEL_BASE_URL": launch.base_url,
                 "KIMI_MODEL_PROVIDER_TYPE": "openai",
                 "KIMI_DISABLE_TELEMETRY": "1",
                 "KIMI_CODE_NO_AUTO_UPDATE": "1",

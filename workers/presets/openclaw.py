@@ -10,7 +10,7 @@ from ..failures import SetupError
 from ..harnesses.acp import AcpSession, Dialect
 from ..harnesses.base import HarnessSession, SessionContext
 from ..host.process import LiveProcess, describe_exit
-from .base import KEY_VARIABLE, PROVIDER, Launch, Preset, Site
+from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset
 from .packages import Npm
 from .pi import models_file
 
@@ -39,21 +39,21 @@ class OpenClaw(Preset[PresetConfig]):
     program = "openclaw"
     packages = Npm("openclaw", "2026.9.6", ["openclaw@2026.9.6"], node=(24, 16))
 
-    def declare(self, site: Site) -> Launch:
-        models = models_file(site, f"${{{KEY_VARIABLE}}}")
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
+        models = models_file(launch, f"${{{KEY_VARIABLE}}}")
         provider = models["providers"][PROVIDER]
-        provider["request"], provider["models"][0]["name"] = {"allowPrivateNetwork": True}, site.model
+        provider["request"], provider["models"][0]["name"] = {"allowPrivateNetwork": True}, launch.model
         defaults = {
-            "workspace": site.context.box.workspace,
+            "workspace": launch.context.box.workspace,
             "skipBootstrap": True,
             "heartbeat": {"every": "0m"},
             "sandbox": {"mode": "off"},
-            "model": {"primary": f"{PROVIDER}/{site.model}"},
+            "model": {"primary": f"{PROVIDER}/{launch.model}"},
             "utilityModel": "",
         }
         servers = {
             name: server | ({"transport": "streamable-http"} if "url" in server else {})
-            for name, server in site.mcp_table().items()
+            for name, server in launch.mcp_table().items()
         }
         config = {
             "gateway": {"mode": "local", "bind": "loopback", "auth": {"mode": "token", "token": secrets.token_hex(16)}},
@@ -63,11 +63,11 @@ class OpenClaw(Preset[PresetConfig]):
             "models": models,
             "mcp": {"servers": servers},
         }
-        return Launch(
+        return LaunchPlan(
             args=["acp", "--no-prefix-cwd"],
             env={
-                "OPENCLAW_STATE_DIR": site.path(".openclaw"),
-                "OPENCLAW_CONFIG_PATH": site.path(".openclaw/openclaw.json"),
+                "OPENCLAW_STATE_DIR": launch.path(".openclaw"),
+                "OPENCLAW_CONFIG_PATH": launch.path(".openclaw/openclaw.json"),
                 "OPENCLAW_GATEWAY_PORT": str(_free_port()),
                 **dict.fromkeys(_SWITCHED_ON, "1"),
             },
@@ -84,7 +84,7 @@ class OpenClaw(Preset[PresetConfig]):
                 ready.set_result(None)
 
         session = _Session(context, self.config, dialect)
-        command = [*self.argv(Site(context), self.program), "gateway", "run"]
+        command = [*self.argv(LaunchContext(context), self.program), "gateway", "run"]
         session.server = await context.box.open_process(command, context.env, on_output, on_output)
         await asyncio.wait([ready, session.server.exited], return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():

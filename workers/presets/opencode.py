@@ -4,7 +4,7 @@ import platform
 import sys
 
 from ...configs.presets import AskingPresetConfig
-from .base import KEY_VARIABLE, PROVIDER, Launch, Preset, Site
+from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset
 from .packages import Npm
 
 _SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
@@ -15,31 +15,31 @@ class OpenCode(Preset[AskingPresetConfig]):
     program = "opencode"
     packages = Npm("opencode", "1.19.5", ["opencode-ai@1.19.5"])
 
-    def argv(self, site: Site, program: str) -> list[str]:
+    def argv(self, launch: LaunchContext, program: str) -> list[str]:
         if not self.installation:
-            return super().argv(site, program)
+            return super().argv(launch, program)
         # Its install script, which we do not run, would link this binary.
         machine = "x64" if platform.machine() == "x86_64" else "arm64"
         binary = self.installation.folder / f"node_modules/opencode-{sys.platform}-{machine}/bin/opencode"
-        return [site.context.box.host_path(str(binary))]
+        return [launch.context.box.host_path(str(binary))]
 
-    def declare(self, site: Site) -> Launch:
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
         provider = {
             "npm": "@ai-sdk/openai-compatible",
-            "options": {"baseURL": site.base_url, "apiKey": f"{{env:{KEY_VARIABLE}}}"},
-            "models": {site.model: {"modalities": {"input": ["text", "image"], "output": ["text"]}}},
+            "options": {"baseURL": launch.base_url, "apiKey": f"{{env:{KEY_VARIABLE}}}"},
+            "models": {launch.model: {"modalities": {"input": ["text", "image"], "output": ["text"]}}},
         }
         config = {
-            "model": f"{PROVIDER}/{site.model}",
+            "model": f"{PROVIDER}/{launch.model}",
             "share": "disabled",
             "enabled_providers": [PROVIDER],
             "agent": {"title": {"disable": True}},
             "provider": {PROVIDER: provider},
             **({"permission": "ask"} if self.config.permissions else {}),
         }
-        return Launch(
+        return LaunchPlan(
             args=["acp"],
-            env={"OPENCODE_CONFIG": site.path("opencode.json")}
+            env={"OPENCODE_CONFIG": launch.path("opencode.json")}
             | {f"OPENCODE_DISABLE_{it}": "1" for it in _SWITCHED_OFF},
             files={"opencode.json": self.settings(config)},
         )

@@ -3,14 +3,14 @@
 from typing import Any
 
 from ...configs.presets import PresetConfig
-from .base import KEY_VARIABLE, PROVIDER, Launch, Preset, Site
+from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset
 from .packages import Npm
 
 
-def models_file(site: Site, key: str) -> dict[str, Any]:
+def models_file(launch: LaunchContext, key: str) -> dict[str, Any]:
     """Also for the agents that descend from Pi."""
-    model = {"id": site.model, "input": ["text", "image"]}
-    provider = {"baseUrl": site.base_url, "api": "openai-completions", "apiKey": key, "models": [model]}
+    model = {"id": launch.model, "input": ["text", "image"]}
+    provider = {"baseUrl": launch.base_url, "api": "openai-completions", "apiKey": key, "models": [model]}
     return {"providers": {PROVIDER: provider}}
 
 
@@ -20,20 +20,20 @@ class Pi(Preset[PresetConfig]):
     packages = Npm("pi", "1.10.0", ["pi-acp@0.0.34", "@earendil-works/pi-coding-agent@1.10.0"])
     tested = "run in CI"
 
-    def declare(self, site: Site) -> Launch:
-        settings = {"defaultProvider": PROVIDER, "defaultModel": site.model, "quietStartup": True}
-        servers = {name: server | {"exposure": "direct"} for name, server in site.mcp_table().items()}
-        return Launch(
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
+        settings = {"defaultProvider": PROVIDER, "defaultModel": launch.model, "quietStartup": True}
+        servers = {name: server | {"exposure": "direct"} for name, server in launch.mcp_table().items()}
+        return LaunchPlan(
             env={
-                "PI_ACP_PI_COMMAND": site.path(".pi/pi"),
-                "PI_CODING_AGENT_DIR": site.path(".pi/agent"),
+                "PI_ACP_PI_COMMAND": launch.path(".pi/pi"),
+                "PI_CODING_AGENT_DIR": launch.path(".pi/agent"),
                 "PI_OFFLINE": "1",
                 "PI_TELEMETRY": "0",
             },
             files={
-                ".pi/pi": self.script(site, "pi"),
+                ".pi/pi": self.script(launch, "pi"),
                 ".pi/agent/settings.json": self.settings(settings),
-                ".pi/agent/models.json": models_file(site, f"${KEY_VARIABLE}"),
+                ".pi/agent/models.json": models_file(launch, f"${KEY_VARIABLE}"),
                 ".pi/agent/mcp.json": {"mcpServers": servers},
             },
             mcp_in_config=True,

@@ -3,7 +3,7 @@
 import json
 
 from ...configs.presets import PoolConfig
-from .base import Launch, Preset, Site
+from .base import LaunchContext, LaunchPlan, Preset
 
 
 class Pool(Preset[PoolConfig]):
@@ -12,14 +12,14 @@ class Pool(Preset[PoolConfig]):
     source = "github.com/poolsideai/pool at 1.0.15"
     tested = "untested"
 
-    def declare(self, site: Site) -> Launch:
-        return Launch(
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
+        return LaunchPlan(
             args=["acp", "--sandbox", "disabled", "--settings", json.dumps(self.settings({}))],
             env={
-                "POOLSIDE_API_KEY": site.key,
-                "POOLSIDE_STANDALONE_BASE_URL": site.base_url,
-                "POOLSIDE_STANDALONE_MODEL": site.model,
-                "XDG_CONFIG_HOME": site.path(".config"),
-                "XDG_STATE_HOME": site.path(".local/state"),
+                "POOLSIDE_API_KEY": launch.key,
+                "POOLSIDE_STANDALONE_BASE_URL": launch.base_url,
+                "POOLSIDE_STANDALONE_MODEL": launch.model,
+                "XDG_CONFIG_HOME": launch.path(".config"),
+                "XDG_STATE_HOME": launch.path(".local/state"),
             },
         )

@@ -5,7 +5,7 @@ import os
 from ...configs.presets import PrimeAgentConfig
 from ..failures import NotInstalled
 from ..runtimes.base import Needs
-from .base import KEY_VARIABLE, PROVIDER, Launch, Preset, Site
+from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset
 from .pi import models_file
 
 MAX_SOCKET_PATH_BYTES = 107
@@ -19,31 +19,31 @@ class PrimeAgent(Preset[PrimeAgentConfig]):
     def needs(self) -> Needs:
         return super().needs() + Needs.of_command([self.config.kernel_python or ""])
 
-    def declare(self, site: Site) -> Launch:
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
         config = self.config
         # Such a socket goes in TMPDIR, beside HOME. With too long a path the agent hangs, and never says why.
-        if len(site.path(f"prime-agent-{os.getuid()}/worker-{'0' * 25}.sock").encode()) > MAX_SOCKET_PATH_BYTES:
+        if len(launch.path(f"prime-agent-{os.getuid()}/worker-{'0' * 25}.sock").encode()) > MAX_SOCKET_PATH_BYTES:
             raise NotInstalled(
                 "the box's path is too long for Prime Agent's sockets; start the worker with TMPDIR=/tmp"
             )
-        args = ["--mode", "acp", "--provider", PROVIDER, "--model", site.model, "--offline"]
+        args = ["--mode", "acp", "--provider", PROVIDER, "--model", launch.model, "--offline"]
         # Without a socket of its own it would join the daemon of another rollout.
-        args += ["--daemon-socket", site.path("daemon.sock")]
+        args += ["--daemon-socket", launch.path("daemon.sock")]
         args += ["--autonomous"] if config.autonomous else []
         args += [word for gate in config.gates for word in ("--autonomous-gate", gate)]
         args += ["--autonomous-max-continuations", str(config.max_continuations)] if config.max_continuations else []
         # Otherwise it asks the model, now and then, whether to refine itself.
         settings = {"autoRefine": {"enabled": False}}
         kernel = (
-            {"PRIME_AGENT_KERNEL_PYTHON": site.context.box.command([config.kernel_python])[0]}
+            {"PRIME_AGENT_KERNEL_PYTHON": launch.context.box.command([config.kernel_python])[0]}
             if config.kernel_python
             else {}
         )
-        return Launch(
+        return LaunchPlan(
             args=args,
-            env={"PRIME_AGENT_CODING_AGENT_DIR": site.path(".prime"), "PRIME_AGENT_TELEMETRY": "0", **kernel},
+            env={"PRIME_AGENT_CODING_AGENT_DIR": launch.path(".prime"), "PRIME_AGENT_TELEMETRY": "0", **kernel},
             files={
-                ".prime/models.json": models_file(site, KEY_VARIABLE),
+                ".prime/models.json": models_file(launch, KEY_VARIABLE),
                 ".prime/settings.json": self.settings(settings),
             },
         )

@@ -10,7 +10,7 @@ from ...configs.presets import PresetConfig
 from ...schemas.encoding import decode, dig
 from ..harnesses.acp import AcpSession, Dialect
 from ..harnesses.base import HarnessSession, SessionContext
-from .base import Launch, Preset, Site
+from .base import LaunchContext, LaunchPlan, Preset
 
 RUNTIME_NAMESPACE = "ai.prime.rlm/runtime-v1"
 SESSION_NAMESPACE = "ai.prime.rlm/session-v1"
@@ -40,25 +40,25 @@ class Rlm(Preset[PresetConfig]):
     program = "rlm"
     source = "github.com/PrimeIntellect-ai/nano-rlm at 83ef01f"
 
-    def declare(self, site: Site) -> Launch:
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
         policy = self.config.settings
         runtime = {
             "session_id": "rollout",
-            "model": site.model,
+            "model": launch.model,
             # The gateway has already backed off.
-            "provider": {"base_url": site.base_url, "api_key": site.key, "max_retries": 0},
+            "provider": {"base_url": launch.base_url, "api_key": launch.key, "max_retries": 0},
             "policy": policy,
             "skills": [],
             "kernel_env": {},
             **dict.fromkeys(("system_prompt_path", "append_to_system_prompt", "search_api_key")),
         }
-        return Launch(
+        return LaunchPlan(
             args=["--acp"],
             env={
-                "RLM_HOME": site.path(".rlm"),
-                "RLM_BASE_URL": site.base_url,
-                "RLM_API_KEY": site.key,
-                "RLM_MODEL": site.model,
+                "RLM_HOME": launch.path(".rlm"),
+                "RLM_BASE_URL": launch.base_url,
+                "RLM_API_KEY": launch.key,
+                "RLM_MODEL": launch.model,
                 "RLM_SDK_MAX_RETRIES": "0",
                 **{
                     f"RLM_{name.upper()}": str(int(value) if isinstance(value, bool) else value)

@@ -57,10 +57,10 @@ class Access:
 
     def correct_reply(self, turn: Turn) -> None:
         """An agent's notice, such as "API Error: 400" for a spent budget, must not be judged as its answer."""
-        if not self.route or not self._only_relays or (verdict := self.route.verdict).is_the_models(turn.reply):
+        if not self.route or not self._only_relays or (outcome := self.route.outcome).is_the_models(turn.reply):
             return
-        if self.route.spent_budget or isinstance(verdict.failure, ContextExceeded) or verdict.last_words == "":
-            turn.reply = verdict.last_words or ""
+        if self.route.spent_budget or isinstance(outcome.failure, ContextExceeded) or outcome.last_words == "":
+            turn.reply = outcome.last_words or ""
 
     def end_turn(self, started: float, reply: str) -> None:
         if self.route:
@@ -81,7 +81,7 @@ class Access:
         self.raise_tool_failure()
         if not self.route:
             return None
-        if isinstance(failure := self.route.verdict.failure, ContextExceeded):
+        if isinstance(failure := self.route.outcome.failure, ContextExceeded):
             return "context_length"
         if failure:
             raise failure

@@ -13,7 +13,7 @@ from ...configs.plugins import find_plugin
 from ...configs.run import RunConfig
 from ...configs.runtime import RuntimeConfig
 from ...configs.taskset import TasksetConfig
-from ...pipeline.loop_thread import Portal
+from ...pipeline.loop_thread import LoopThread
 from ...pipeline.tasks.checks import name_the_image
 from ...schemas.task import Task
 from ...schemas.trace import WireTrace
@@ -23,7 +23,7 @@ from ..harnesses.base import Harness
 from ..harnesses.bash import BashHarness, ChatHarness
 from ..harnesses.command import CommandHarness
 from ..harnesses.oracle import OracleHarness
-from ..host.process import to_the_end
+from ..host.process import uninterrupted
 from ..presets.catalog import PRESETS
 from ..redaction import read_variable
 from ..runtimes.base import BoxPlan, Needs, Runtime
@@ -91,7 +91,7 @@ class Agent:
             await box.start()
             yield box
         finally:
-            await to_the_end(box.close())
+            await uninterrupted(box.close())
 
     async def run_async(self, task: str | Mapping[str, Any], *, box: Runtime | None = None, **tables: Any) -> WireTrace:
         """One rollout of a prompt or a row, with no Redis. `tables` are a config's, such as `rewards` and `taskset`."""
@@ -101,8 +101,8 @@ class Agent:
 
     def run(self, task: str | Mapping[str, Any], **tables: Any) -> WireTrace:
         """The same for a program that is not async, or a notebook."""
-        with contextlib.closing(Portal()) as portal:
-            return portal.call(self.run_async(task, **tables))
+        with contextlib.closing(LoopThread()) as thread:
+            return thread.call(self.run_async(task, **tables))
 
     def _as_a_run(self, **tables: Any) -> RunConfig:
         try:

@@ -15,7 +15,7 @@ from ...schemas.task import Task, TaskInfo, WireTaskData
 from ...schemas.trace import WireTrace
 from ..failures import Failure, FlowError, LimitExceeded, NotInstalled, as_error
 from ..gateway.server import Gateway
-from ..host.process import to_the_end
+from ..host.process import uninterrupted
 from ..recording import Events, SeatEvents
 from ..redaction import Redactor, head
 from ..runtimes.base import Runtime
@@ -25,7 +25,7 @@ from .agent import Agent
 from .box_plan import plan_box
 from .flows import FLOWS, find_flow
 from .seat import BudgetSpent, Seat
-from .start_limiter import Turnstile
+from .start_limiter import StartLimiter
 
 OVERFLOW_CHARACTERS = 10_000
 """What is kept of each text after a size limit, so that a flood does not travel on to Redis and the disk."""
@@ -42,7 +42,7 @@ class Rollout:
         gateway: Gateway,
         events: Events,
         redactor: Redactor,
-        turnstile: Turnstile | None = None,
+        turnstile: StartLimiter | None = None,
     ) -> None:
         self.task = task.info.data
         self.traces = [spec.new_trace(job, task)]
@@ -51,7 +51,7 @@ class Rollout:
         """Set if the attempt failed."""
         self._spec, self._job, self._task = spec, job, task
         self._gateway, self._events, self._redactor = gateway, events, redactor
-        self._turnstile = turnstile
+        self._start_limiter = turnstile
         self._seats: dict[str, Seat] = {}
         self._own_agent: Agent | None = None
         self._lent: Runtime | None = None
@@ -75,7 +75,7 @@ class Rollout:
         except Exception as problem:
             self._fail(problem)
         finally:
-            await to_the_end(self._clean_up())
+            await uninterrupted(self._clean_up())
 
     async def _play(self) -> None:
         config, task = self._spec.config, asyncio.current_task()
@@ -128,7 +128,7 @@ class Rollout:
         access = Access(config, self._gateway, events, self._redactor)
         seat = self._seats[role] = Seat(config, task, trace, agent, own, access, events)
         self.traces += [] if role == PRIMARY else [trace]
-        await seat.start(self._turnstile)
+        await seat.start(self._start_limiter)
         return seat
 
     def _make_agent(self, role: str) -> Agent:

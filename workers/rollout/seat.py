@@ -20,7 +20,7 @@ from ..runtimes.borrowed import Borrowed
 from . import harbor
 from .access import Access
 from .agent import Agent
-from .start_limiter import Turnstile
+from .start_limiter import StartLimiter
 from .workspace import gather_evidence, set_up
 
 SPENT_BUDGETS = ("max_tokens", "max_turn_requests", "refusal")
@@ -67,7 +67,7 @@ class Seat:
     def last_reply(self) -> str:
         return self._transcript.turns[-1].reply if self._transcript.turns else ""
 
-    async def start(self, turnstile: Turnstile | None = None) -> None:
+    async def start(self, turnstile: StartLimiter | None = None) -> None:
         box, seconds, rollout = self.box, self._agent.config.timeout.setup, self.trace.rollout
         role = "" if self.trace.agent.name == PRIMARY else f"-{self.trace.agent.name}"
         self.trace.timing.start = time.time()
@@ -84,8 +84,8 @@ class Seat:
                     async with asyncio.timeout_at(deadline):
                         await set_up(box, self._task, self._taskset)
                         context = await self._context()
-                    passage = turnstile.passage() if turnstile else contextlib.nullcontext(0)
-                    async with passage as waited, asyncio.timeout_at(deadline + waited):
+                    slot = turnstile.slot() if turnstile else contextlib.nullcontext(0)
+                    async with slot as waited, asyncio.timeout_at(deadline + waited):
                         self.trace.timing.setup.start += waited
                         self._session = await self._agent.harness.open_session(context)
             except TimeoutError:

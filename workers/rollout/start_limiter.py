@@ -11,7 +11,7 @@ BUSY_PERCENT = 75
 STUCK_SECONDS = 3
 
 
-class Turnstile:
+class StartLimiter:
     """Beyond a few at once, an agent starts only if the CPU has room, or if those before it seem stuck."""
 
     def __init__(self, on_clear: Callable[[], None] = lambda: None) -> None:
@@ -23,7 +23,7 @@ class Turnstile:
         self._one_left = asyncio.Event()
 
     @contextlib.asynccontextmanager
-    async def passage(self) -> AsyncIterator[float]:
+    async def slot(self) -> AsyncIterator[float]:
         """Hold it while the agent starts. Yields the seconds waited."""
         now, ticket = asyncio.get_running_loop().time, object()
         arrived = now()

@@ -9,10 +9,10 @@ from pathlib import Path
 from ...configs.runtime import BwrapConfig
 from ..failures import Unsupported
 from .base import Needs
-from .bwrap_base import HOME, STEWARD_PROGRAM, base_command, find_bwrap
-from .dockerfile import StandIn
+from .bwrap_base import HOME, SUPERVISOR_PROGRAM, base_command, find_bwrap
+from .dockerfile import Dockerfile
 from .mounts import SYSTEM, Mount, in_place, installation_of, is_under, masks, outermost
-from .sandbox import DEFAULT_WORKDIR, STEWARD_OPTIONS, Sandbox
+from .sandbox import DEFAULT_WORKDIR, SUPERVISOR_OPTIONS, Sandbox
 from .supervisor_client import Refused
 
 PATH = f"{Path(sys.executable).parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -28,10 +28,10 @@ class BwrapRuntime(Sandbox):
         find_bwrap()
 
     async def _boot(self, root: Path) -> None:
-        stand_in = StandIn.of(self.plan.build) if self.plan.build else StandIn()
+        dockerfile = Dockerfile.of(self.plan.build) if self.plan.build else Dockerfile()
         self.id, self.home = root.name, HOME
-        self.workspace = self.config.workdir or self.plan.workdir or stand_in.workdir or DEFAULT_WORKDIR
-        self._env = stand_in.environment({"PATH": PATH})
+        self.workspace = self.config.workdir or self.plan.workdir or dockerfile.workdir or DEFAULT_WORKDIR
+        self._env = dockerfile.environment({"PATH": PATH})
         self.config = self.config.model_copy(update={"workdir": self.workspace})
         (root / ".src").mkdir()
         command = base_command(root, self.config.network)
@@ -40,11 +40,13 @@ class BwrapRuntime(Sandbox):
         command += options
         for mask in masks(mounts, self.plan.hidden):
             command += [*(["--tmpfs"] if mask.source.is_dir() else ["--ro-bind", os.devnull]), str(mask.target)]
-        await self._link.open([*command, os.path.realpath(sys.executable), *STEWARD_OPTIONS, STEWARD_PROGRAM], {})
+        await self._supervisor.open(
+            [*command, os.path.realpath(sys.executable), *SUPERVISOR_OPTIONS, SUPERVISOR_PROGRAM], {}
+        )
         try:
-            self.workspace = await self._furnish("/tmp", "/var/tmp", HOME, *stand_in.folders, self.workspace)
-            for copy in stand_in.copies:
-                await self._link.call("copy", *copy)
+            self.workspace = await self._make_dirs("/tmp", "/var/tmp", HOME, *dockerfile.folders, self.workspace)
+            for copy in dockerfile.copies:
+                await self._supervisor.call("copy", *copy)
         except Refused as error:
             raise Unsupported(f"{error}; on bwrap the host's folders are read-only, so use docker or podman") from None
 

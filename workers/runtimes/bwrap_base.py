@@ -10,14 +10,14 @@ from functools import cache
 from pathlib import Path
 
 from ..failures import NotInstalled
-from ..host.cleanup import estate
+from ..host.cleanup import cleanup
 from .mounts import SYSTEM
-from .sandbox import STEWARD
+from .sandbox import SUPERVISOR
 
 HOME = "/home/agent"
 SHARED = "/.rollstream"
 """As deep as /etc, so that relative links still lead where they did."""
-STEWARD_PROGRAM = f"{SHARED}/supervisor/__main__.pyc"
+SUPERVISOR_PROGRAM = f"{SHARED}/supervisor/__main__.pyc"
 
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1", "--hostname", "box")
 _DEVICES = ("--proc", "/proc", "--dev", "/dev")
@@ -57,10 +57,10 @@ def find_bwrap() -> str:
 
 @cache
 def _shared_folder() -> tuple[Path, list[str]]:
-    """It holds the steward and our copy of /etc. Also returns the names in that copy."""
-    folder, uid, gid = estate().scratch / "bwrap", os.getuid(), os.getgid()
-    # The steward could not keep its bytecode itself, and compiling takes longer than all else in its start.
-    for source in Path(STEWARD).glob("*.py"):
+    """It holds the supervisor and our copy of /etc. Also returns the names in that copy."""
+    folder, uid, gid = cleanup().scratch / "bwrap", os.getuid(), os.getgid()
+    # The supervisor could not keep its bytecode itself, and compiling takes longer than all else in its start.
+    for source in Path(SUPERVISOR).glob("*.py"):
         py_compile.compile(str(source), str(folder / "supervisor" / f"{source.stem}.pyc"), doraise=True)
     own = {
         "passwd": f"{'agent' if uid else 'root'}:x:{uid}:{gid}::{HOME}:/bin/bash\n",

@@ -11,9 +11,9 @@ from pathlib import Path
 from ...configs.runtime import ContainerConfig, RuntimeConfig
 from ..failures import BoxError, NotInstalled, Unsupported
 from .engine import Image, find_engine
-from .host_interpreters import KIT, Toolkit, host_path
+from .host_interpreters import KIT, HostInterpreters, host_path
 from .mounts import Mount, in_place, masks, outermost
-from .sandbox import DEFAULT_WORKDIR, STEWARD, STEWARD_OPTIONS, Sandbox
+from .sandbox import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, Sandbox
 from .supervisor_client import Refused
 
 # Elsewhere the host's programs cannot run in a Linux container, so the image must have its own.
@@ -56,33 +56,35 @@ class ContainerRuntime(Sandbox):
     def host_program(self, path: str) -> str:
         if not LENDS_PROGRAMS:
             return "node" if Path(path).name.startswith("node") else "python3"
-        return self._toolkit().program(path)
+        return self._interpreters().program(path)
 
     async def become(self, user: str | None) -> None:
         try:
-            users_home = os.fsdecode(await self._link.call("become", user or self._image.user))
+            users_home = os.fsdecode(await self._supervisor.call("become", user or self._image.user))
         except Refused as error:
             raise Unsupported(str(error)) from None
-        self.home = await self._furnish(self._image.home or users_home)
+        self.home = await self._make_dirs(self._image.home or users_home)
 
-    def _toolkit(self) -> Toolkit:
-        return Toolkit([sys.executable, *self.plan.needs.interpreters])
+    def _interpreters(self) -> HostInterpreters:
+        return HostInterpreters([sys.executable, *self.plan.needs.interpreters])
 
     async def _boot(self, root: Path) -> None:
         if not hasattr(self, "_image"):
             await self.prepare()
-        engine, toolkit = find_engine(self.config.type), self._toolkit()
-        python = toolkit.argv(sys.executable) if LENDS_PROGRAMS else ["python3"]
+        engine, interpreters = find_engine(self.config.type), self._interpreters()
+        python = interpreters.argv(sys.executable) if LENDS_PROGRAMS else ["python3"]
         options = [*engine.run_options(), *self._limit_options(), *self._mount_options(root)]
-        # The steward is root, so that it can start programs as any user.
+        # The supervisor is root, so that it can start programs as any user.
         options += ["--name", self.id, "--user", "0", "--workdir", "/", "--entrypoint", python[0]]
-        steward = [*python[1:], *STEWARD_OPTIONS, self.host_path(STEWARD)]
-        await self._link.open([engine.program, "run", *options, "--", str(self.config.image), *steward], os.environ)
-        await self._furnish("/tmp")
+        supervisor = [*python[1:], *SUPERVISOR_OPTIONS, self.host_path(SUPERVISOR)]
+        await self._supervisor.open(
+            [engine.program, "run", *options, "--", str(self.config.image), *supervisor], os.environ
+        )
+        await self._make_dirs("/tmp")
         if LENDS_PROGRAMS and self.plan.needs.code:
-            await self._link.call("link", toolkit.missing_links())
+            await self._supervisor.call("link", interpreters.missing_links())
         await self.become(None)
-        self.workspace = await self._furnish(self.workspace)
+        self.workspace = await self._make_dirs(self.workspace)
         if self.plan.runs_entrypoint and self._image.entrypoint:
             waiting = ["sh", "-c", "while sleep 3600; do :; done"]
             await self.open_process([*self._image.entrypoint, *waiting], {}, lambda _: None, lambda _: None)
@@ -100,11 +102,11 @@ class ContainerRuntime(Sandbox):
         return options
 
     def _mount_options(self, root: Path) -> list[str]:
-        code = [STEWARD, *self.plan.needs.code]
+        code = [SUPERVISOR, *self.plan.needs.code]
         mounts = [Mount(Path(path).resolve(), Path(self.host_path(path))) for path in code]
         if LENDS_PROGRAMS:
-            self._toolkit().write(root / "kit")
-            mounts += [Mount(root / "kit", Path(KIT)), *self._toolkit().mounts()]
+            self._interpreters().write(root / "kit")
+            mounts += [Mount(root / "kit", Path(KIT)), *self._interpreters().mounts()]
         mounts = outermost([*mounts, *in_place(self.plan.needs.mounts)])
         (root / "nothing").mkdir()
         for mask in masks(mounts, self.plan.hidden):

@@ -38,7 +38,7 @@ def _expanded(text: str, values: Mapping[str, str]) -> str:
 
 
 @dataclass
-class StandIn:
+class Dockerfile:
     workdir: str | None = None
     folders: list[str] = field(default_factory=list)
     variables: list[tuple[str, str]] = field(default_factory=list)

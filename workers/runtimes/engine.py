@@ -17,7 +17,7 @@ from ...schemas.encoding import decode
 from ...schemas.task import Tree
 from ..failures import BoxError, NotInstalled
 from ..host.cache import exclusively_async
-from ..host.cleanup import estate
+from ..host.cleanup import cleanup
 from ..host.process import Process, Tail, within
 from ..supervisor import files
 
@@ -45,15 +45,15 @@ class Engine:
         self.name, self.program = name, program
         self._images: dict[str, tuple[Image, float]] = {}
         self._failures: dict[str, tuple[BoxError, float]] = {}
-        self._label = f"{LABEL}={estate().scratch.name}"
+        self._label = f"{LABEL}={cleanup().scratch.name}"
         env = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_ENGINE_VARIABLES)]
         call = shlex.join(["env", *env, program])
-        estate().leave_will(
+        cleanup().add_cleanup_script(
             name, f'ids=$({call} ps -aq --filter label={self._label}) && [ "$ids" ] && {call} rm -f $ids'
         )
 
     def run_options(self) -> list[str]:
-        # The steward's stdout is the agent's traffic, which no log should keep.
+        # The supervisor's stdout is the agent's traffic, which no log should keep.
         options = ["--rm", "--interactive", "--label", self._label, "--log-driver", "none", "--stop-timeout", "0"]
         if self.name == "podman":
             # Its default limits are above what a confined worker may grant, and it hands on the proxy's password.
@@ -114,7 +114,7 @@ class Engine:
                 return
             # In its own format, podman ignores SHELL.
             as_docker_would = ["--format", "docker"] if self.name == "podman" else []
-            with tempfile.TemporaryDirectory(prefix="build-", dir=estate().scratch) as context:
+            with tempfile.TemporaryDirectory(prefix="build-", dir=cleanup().scratch) as context:
                 await asyncio.to_thread(files.write, context, unpack(build))
                 await self.call("build", *as_docker_would, "--force-rm", "--tag", name, context, seconds=seconds)
         except BoxError as error:

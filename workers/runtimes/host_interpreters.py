@@ -32,7 +32,7 @@ def host_path(path: str | Path) -> str:
     return HOST + os.path.realpath(path)
 
 
-class Toolkit:
+class HostInterpreters:
     def __init__(self, interpreters: Iterable[str]) -> None:
         self._interpreters = list(dict.fromkeys(interpreters))
 

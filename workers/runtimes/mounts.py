@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ..failures import NotInstalled
-from ..host.cleanup import estate
+from ..host.cleanup import cleanup
 
 HIDDEN_VARIABLE = "ROLLSTREAM_HIDE"
 SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")))
@@ -58,7 +58,7 @@ def outermost(mounts: Iterable[Mount]) -> list[Mount]:
 
 def masks(mounts: Iterable[Mount], hidden: Iterable[str]) -> list[Mount]:
     """What to cover, where a mount would show a hidden path. One that is itself mounted is meant to be seen."""
-    secrets = {Path(path).resolve() for path in (*hidden, *_hidden_by_variable(), estate().scratch)}
+    secrets = {Path(path).resolve() for path in (*hidden, *_hidden_by_variable(), cleanup().scratch)}
     return outermost(
         Mount(secret, mount.target / secret.relative_to(mount.source))
         for mount in mounts

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from ..host.process import to_the_end
+from ..host.process import uninterrupted
 from .namespace import Namespace
 
 MAX_SPARES = 32
@@ -33,7 +33,7 @@ class NamespacePool:
         ending = [namespace]
         if not self._in_use:
             ending, self._spares = [namespace, *self._spares], []
-        await to_the_end(asyncio.gather(*(each.close() for each in ending)))
+        await uninterrupted(asyncio.gather(*(each.close() for each in ending)))
 
 
 _POOLS: WeakKeyDictionary[asyncio.AbstractEventLoop, NamespacePool] = WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""What bwrap and containers share: a steward inside does the work, so no path of the box is ever followed outside."""
+"""What bwrap and containers share: a supervisor inside does the work, so no path of the box is ever followed outside."""
 
 import asyncio
 import os
@@ -11,15 +11,15 @@ from typing import Any, ClassVar
 from ...configs.runtime import RuntimeConfig
 from ...schemas.encoding import decode
 from ..failures import NotInstalled
-from ..host.cleanup import estate
+from ..host.cleanup import cleanup
 from ..host.process import LiveProcess, Receiver
 from ..host.reaper import remove_tree
 from ..supervisor.files import Entries, text_entries
 from .base import Runtime, Service
-from .supervisor_client import Link
+from .supervisor_client import SupervisorClient
 
-STEWARD = str(Path(__file__).resolve().parent.parent / "supervisor")
-STEWARD_OPTIONS = ("-S", "-E", "-B", "-X", "utf8")
+SUPERVISOR = str(Path(__file__).resolve().parent.parent / "supervisor")
+SUPERVISOR_OPTIONS = ("-S", "-E", "-B", "-X", "utf8")
 DEFAULT_WORKDIR = "/workspace"
 
 
@@ -29,7 +29,7 @@ class Sandbox(Runtime):
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
         self._root: Path | None = None
-        self._link = Link()
+        self._supervisor = SupervisorClient()
         self._env: dict[str, str] = {}
         self._origins: dict[Service, str] = {}
 
@@ -41,18 +41,18 @@ class Sandbox(Runtime):
         pass
 
     async def start(self) -> None:
-        self._root = Path(tempfile.mkdtemp(prefix="box-", dir=estate().scratch))
+        self._root = Path(tempfile.mkdtemp(prefix="box-", dir=cleanup().scratch))
         await self._boot(self._root)
 
-    async def _furnish(self, *folders: str) -> str:
+    async def _make_dirs(self, *folders: str) -> str:
         """Make those that are missing. Returns where the last really is, since later writes follow no link."""
-        return os.fsdecode(await self._link.call("furnish", folders))
+        return os.fsdecode(await self._supervisor.call("make_dirs", folders))
 
     async def open_process(
         self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
     ) -> LiveProcess:
         env = {"HOME": self.home, **self._env, **self.plan.env, **env}
-        if process := await self._link.spawn(argv, env, self.workspace, on_stdout, on_stderr):
+        if process := await self._supervisor.spawn(argv, env, self.workspace, on_stdout, on_stderr):
             return process
         raise NotInstalled(
             f"{argv[0]!r} is not an executable program in the {self.config.type} box; "
@@ -60,33 +60,33 @@ class Sandbox(Runtime):
         )
 
     def raise_if_lost(self) -> None:
-        self._link.raise_if_lost()
+        self._supervisor.raise_if_lost()
 
     async def reach(self, service: Service) -> str:
         if service not in self._origins:
-            self._origins[service] = f"http://127.0.0.1:{await self._link.listen(service)}"
+            self._origins[service] = f"http://127.0.0.1:{await self._supervisor.listen(service)}"
         return self._origins[service]
 
     async def write_files(self, folder: str, files: Mapping[str, str]) -> None:
         await self.write_entries(folder, text_entries(dict(files)))
 
     async def write_entries(self, folder: str, entries: Entries, emptied: bool = False) -> None:
-        await self._link.call("write", folder, entries, emptied)
+        await self._supervisor.call("write", folder, entries, emptied)
 
     async def read_file(self, path: str, limit: int) -> bytes | None:
-        found = await self._link.call("read", path, limit)
+        found = await self._supervisor.call("read", path, limit)
         return found[1:] if found else None
 
     async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
-        return decode(await self._link.call("collect", self.workspace, list(globs), max_bytes, list(exclude)))
+        return decode(await self._supervisor.call("collect", self.workspace, list(globs), max_bytes, list(exclude)))
 
     async def end_processes(self) -> None:
-        await self._link.call("end_processes")
+        await self._supervisor.call("end_processes")
 
     async def close(self) -> None:
         if root := self._root:
             self._root = None
             try:
-                await self._after_close(await self._link.close(self.close_seconds))
+                await self._after_close(await self._supervisor.close(self.close_seconds))
             finally:
                 await asyncio.to_thread(remove_tree, str(root))

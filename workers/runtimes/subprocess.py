@@ -10,7 +10,7 @@ from typing import Any
 
 from ...configs.runtime import RuntimeConfig, SubprocessConfig
 from ..failures import NotInstalled
-from ..host.cleanup import estate
+from ..host.cleanup import cleanup
 from ..host.process import Process, Receiver
 from ..host.reaper import kill_strays, remove_tree
 from ..supervisor import artifacts
@@ -32,7 +32,7 @@ class SubprocessRuntime(Runtime):
         self._changing = asyncio.Lock()
 
     async def start(self) -> None:
-        self._root = root = Path(tempfile.mkdtemp(prefix="box-", dir=estate().scratch))
+        self._root = root = Path(tempfile.mkdtemp(prefix="box-", dir=cleanup().scratch))
         for name in ("workspace", "home", "tmp"):
             (root / name).mkdir()
         self.id, self.workspace, self.home = root.name, str(root / "workspace"), str(root / "home")
@@ -75,7 +75,7 @@ class SubprocessRuntime(Runtime):
             elif self._processes:
                 # Each process that we start leads a session too. The id of one that is gone may now be a stranger's.
                 sessions = {process.pid for process in self._processes if process.owns_its_id}
-                await asyncio.to_thread(kill_strays, sessions, str(Path(self.home).parent), set(estate().groups))
+                await asyncio.to_thread(kill_strays, sessions, str(Path(self.home).parent), set(cleanup().groups))
             for process in self._processes:
                 await process.close()
             self._processes.clear()

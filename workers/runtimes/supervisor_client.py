@@ -1,4 +1,4 @@
-"""The worker's end of the pipes to a box's steward."""
+"""The worker's end of the pipes to a box's supervisor."""
 
 import asyncio
 import itertools
@@ -17,10 +17,10 @@ MAX_CONNECTIONS = 256
 
 
 class Refused(OSError):
-    """The steward could not do what it was asked."""
+    """The supervisor could not do what it was asked."""
 
 
-class Link:
+class SupervisorClient:
     _process: Process
 
     def __init__(self) -> None:
@@ -114,15 +114,15 @@ class Link:
 
 
 class _Remote(LiveProcess):
-    def __init__(self, link: Link, channel: int, on_stdout: Receiver, on_stderr: Receiver) -> None:
+    def __init__(self, supervisor: SupervisorClient, channel: int, on_stdout: Receiver, on_stderr: Receiver) -> None:
         super().__init__()
         self.channel = channel
-        self._link = link
+        self._supervisor = supervisor
         self._receivers = {frames.DATA: on_stdout, frames.STDERR: on_stderr}
 
     def receive(self, kind: int, payload: bytes) -> None:
         if kind == frames.EXITED:
-            self._link.forget(self.channel)
+            self._supervisor.forget(self.channel)
             self.exited.set_result(int(payload))
             self.close_stdin()
         elif kind == frames.END:
@@ -132,27 +132,29 @@ class _Remote(LiveProcess):
 
     @property
     def unread_input(self) -> int:
-        return 0  # The steward holds it, and ends a process that leaves too much.
+        return 0  # The supervisor holds it, and ends a process that leaves too much.
 
     def write(self, data: bytes) -> None:
-        self._link.send(frames.DATA, self.channel, data)
+        self._supervisor.send(frames.DATA, self.channel, data)
 
     def close_stdin(self) -> None:
-        self._link.send(frames.END, self.channel)
+        self._supervisor.send(frames.END, self.channel)
 
     def send_signal(self, number: int) -> None:
-        self._link.send(frames.SIGNAL, self.channel, str(int(number)).encode())
+        self._supervisor.send(frames.SIGNAL, self.channel, str(int(number)).encode())
 
     async def close(self) -> None:
-        self._link.send(frames.DROP, self.channel)
+        self._supervisor.send(frames.DROP, self.channel)
         await within(KILL_SECONDS, self.exited)
 
 
 class _Connection(asyncio.Protocol):
     """One connection from the box, joined to a service by a pair of sockets."""
 
-    def __init__(self, link: Link, channel: int, service: Service, on_end: Callable[["_Connection"], None]) -> None:
-        self._link, self._channel, self._on_end = link, channel, on_end
+    def __init__(
+        self, supervisor: SupervisorClient, channel: int, service: Service, on_end: Callable[["_Connection"], None]
+    ) -> None:
+        self._supervisor, self._channel, self._on_end = supervisor, channel, on_end
         self._transport: asyncio.Transport | None = None
         self._early: list[tuple[int, bytes]] = []
         self._joining = asyncio.create_task(self._join(service))
@@ -180,9 +182,9 @@ class _Connection(asyncio.Protocol):
         self._early.clear()
 
     def data_received(self, data: bytes) -> None:
-        self._link.send(frames.DATA, self._channel, data)
+        self._supervisor.send(frames.DATA, self._channel, data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._link.send(frames.END, self._channel)
-        self._link.forget(self._channel)
+        self._supervisor.send(frames.END, self._channel)
+        self._supervisor.forget(self._channel)
         self._on_end(self)

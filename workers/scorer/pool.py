@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ...schemas.encoding import decode, encode
 from ..failures import RewardError
-from ..host.process import Process, Tail, describe_exit, to_the_end
+from ..host.process import Process, Tail, describe_exit, uninterrupted
 
 DEFAULT_PROCESSES = 8
 SLOW_SECONDS = 5
@@ -63,11 +63,11 @@ class RewardPool:
                     child.ask(request, trace)
                     answer = await child.answer()
             except BaseException:
-                await to_the_end(child.process.close())
+                await uninterrupted(child.process.close())
                 raise
             self._idle.append(child)
             if len(self._idle) > self._size:
-                await to_the_end(self._idle.pop(0).process.close())
+                await uninterrupted(self._idle.pop(0).process.close())
             return answer
 
     async def close(self) -> None:
@@ -108,6 +108,6 @@ class RewardPool:
             try:
                 await child.answer()
             except BaseException:
-                await to_the_end(child.process.close())
+                await uninterrupted(child.process.close())
                 raise
             return child

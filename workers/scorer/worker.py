@@ -5,14 +5,14 @@ import logging
 import time
 from collections.abc import Container
 
-from ...pipeline.redis.clients import Completed, ScorerMember
+from ...pipeline.redis.clients import Completed, ScorerClient
 from ...pipeline.redis.store import RedisAway
 from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
 from ...schemas.messages import Error
 from ...schemas.task import Task, TaskInfo
 from ...schemas.trace import CANCELLED, WireTrace, from_lines
-from ..worker import LARGE_BATCH_BYTES, NAP_SECONDS, Probation, Worker, ids
+from ..worker import LARGE_BATCH_BYTES, POLL_SECONDS, CrashIsolation, Worker, ids
 from .lazy_trace import LazyTrace
 from .pool import DEFAULT_PROCESSES
 from .scoring import Scoring
@@ -50,15 +50,15 @@ def traces_of(spec: RunSpec, entry: Completed) -> list[WireTrace]:
     return [trace]
 
 
-class ScorerWorker(Worker[ScorerMember]):
+class ScorerWorker(Worker[ScorerClient]):
     def __init__(
-        self, member: ScorerMember, concurrency: int = DEFAULT_CONCURRENCY, processes: int = DEFAULT_PROCESSES
+        self, client: ScorerClient, concurrency: int = DEFAULT_CONCURRENCY, processes: int = DEFAULT_PROCESSES
     ) -> None:
-        super().__init__(member)
+        super().__init__(client)
         self._concurrency = concurrency
         self._scoring = Scoring(processes)
         self._held: dict[Completed, asyncio.Task[list[WireTrace] | None]] = {}
-        self._probation = Probation()
+        self._isolation = CrashIsolation()
         self._caught_up, self._took_at = False, 0.0
 
     @property
@@ -75,7 +75,7 @@ class ScorerWorker(Worker[ScorerMember]):
     async def step(self, take_more: bool) -> bool:
         finished = self._finished()
         # Redis had no more a moment ago, so what has come since can wait for company.
-        resting = finished and self._caught_up and time.monotonic() - self._took_at <= NAP_SECONDS
+        resting = finished and self._caught_up and time.monotonic() - self._took_at <= POLL_SECONDS
         entries, suspect = await self._take(finished) if take_more and not resting else ([], None)
         # Redis stores one batch while we score the next, unless the next may kill us.
         starting = None if suspect else asyncio.create_task(self._start(entries))
@@ -84,17 +84,17 @@ class ScorerWorker(Worker[ScorerMember]):
         finally:
             await (starting or self._start(entries))
         if finished:
-            self.hand_on()
+            self.wake_next_stage()
         return False
 
     async def _take(self, finished: Container[Completed]) -> tuple[list[Completed], Job | None]:
         unfinished = [entry for entry in self._held if entry not in finished]
         size, held = sum(len(entry.trace) for entry in unfinished), [entry.job for entry in unfinished]
         free = 0 if size > MAX_HELD_BYTES else self._concurrency - len(held)
-        entries, suspect = await self.member.take(free, held, self._probation.is_free(held))
+        entries, suspect = await self.client.take(free, held, self._isolation.is_free(held))
         self._caught_up = len(entries) < free and sum(len(entry.trace) for entry in entries) < LARGE_BATCH_BYTES
         self._took_at = time.monotonic()
-        self._probation.begin(suspect)
+        self._isolation.begin(suspect)
         return entries, suspect
 
     async def _start(self, entries: list[Completed]) -> None:
@@ -106,12 +106,12 @@ class ScorerWorker(Worker[ScorerMember]):
 
     async def renew(self) -> None:
         if self._held:
-            await self.member.renew(self._jobs())
+            await self.client.renew(self._jobs())
 
     async def hand_back(self) -> None:
         await self._cancel_all()
         await self._publish(self._finished())
-        await self.member.renew(self._jobs(), release=True)
+        await self.client.renew(self._jobs(), release=True)
 
     def _jobs(self) -> list[Job]:
         return [entry.job for entry in self._held]
@@ -124,7 +124,7 @@ class ScorerWorker(Worker[ScorerMember]):
     async def _score(self, entry: Completed) -> list[WireTrace] | None:
         job = entry.job
         try:
-            if not (spec := await self.member.specs.get(job.run, job.uid, job.spec_version)):
+            if not (spec := await self.client.specs.get(job.run, job.uid, job.spec_version)):
                 return None
             seats = traces_of(spec, entry)
             await self._scoring.score_seats(spec, seats)
@@ -141,7 +141,7 @@ class ScorerWorker(Worker[ScorerMember]):
     async def _publish(self, finished: Results) -> None:
         results = [(entry.job, seats) for entry, seats in finished.items() if seats]
         if results:
-            await self.member.publish(results)
+            await self.client.publish(results)
         for entry in finished:
             del self._held[entry]
         for job, (trace, *_) in results:

@@ -6,7 +6,7 @@ from typing import Any
 from rq import get_current_job
 
 from ...configs.errors import UsageError
-from ...pipeline.redis.clients import JOB_VERSIONS, SessionMember
+from ...pipeline.redis.clients import JOB_VERSIONS, SessionClient
 from ...pipeline.redis.store import Store
 from .worker import SessionWorker
 
@@ -21,8 +21,8 @@ async def run_job(job: dict[str, Any]) -> None:
     if not current or "REDIS_URL" not in os.environ:
         raise UsageError("start `rollstream worker session`, or `rq worker -S json QUEUE` with REDIS_URL set")
     async with Store.from_url(os.environ["REDIS_URL"]) as store:
-        worker = SessionWorker(SessionMember(store, current.origin, only=job["run"]), concurrency=1)
-        for taken in (await worker.member.take(1, job=job["id"]))[0]:
+        worker = SessionWorker(SessionClient(store, current.origin, only=job["run"]), concurrency=1)
+        for taken in (await worker.client.take(1, job=job["id"]))[0]:
             worker.start(taken)
         worker.stop(drain=_UNLIMITED)
         await worker.run()

@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from ...pipeline.redis.clients import SessionMember
+from ...pipeline.redis.clients import SessionClient
 from ...pipeline.redis.store import RedisAway
 from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
@@ -15,8 +15,8 @@ from ..gateway.server import Gateway
 from ..redaction import Redactor
 from ..rollout.agent import warnings_of
 from ..rollout.rollout import Rollout
-from ..rollout.start_limiter import Turnstile
-from ..worker import Probation, Worker, ids
+from ..rollout.start_limiter import StartLimiter
+from ..worker import CrashIsolation, Worker, ids
 from .events import EventBuffer
 
 log = logging.getLogger(__name__)
@@ -43,9 +43,9 @@ class _Attempt:
                 self.work.cancel()
 
 
-class SessionWorker(Worker[SessionMember]):
-    def __init__(self, member: SessionMember, concurrency: int) -> None:
-        super().__init__(member)
+class SessionWorker(Worker[SessionClient]):
+    def __init__(self, client: SessionClient, concurrency: int) -> None:
+        super().__init__(client)
         self._concurrency = concurrency
         self._attempts: dict[Job, _Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -53,8 +53,8 @@ class SessionWorker(Worker[SessionMember]):
         self._gateway_is_up = asyncio.Event()
         self._unpublished: dict[Job, None] = {}
         self._has_events = asyncio.Event()
-        self._probation = Probation()
-        self._turnstile = Turnstile(on_clear=self.wake)
+        self._isolation = CrashIsolation()
+        self._start_limiter = StartLimiter(on_clear=self.wake)
         self._warned: set[str] = set()
 
     @property
@@ -74,10 +74,10 @@ class SessionWorker(Worker[SessionMember]):
     async def step(self, take_more: bool) -> bool:
         free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
         # While agents wait to start, more jobs are better left to other workers, and then taken together.
-        if not take_more or free <= 0 or self._turnstile.waiting:
+        if not take_more or free <= 0 or self._start_limiter.waiting:
             return False
-        jobs, suspect = await self.member.take(free, suspect=self._probation.is_free(self._attempts))
-        self._probation.begin(suspect)
+        jobs, suspect = await self.client.take(free, suspect=self._isolation.is_free(self._attempts))
+        self._isolation.begin(suspect)
         for job in jobs:
             self.start(job)
         return len(jobs) == free
@@ -96,7 +96,7 @@ class SessionWorker(Worker[SessionMember]):
 
     async def renew(self) -> None:
         attempts = list(self._attempts.values())
-        verdicts = await self.member.renew([attempt.job for attempt in attempts]) if attempts else []
+        verdicts = await self.client.renew([attempt.job for attempt in attempts]) if attempts else []
         for attempt, verdict in zip(attempts, verdicts, strict=True):
             if verdict != "held":
                 attempt.interrupt(verdict)
@@ -105,7 +105,7 @@ class SessionWorker(Worker[SessionMember]):
         await self._interrupt_all("handed_back")
 
     async def _interrupt_all(self, reason: Interruption) -> None:
-        self.member.store.patient = False
+        self.client.store.patient = False
         for attempt in self._attempts.values():
             attempt.interrupt(reason)
         if self._tasks:
@@ -125,17 +125,17 @@ class SessionWorker(Worker[SessionMember]):
         finally:
             del self._attempts[job]
             self.wake()
-            self.hand_on()
+            self.wake_next_stage()
 
     async def _attempt(self, attempt: _Attempt) -> str:
         job = attempt.job
         await self._gateway_is_up.wait()
-        spec = await self.member.specs.get(job.run, job.uid, job.spec_version)
+        spec = await self.client.specs.get(job.run, job.uid, job.spec_version)
         if not spec:
             return "fenced"
         self._warn_once(spec, job)
         task = Task.model_validate(decode(job.task))
-        rollout = Rollout(spec, job, task, self._gateway, attempt.events, attempt.redactor, self._turnstile)
+        rollout = Rollout(spec, job, task, self._gateway, attempt.events, attempt.redactor, self._start_limiter)
         if not attempt.interruption:
             attempt.work = asyncio.create_task(rollout.run())
             await asyncio.wait([attempt.work])
@@ -146,7 +146,7 @@ class SessionWorker(Worker[SessionMember]):
             return "fenced"
         # Work that was finished before the interruption is kept.
         if not trace.is_completed and attempt.interruption == "handed_back":
-            await self.member.hand_back(job, events)
+            await self.client.hand_back(job, events)
             return "handed_back"
         if not trace.is_completed and not rollout.remedy:
             for seat in rollout.traces:
@@ -154,7 +154,7 @@ class SessionWorker(Worker[SessionMember]):
         elif rollout.remedy:
             error = trace.errors[-1]
             log.warning("Attempt %d: %s: %s", job.attempt, error.type, error.message[:500], extra=ids(job))
-        return await self.member.commit(job, events, rollout.traces, rollout.remedy)
+        return await self.client.commit(job, events, rollout.traces, rollout.remedy)
 
     def _warn_once(self, spec: RunSpec, job: Job) -> None:
         if spec.uid not in self._warned:
@@ -182,7 +182,7 @@ class SessionWorker(Worker[SessionMember]):
             # What is not sent here goes with the commit, so no failure of watching may end the worker.
             with contextlib.suppress(RedisAway):
                 if batches:
-                    await self.member.publish(batches)
+                    await self.client.publish(batches)
                 for job, events in batches.items():
                     if job in self._attempts:
                         self._attempts[job].events.sent(events[-1].seq)

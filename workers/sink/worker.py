@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ...configs.errors import UsageError
-from ...pipeline.redis.clients import OpenRun, SinkMember, TraceEntry
+from ...pipeline.redis.clients import OpenRun, SinkClient, TraceEntry
 from ...pipeline.redis.store import RedisAway
 from ...pipeline.results.folder import FolderBusy, RunFolder
 from ...pipeline.results.tracefile import Outline, TraceFile
@@ -24,7 +24,7 @@ RETRY_SECONDS = 1
 REMIND_SECONDS = 30
 
 
-class _Desk:
+class RunWriter:
     """One run's folder, as this sink sees it. Its methods block, so they run in a thread."""
 
     def __init__(self, folder: RunFolder, uid: str) -> None:
@@ -77,11 +77,11 @@ class _Desk:
                 self.folder.write_summary(self.traces)
 
 
-class SinkWorker(Worker[SinkMember]):
-    def __init__(self, member: SinkMember, out: Path) -> None:
-        super().__init__(member)
+class SinkWorker(Worker[SinkClient]):
+    def __init__(self, client: SinkClient, out: Path) -> None:
+        super().__init__(client)
         self._out = out
-        self._desks: dict[str, _Desk] = {}
+        self._writers: dict[str, RunWriter] = {}
         self._held: set[str] = set()
         self._surveyed_at = 0.0
 
@@ -95,86 +95,88 @@ class SinkWorker(Worker[SinkMember]):
 
     async def step(self, take_more: bool) -> bool:
         self._surveyed_at = time.time()
-        runs = await self.member.survey()
-        self._held = {run.name for run in runs if run.holder == self.member.name}
-        for uid in self._desks.keys() - {run.uid for run in runs}:
-            self._desks.pop(uid).traces.close()
+        runs = await self.client.survey()
+        self._held = {run.name for run in runs if run.holder == self.client.name}
+        for uid in self._writers.keys() - {run.uid for run in runs}:
+            self._writers.pop(uid).traces.close()
         moved = False
         for run in runs:
-            if run.uid not in self._desks:
-                self._desks[run.uid] = _Desk(RunFolder(self._out / run.name), run.uid)
-            desk = self._desks[run.uid]
+            if run.uid not in self._writers:
+                self._writers[run.uid] = RunWriter(RunFolder(self._out / run.name), run.uid)
+            writer = self._writers[run.uid]
             try:
-                moved |= time.monotonic() >= desk.resume_at and await self._serve(run, desk)
+                moved |= time.monotonic() >= writer.resume_at and await self._serve(run, writer)
             except RedisAway:
                 raise
             except FolderBusy as problem:
                 # A lock is usually free again at once, so only a lasting wait is worth a line.
-                desk.warned_at = desk.warned_at or time.monotonic()
-                _warn(run, desk, f"Waiting: {problem}")
+                writer.warned_at = writer.warned_at or time.monotonic()
+                _warn(run, writer, f"Waiting: {problem}")
             except (OSError, UsageError) as problem:
-                await self._stall(run, desk, problem)
+                await self._stall(run, writer, problem)
         return moved
 
     async def renew(self) -> None:
         if self._held:
-            await self.member.renew(self._held)
+            await self.client.renew(self._held)
 
     async def hand_back(self) -> None:
-        for desk in self._desks.values():
-            desk.traces.close()
-        await self.member.renew(self._held, release=True)
+        for writer in self._writers.values():
+            writer.traces.close()
+        await self.client.renew(self._held, release=True)
 
-    async def _serve(self, run: OpenRun, desk: _Desk) -> bool:
-        if run.name not in self._held and not await self._take_over(run, desk):
+    async def _serve(self, run: OpenRun, writer: RunWriter) -> bool:
+        if run.name not in self._held and not await self._take_over(run, writer):
             return False
-        if desk.spec_version != run.spec_version:
-            if not (spec := await self.member.specs.get(run.name, run.uid, run.spec_version)):
+        if writer.spec_version != run.spec_version:
+            if not (spec := await self.client.specs.get(run.name, run.uid, run.spec_version)):
                 return False
-            await asyncio.to_thread(desk.write_spec, spec, self._surveyed_at)
-            desk.spec_version = run.spec_version
-        entries, rescore, edition = await self.member.take(run, desk.folder.home, BATCH_TRACES)
+            await asyncio.to_thread(writer.write_spec, spec, self._surveyed_at)
+            writer.spec_version = run.spec_version
+        entries, rescore, edition = await self.client.take(run, writer.folder.home, BATCH_TRACES)
         if rescore:
-            await self.member.rescore(run, await asyncio.to_thread(desk.read, rescore))
+            await self.client.rescore(run, await asyncio.to_thread(writer.read, rescore))
         if not entries and not edition:
             return bool(rescore)
         traces = list(_rollouts(run, entries))
-        await asyncio.to_thread(desk.write, traces, run.last_written, bool(edition))
-        desk.warned_at = None
+        await asyncio.to_thread(writer.write, traces, run.last_written, bool(edition))
+        writer.warned_at = None
         if edition:
-            await self.member.finish(run, edition)
-            log.info("Done: %s", desk.folder.path, extra={"run": run.name})
+            await self.client.finish(run, edition)
+            log.info("Done: %s", writer.folder.path, extra={"run": run.name})
             return False
         last = traces[-1][0].rollout if traces else None
-        is_last = await self.member.acknowledge(run, entries, last and f"{last.id} {last.revision}")
+        is_last = await self.client.acknowledge(run, entries, last and f"{last.id} {last.revision}")
         self.handled["written"] += len(traces)
         return is_last or sum(len(entry.line) for entry in entries) > LARGE_BATCH_BYTES or len(entries) >= BATCH_TRACES
 
-    async def _take_over(self, run: OpenRun, desk: _Desk) -> bool:
+    async def _take_over(self, run: OpenRun, writer: RunWriter) -> bool:
         if run.holder:
             return False
-        if run.home and not await asyncio.to_thread(desk.can_take_over, run.last_written):
-            desk.resume_at = time.monotonic() + RETRY_SECONDS
-            _warn(run, desk, f"Standing by: the run's results are in {run.home}, and {desk.folder.path} lacks them")
+        if run.home and not await asyncio.to_thread(writer.can_take_over, run.last_written):
+            writer.resume_at = time.monotonic() + RETRY_SECONDS
+            _warn(run, writer, f"Standing by: the run's results are in {run.home}, and {writer.folder.path} lacks them")
             return False
-        if not await self.member.hold(run):
+        if not await self.client.hold(run):
             return False
         self._held.add(run.name)
-        desk.spec_version = 0
-        log.info("Writing to %s", desk.folder.path, extra={"run": run.name})
+        writer.spec_version = 0
+        log.info("Writing to %s", writer.folder.path, extra={"run": run.name})
         return True
 
-    async def _stall(self, run: OpenRun, desk: _Desk, problem: Exception) -> None:
-        desk.resume_at = time.monotonic() + RETRY_SECONDS
+    async def _stall(self, run: OpenRun, writer: RunWriter, problem: Exception) -> None:
+        writer.resume_at = time.monotonic() + RETRY_SECONDS
         self.handled["stalled"] += 1
-        _warn(run, desk, f"Cannot write to {desk.folder.path}: {problem}. Nothing is lost; mend that and it goes on")
+        _warn(
+            run, writer, f"Cannot write to {writer.folder.path}: {problem}. Nothing is lost; mend that and it goes on"
+        )
         if not run.home:
-            await self.member.renew([run.name], release=True)
+            await self.client.renew([run.name], release=True)
 
 
-def _warn(run: OpenRun, desk: _Desk, message: str) -> None:
-    if desk.warned_at is None or time.monotonic() - desk.warned_at >= REMIND_SECONDS:
-        desk.warned_at = time.monotonic()
+def _warn(run: OpenRun, writer: RunWriter, message: str) -> None:
+    if writer.warned_at is None or time.monotonic() - writer.warned_at >= REMIND_SECONDS:
+        writer.warned_at = time.monotonic()
         log.error("%s", message, extra={"run": run.name})
 
 

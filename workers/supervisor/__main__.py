@@ -34,7 +34,7 @@ class Outlet:
         self.ending = False
 
 
-class Steward:
+class Supervisor:
     def __init__(self) -> None:
         self._box = Box()
         self._unpacker = frames.Unpacker()
@@ -261,7 +261,7 @@ def _shut_out_peers() -> None:
 if __name__ == "__main__":
     # Anywhere else, ending "all processes" would end the user's own.
     if os.getpid() != 1:
-        sys.exit("the steward must be the first process of its own PID namespace")
+        sys.exit("the supervisor must be the first process of its own PID namespace")
     _shut_out_peers()
-    Steward().serve()
+    Supervisor().serve()
     os._exit(0)

@@ -42,7 +42,7 @@ class Box:
         usable = os.path.isdir(home) and home != "/" and os.stat(home).st_uid == uid
         return os.fsencode(home if usable else f"{FALLBACK_HOME}-{uid}")
 
-    def furnish(self, folders: "list[str]") -> bytes:
+    def make_dirs(self, folders: "list[str]") -> bytes:
         for folder in folders:
             if not os.path.isdir(folder):
                 self.write(folder, {}, False)

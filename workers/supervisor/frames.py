@@ -1,7 +1,7 @@
-"""What passes between a worker and a steward, over the steward's stdin and stdout.
+"""What passes between a worker and a supervisor, over the supervisor's stdin and stdout.
 
 A frame belongs to a channel: one call, one process or one connection. The worker numbers calls and processes evenly,
-and the steward numbers connections oddly. A call's arguments are marshalled; nothing that comes from the box is.
+and the supervisor numbers connections oddly. A call's arguments are marshalled; nothing that comes from the box is.
 """
 
 CALL, DONE, FAILED, DATA, STDERR, END, EXITED, SIGNAL, DROP, CONNECTED = range(10)

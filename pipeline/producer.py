@@ -7,15 +7,12 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..configs.errors import UsageError
 from ..configs.loading import read_sources
 from ..configs.run import RunConfig, WireRunConfig
-from ..schemas.encoding import encode
 from ..schemas.job import RunSpec
-from .redis.clients import result_fields
-from .redis.keys import run_key
+from .redis.producer_client import FolderState, ProducerClient, TaskBatch
 from .redis.specs import fetch_spec
 from .redis.status import RunStatus, find_run
 from .redis.store import Store
@@ -93,7 +90,7 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
         earlier = await _join_redis(store, plan, status, replace=fresh)
         if status and status.done and status.submitted == plan.total and earlier == plan.spec:
             return Submission(0, status.results)
-        await _open(store, plan, earlier, {})
+        await _open(store, plan, earlier)
         return Submission(await _add_tasks(store, plan, None), status.results if status and earlier else 0)
 
     # While we hold the lock no sink writes, so what the file lacks is really lacking.
@@ -108,7 +105,7 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
             replace = fresh or _is_another_run(status, plan, folder, traces)
             earlier = await _join_redis(store, plan, status, replace)
             folder.write_spec(plan.spec)
-            await _open(store, plan, earlier, _folder_settings(folder, traces))
+            await _open(store, plan, earlier, _folder_state(folder, traces))
             return Submission(await _add_tasks(store, plan, traces), len(traces.results))
 
 
@@ -119,7 +116,7 @@ async def open_fed(store: Store, plan: Plan, fresh: bool) -> None:
     earlier = await _join_redis(store, plan, status, replace=fresh)
     if earlier and earlier.config.rollouts != plan.spec.config.rollouts:
         raise UsageError(f"run {earlier.name!r} has groups of {earlier.config.rollouts}; keep that, or {START_OVER}")
-    await _open(store, plan, earlier, {"fed": 1})
+    await _open(store, plan, earlier)
 
 
 def _refuse_other_kind(status: RunStatus | None, plan: Plan, fresh: bool) -> None:
@@ -162,98 +159,63 @@ def _is_another_run(status: RunStatus | None, plan: Plan, folder: RunFolder, tra
 
 async def _join_redis(store: Store, plan: Plan, status: RunStatus | None, replace: bool) -> RunSpec | None:
     """Continue the run that Redis has under this name, and return its spec; or delete it."""
-    if status and replace:
-        await store.transition("delete_run", run=status.name, uid=status.uid)
-    earlier = await fetch_spec(store, status.name, status.uid) if status and not replace else None
-    if earlier:
-        hashes = []
-        async for page in store.scan_hash(run_key(earlier.name, "hashes")):
-            for value in page.values():
-                digest, _, key = value.decode().partition(" ")
-                if plan.hashes.get(key) != digest:
-                    hashes.append((key, digest))
-        plan.continue_from(earlier, hashes, "Redis")
+    if not status:
+        return None
+    client = ProducerClient(store, status.name, status.uid)
+    if replace:
+        await client.delete()
+        return None
+    if earlier := await fetch_spec(store, status.name, status.uid):
+        differing = [(key, digest) async for key, digest in client.task_hashes() if plan.hashes.get(key) != digest]
+        plan.continue_from(earlier, differing, "Redis")
     return earlier
 
 
-def _folder_settings(folder: RunFolder, traces: TraceFile) -> dict[str, Any]:
+def _folder_state(folder: RunFolder, traces: TraceFile) -> FolderState:
     rewards = [result.reward for result in traces.results.values() if result.reward is not None]
     last = next(reversed(traces.results), None)
-    return {
-        "home": folder.home,
-        "last_written": f"{last} {traces.results[last].revision}" if last else "",
-        "reward_sum": sum(rewards),
-        "rewarded": len(rewards),
-    }
+    last_written = f"{last} {traces.results[last].revision}" if last else ""
+    return FolderState(folder.home, last_written, sum(rewards), len(rewards))
 
 
-async def _open(store: Store, plan: Plan, earlier: RunSpec | None, more_settings: dict[str, Any]) -> None:
-    config, limits = plan.spec.config, plan.spec.config.limits
-    settings = {
-        "uid": plan.spec.uid,
-        "total": plan.total,
-        "rollouts": config.rollouts,
-        "queue": config.queue,
-        "max_retries": config.env.agent.retries.max_retries,
-        "max_live": limits.max_live or 0,
-        "pool": limits.pool or f".{config.name}",
-        "lag_bytes": limits.lag_bytes,
-        "tail_bytes": limits.tail_bytes,
-        "mark_bytes": max(1, min(limits.lag_bytes, limits.tail_bytes) // 8, limits.lag_bytes // 256),
-        "cancel_requested": 0,
-        **more_settings,
-    }
-    dropped = [feed for feed in (earlier.config.feeds if earlier else []) if feed not in config.feeds]
-    arguments = {"run": config.name, "settings": settings, "feeds": config.feeds, "dropped_feeds": dropped}
-    if not await store.transition("open_run", [encode(plan.spec.model_dump())], **arguments):
-        raise UsageError(f"another producer has just started a run named {config.name!r}; run this again to join it")
+async def _open(store: Store, plan: Plan, earlier: RunSpec | None, folder: FolderState | None = None) -> None:
+    spec = plan.spec
+    dropped = [feed for feed in (earlier.config.feeds if earlier else []) if feed not in spec.config.feeds]
+    if not await ProducerClient(store, spec.name, spec.uid).open(spec, dropped, folder, plan.fed):
+        raise UsageError(f"another producer has just started a run named {spec.name!r}; run this again to join it")
 
 
-@dataclass
-class _Batch:
-    tasks: list[tuple[str, str]]
-    bodies: list[bytes]
-    stored: dict[str, dict[str, Any]]
-    size: int = 0
-
-
-def _stored_result(traces: TraceFile, rollout: str) -> dict[str, Any]:
+def _add_stored_result(batch: TaskBatch, traces: TraceFile, rollout: str) -> None:
     result = traces.results[rollout]
     if result.status == "scored":
-        return {"status": result.status, "revision": result.revision}
-    trace = read_seats(traces.line(rollout), f"{traces.path}, rollout {rollout}")[0]
-    return result_fields(trace) | {"revision": result.revision, "attempt": trace.rollout.attempt}
+        batch.add_scored(rollout, result.revision)
+    else:
+        batch.add_failed(rollout, read_seats(traces.line(rollout), f"{traces.path}, rollout {rollout}")[0])
 
 
-def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[_Batch]:
+def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[TaskBatch]:
     rollouts = plan.spec.config.rollouts
-    batch, count = _Batch([], [], {}), 0
+    batch, count = TaskBatch(), 0
     for count, task in enumerate(plan.tasks, 1):
         if plan.hashes.get(task.info.key) != task.info.hash:
             raise UsageError(f"{plan.spec.config.taskset.path} changed while it was read; run this again")
         group = group_of(task.info.key)
-        batch.tasks.append((group, f"{task.info.hash} {task.info.key}"))
-        batch.bodies.append(encode(task.model_dump()))
-        batch.size += len(batch.bodies[-1])
+        batch.add_task(group, task)
         for rollout in (f"{group}-{index}" for index in range(rollouts)):
             if traces and rollout in traces.results:
-                batch.stored[rollout] = _stored_result(traces, rollout)
-                batch.size += len(batch.stored[rollout].get("errors", ""))
+                _add_stored_result(batch, traces, rollout)
         if count == plan.spec.tasks or len(batch.tasks) * rollouts >= BATCH_ROLLOUTS or batch.size >= BATCH_BYTES:
             yield batch
-            batch = _Batch([], [], {})
+            batch = TaskBatch()
     if count != plan.spec.tasks:
         raise UsageError(f"{plan.spec.config.taskset.path} changed while it was read; run this again")
 
 
 async def _add_tasks(store: Store, plan: Plan, traces: TraceFile | None) -> int:
-    added = 0
+    client, added = ProducerClient(store, plan.spec.name, plan.spec.uid), 0
     for batch in _batches(plan, traces):
-        await store.require_room()
-        stored = batch.stored if traces else None
-        arguments = {"run": plan.spec.name, "uid": plan.spec.uid, "tasks": batch.tasks, "stored": stored}
-        new = await store.transition("add_tasks", batch.bodies, **arguments)
-        if new < 0:
+        new = await client.add_tasks(batch, has_folder=traces is not None)
+        if new is None:
             log.warning("Run %s was cancelled or replaced while it was submitted", plan.spec.name)
             break
         added += new

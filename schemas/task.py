@@ -1,6 +1,8 @@
 """A task as the trace records it, and as a session worker receives it."""
 
+import base64
 import re
+import zlib
 from operator import not_
 from typing import Any
 
@@ -73,6 +75,14 @@ class TaskInfo(Record):
 
 Tree = dict[str, tuple[int, str]]
 """A folder on its way: by path, a mode and the content, compressed and in base64."""
+
+
+def unpack(tree: Tree) -> dict[str, tuple[int, bytes]]:
+    """The mode and the content of each path."""
+    return {
+        name: (mode, zlib.decompress(base64.b64decode(text)) if text else b"") for name, (mode, text) in tree.items()
+    }
+
 
 VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}", re.DOTALL)
 """A value in a Harbor task's `env` that stands for one of the worker's variables."""

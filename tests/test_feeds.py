@@ -241,7 +241,7 @@ async def test_a_feed_reads_a_run_from_a_task_file_and_a_retrys_result_comes_as_
     await finish(pipe)
     async with AsyncFeed("run", "trainer") as feed:
         assert [trace.status for trace in (await feed.groups(5))[0].traces] == ["error", "scored"]
-        await pipe.store.transition("retry", run="run", uid=feed._claim["uid"], rollouts=["0-0"])
+        await pipe.store.transition("retry", run="run", uid=feed._client._claim["uid"], rollouts=["0-0"])
         await finish(pipe)
         assert [[trace.rollout.revision for trace in group.traces] for group in await feed.groups(5)] == [[2]]
 

@@ -25,7 +25,7 @@ class Catalog:
 
     async def aclose(self) -> None:
         for store in filter(None, [self.store, *self._private_stores.values()]):
-            await store.redis.aclose()
+            await store.close()
 
     async def find(self, name: str) -> RunView:
         if name not in self.runs:

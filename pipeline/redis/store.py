@@ -92,6 +92,9 @@ class Store:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
         await self.redis.aclose()
 
     async def check_server(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...schemas.encoding import encode
-from ...schemas.task import Tree
+from ...schemas.task import Tree, unpack
 
 MAX_BYTES = 64 * 2**20
 MAX_ENTRIES = 10_000
@@ -62,12 +62,6 @@ def file_entry(path: Path, executable: bool = False) -> tuple[int, str]:
 
 def _text(data: bytes) -> str:
     return base64.b64encode(zlib.compress(data, 1)).decode()
-
-
-def unpack(tree: Tree) -> dict[str, tuple[int, bytes]]:
-    return {
-        name: (mode, zlib.decompress(base64.b64decode(text)) if text else b"") for name, (mode, text) in tree.items()
-    }
 
 
 def digest(tree: Tree) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -12,7 +11,7 @@ from typing import Any, Self, TypeVar
 from ...configs.base import check_name
 from ...configs.errors import UsageError
 from ...schemas.trace import WireTrace
-from ..redis.keys import run_key
+from ..redis.feed_client import FeedClient, FeedLost
 from ..redis.status import get_run
 from ..redis.store import RedisAway, Store, connect
 from .groups import Group, GroupAssembler
@@ -20,17 +19,12 @@ from .groups import Group, GroupAssembler
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-READ_ENTRIES = 256
 WAIT_MILLISECONDS = 250
 STALL_SECONDS = 10
 _STALLS = {
-    b"empty": "nothing is under way; a group whose id the run has seen is not run again",
-    b"behind": "no rollout starts while a feed is behind; if it is this one, raise limits.lag_bytes above a batch",
+    "empty": "nothing is under way; a group whose id the run has seen is not run again",
+    "behind": "no rollout starts while a feed is behind; if it is this one, raise limits.lag_bytes above a batch",
 }
-
-
-class FeedLost(UsageError):
-    """Another reader holds the name, or the feed or its run is gone."""
 
 
 class EntriesGone(UsageError):
@@ -74,7 +68,7 @@ class AsyncFeed:
             self._store: Store = await resources.enter_async_context(connect(self._url))
             uid = (await get_run(self._store, self.run)).uid
             self._store.patient = True
-            self._claim = {"run": self.run, "uid": uid, "name": self.name, "token": secrets.token_hex(12)}
+            self._client = FeedClient(self._store, self.run, uid, self.name, self._lease)
             await self._hold()
             resources.push_async_callback(self._let_go, asyncio.create_task(self._keep_holding()))
             self._resources = resources.pop_all()
@@ -113,7 +107,7 @@ class AsyncFeed:
             raise UsageError(
                 f"ack takes {self._mode or 'items'} that this feed gave, and that are not yet acknowledged"
             )
-        await self._transition("acknowledge_feed", ids=[entry for key in keys for entry in self._given[key][1]])
+        await self._client.acknowledge([entry for key in keys for entry in self._given[key][1]])
         for key in keys:
             self._given.pop(key, None)
 
@@ -136,9 +130,7 @@ class AsyncFeed:
             if stale := [
                 (index, ids) for index, (_, ids, version) in enumerate(found) if self._is_stale(version, current)
             ]:
-                await self._transition(
-                    "acknowledge_feed", ids=[entry for _, ids in stale for entry in ids], stale=len(stale)
-                )
+                await self._client.acknowledge([entry for _, ids in stale for entry in ids], stale=len(stale))
                 for index, _ in reversed(stale):
                     del queue[index]
                 self.stale += len(stale)
@@ -159,29 +151,26 @@ class AsyncFeed:
 
     async def _read(self, deadline: float | None) -> bool:
         """Returns whether there is no use in waiting longer."""
-        entries, settled, has_all, why_idle, version = await self._transition(
-            "read_feed", after=self._position, count=READ_ENTRIES, open_groups=list(self._assembler.open)
-        )
-        self._newest_version, self.ended = int(version) if version else None, bool(has_all)
-        for entry_id, _, line in entries:
-            self._unread.append((entry_id.decode(), WireTrace.model_validate_json(line)))
-            self._position = entry_id.decode()
-        self._assembler.close(group.decode() for group in settled)
-        self._notice_stall(why_idle)
-        if entries or (settled and not has_all):
+        page = await self._client.read(self._position, self._assembler.open)
+        self._newest_version, self.ended = page.newest_version, page.is_last
+        for entry_id, line in page.entries:
+            self._unread.append((entry_id, WireTrace.model_validate_json(line)))
+            self._position = entry_id
+        self._assembler.close(page.settled)
+        self._notice_stall(page.idle_because)
+        if page.entries or (page.settled and not page.is_last):
             return False
         left = (
             WAIT_MILLISECONDS
             if deadline is None
             else min(WAIT_MILLISECONDS, round((deadline - time.monotonic()) * 1000))
         )
-        if has_all or left <= 0:
+        if page.is_last or left <= 0:
             return True
-        streams: Any = {run_key(self.run, "traces"): "$"}
-        await self._store.attempt(lambda: self._store.redis.xread(streams, count=1, block=left))
+        await self._client.wait_for_entry(left)
         return False
 
-    def _notice_stall(self, why: bytes) -> None:
+    def _notice_stall(self, why: str) -> None:
         self._stalled_since = (self._stalled_since or time.monotonic()) if why else None
         if self._stalled_since and time.monotonic() - self._stalled_since > STALL_SECONDS:
             self._stalled_since = time.monotonic() + 30 * STALL_SECONDS
@@ -191,19 +180,19 @@ class AsyncFeed:
         """A reader that crashed holds the name until its lease ends. One that lives renews it meanwhile."""
         deadline = None
         while True:
-            outcome, amount = await self._transition("hold_feed", late_ok=self._late_ok)
-            if outcome == b"made":
+            outcome, amount = await self._client.hold(self._late_ok)
+            if outcome == "made":
                 log.warning("%r is not in `feeds`. The run now keeps results for it, until it is dropped.", self.name)
-            if outcome in (b"held", b"made"):
+            if outcome in ("held", "made"):
                 self.missed = amount
                 return
-            if outcome == b"late":
+            if outcome == "late":
                 raise EntriesGone(
                     f"the first {amount} results of run {self.run!r} have left the stream; name {self.name!r} in "
                     "`feeds` from the start, or pass late_ok=True and find those in the run's folder"
                 )
             deadline = deadline or time.monotonic() + amount / 1000 + 0.5
-            if outcome == b"gone":
+            if outcome == "gone":
                 raise FeedLost(f"run {self.run!r} was deleted or replaced; open the feed again")
             if time.monotonic() > deadline:
                 raise FeedLost(f"another reader holds {self.name!r} of run {self.run!r}; stop it, or use another name")
@@ -213,20 +202,11 @@ class AsyncFeed:
         with contextlib.suppress(FeedLost):
             while True:
                 await asyncio.sleep(self._lease / 4)
-                await self._transition("renew_feed")
+                await self._client.renew()
 
     async def _let_go(self, keeper: "asyncio.Task[None]") -> None:
         keeper.cancel()
         await asyncio.wait([keeper])
         self._store.patient = False
         with contextlib.suppress(RedisAway):
-            await self._store.transition("renew_feed", **self._claim, lease=0)
-
-    async def _transition(self, transition: str, /, **arguments: Any) -> Any:
-        if reply := await self._store.transition(
-            transition, **self._claim, lease=round(self._lease * 1000), **arguments
-        ):
-            return reply
-        raise FeedLost(
-            f"feed {self.name!r} of run {self.run!r} was taken by another reader or dropped, or the run is gone"
-        )
+            await self._client.release()

@@ -11,9 +11,9 @@ from ...configs.base import check_name
 from ...configs.errors import UsageError
 from ...configs.loading import find_config, load_config, load_table
 from ...configs.run import RunConfig
-from ...schemas.encoding import encode
 from .. import producer
 from ..redis.control import drop_feed
+from ..redis.producer_client import ProducerClient
 from ..redis.status import get_run
 from ..redis.store import connect
 from ..tasks.checks import check_image
@@ -40,6 +40,7 @@ class AsyncRun:
             self._store = await resources.enter_async_context(connect(self._url))
             self._store.patient = True
             await producer.open_fed(self._store, self._plan, self._fresh)
+            self._client = ProducerClient(self._store, self.name, self._plan.spec.uid)
             self._resources = resources.pop_all()
         return self
 
@@ -61,21 +62,17 @@ class AsyncRun:
             raise UsageError(f"the task of group {group!r}: {error}") from None
         check_image(built, self._plan.config)
         built.policy_version = policy_version
-        await self._store.require_room()
-        # As text, since Lua would round a large number.
-        version = None if policy_version is None else str(policy_version)
-        outcome = await self._transition("add_group", [encode(built.model_dump())], group=group, policy_version=version)
-        if outcome not in (b"added", b"known"):
-            raise UsageError(f"run {self.name!r} takes no more groups. {outcome.decode()}")
+        if (refusal := await self._client.add_group(group, built)) is not None:
+            raise UsageError(f"run {self.name!r} takes no more groups. {refusal}")
         return group
 
     async def cancel(self, group: str) -> None:
         """Stop the group's agents, and record as cancelled those of its rollouts that have no result."""
-        await self._transition("cancel_group", group=check_name(group, "a group's id"))
+        await self._client.cancel_group(check_name(group, "a group's id"))
 
     async def close(self, *, wait: bool = False) -> None:
         """Take no more groups. Those submitted still run; `wait` returns when all their results are on disk."""
-        await self._transition("close_run")
+        await self._client.close()
         while wait and not (await get_run(self._store, self.name)).done:
             await asyncio.sleep(0.1)
 
@@ -89,6 +86,3 @@ class AsyncRun:
     async def drop_feed(self, name: str) -> None:
         """Stop keeping results for a reader that is gone for good."""
         await drop_feed(self._store, self.name, name)
-
-    async def _transition(self, name: str, payloads: list[bytes] | None = None, /, **arguments: Any) -> Any:
-        return await self._store.transition(name, payloads or (), run=self.name, uid=self._plan.spec.uid, **arguments)

@@ -9,9 +9,8 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...pipeline.tasks.packing import unpack
 from ...schemas.encoding import decode
-from ...schemas.task import VARIABLE, HarborParts, Healthcheck
+from ...schemas.task import VARIABLE, HarborParts, Healthcheck, unpack
 from ..failures import SetupError
 from ..harnesses.base import Solution
 from ..redaction import head, read_variable, tail

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Self
 
-from ...pipeline.tasks.packing import unpack
-from ...schemas.task import Tree
+from ...schemas.task import Tree, unpack
 from ..supervisor.files import Entries
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})")

@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from ...pipeline.tasks.packing import unpack
 from ...schemas.encoding import decode
-from ...schemas.task import Tree
+from ...schemas.task import Tree, unpack
 from ..failures import BoxError, NotInstalled
 from ..host.cache import exclusively_async
 from ..host.cleanup import cleanup

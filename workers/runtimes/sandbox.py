@@ -1,4 +1,4 @@
-"""What bwrap and containers share: a supervisor inside does the work, so no path of the box is ever followed outside."""
+"""What bwrap and containers share. A supervisor in the box does the work, so the host follows no path of the box."""
 
 import asyncio
 import os

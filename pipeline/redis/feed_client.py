@@ -1,0 +1,77 @@
+"""The transitions that a feed's reader makes. `lua/feeds.lua` says what each does."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from ...configs.errors import UsageError
+from .keys import run_key
+from .store import Store
+
+READ_ENTRIES = 256
+
+
+class FeedLost(UsageError):
+    """Another reader holds the feed's name, or the feed or its run is gone."""
+
+
+class FeedPage(NamedTuple):
+    entries: list[tuple[str, bytes]]
+    """The id and the trace of each entry."""
+    settled: list[str]
+    """Those of the reader's open groups that will get no more results."""
+    is_last: bool
+    """The run has all its results, and the reader has now read them."""
+    idle_because: Literal["", "empty", "behind"]
+    newest_version: int | None
+    """The highest policy version that was submitted."""
+
+
+class FeedClient:
+    """Every method raises FeedLost once this reader no longer holds the feed."""
+
+    def __init__(self, store: Store, run: str, uid: str, name: str, lease: float) -> None:
+        self._store, self._run, self._name = store, run, name
+        self._claim = {"run": run, "uid": uid, "name": name, "token": secrets.token_hex(12)}
+        self._lease_milliseconds = round(lease * 1000)
+
+    async def hold(self, late_ok: bool) -> tuple[Literal["held", "made", "late", "busy", "gone"], int]:
+        """Try to take the feed. The number is the entries missed, or for "busy", the milliseconds left of a lease."""
+        outcome, amount = await self._transition("hold_feed", late_ok=late_ok)
+        return outcome.decode(), amount
+
+    async def renew(self) -> None:
+        await self._transition("renew_feed")
+
+    async def release(self) -> None:
+        """Let the next reader take the feed at once. It does nothing if the feed is already lost."""
+        await self._store.transition("renew_feed", **self._claim, lease=0)
+
+    async def read(self, after: str, open_groups: Iterable[str]) -> FeedPage:
+        entries, settled, is_last, idle_because, version = await self._transition(
+            "read_feed", after=after, count=READ_ENTRIES, open_groups=list(open_groups)
+        )
+        return FeedPage(
+            [(entry_id.decode(), trace) for entry_id, _, trace in entries],
+            [group.decode() for group in settled],
+            bool(is_last),
+            idle_because.decode(),
+            int(version) if version else None,
+        )
+
+    async def wait_for_entry(self, milliseconds: int) -> None:
+        streams: Any = {run_key(self._run, "traces"): "$"}
+        await self._store.attempt(lambda: self._store.redis.xread(streams, count=1, block=milliseconds))
+
+    async def acknowledge(self, entry_ids: list[str], stale: int | None = None) -> None:
+        """`stale` is how many groups or traces among them were withheld from the reader."""
+        await self._transition("acknowledge_feed", ids=entry_ids, stale=stale)
+
+    async def _transition(self, transition: str, /, **arguments: Any) -> Any:
+        if reply := await self._store.transition(
+            transition, **self._claim, lease=self._lease_milliseconds, **arguments
+        ):
+            return reply
+        raise FeedLost(
+            f"feed {self._name!r} of run {self._run!r} was taken by another reader or dropped, or the run is gone"
+        )

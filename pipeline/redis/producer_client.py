@@ -1,0 +1,113 @@
+"""The transitions that a producer makes on one run. `lua/runs.lua` and `lua/groups.lua` say what each does."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...schemas.encoding import encode
+from ...schemas.job import RunSpec
+from ...schemas.task import Task
+from ...schemas.trace import WireTrace
+from .clients import result_fields
+from .keys import run_key
+from .store import Store
+
+
+class FolderState(NamedTuple):
+    """What a run's folder already holds, for a run that is resumed from it."""
+
+    home: str
+    last_written: str
+    """The folder's last result, as "ROLLOUT REVISION"; empty if it has none."""
+    reward_sum: float
+    rewarded: int
+
+
+@dataclass
+class TaskBatch:
+    """Tasks that are added in one transition, with the results that the run's folder has for them."""
+
+    tasks: list[tuple[str, str]] = field(default_factory=list)
+    bodies: list[bytes] = field(default_factory=list)
+    stored: dict[str, dict[str, Any]] = field(default_factory=dict)
+    size: int = 0
+
+    def add_task(self, group: str, task: Task) -> None:
+        self.tasks.append((group, f"{task.info.hash} {task.info.key}"))
+        self.bodies.append(encode(task.model_dump()))
+        self.size += len(self.bodies[-1])
+
+    def add_scored(self, rollout: str, revision: int) -> None:
+        self.stored[rollout] = {"status": "scored", "revision": revision}
+
+    def add_failed(self, rollout: str, trace: WireTrace) -> None:
+        """Add an error or a cancellation. Redis keeps its errors, since `retry` carries them into the next trace."""
+        counts = {"revision": trace.rollout.revision, "attempt": trace.rollout.attempt}
+        self.stored[rollout] = result_fields(trace) | counts
+        self.size += len(self.stored[rollout]["errors"])
+
+
+class ProducerClient:
+    def __init__(self, store: Store, run: str, uid: str) -> None:
+        self._store, self._run, self._uid = store, run, uid
+
+    async def open(
+        self, spec: RunSpec, dropped_feeds: list[str], folder: FolderState | None = None, fed: bool = False
+    ) -> bool:
+        """Create the run, or update its settings. Returns False if another run has taken its name."""
+        config, limits = spec.config, spec.config.limits
+        settings = {
+            "uid": self._uid,
+            "total": spec.tasks * config.rollouts,
+            "rollouts": config.rollouts,
+            "queue": config.queue,
+            "max_retries": config.env.agent.retries.max_retries,
+            "max_live": limits.max_live or 0,
+            "pool": limits.pool or f".{config.name}",
+            "lag_bytes": limits.lag_bytes,
+            "tail_bytes": limits.tail_bytes,
+            "mark_bytes": max(1, min(limits.lag_bytes, limits.tail_bytes) // 8, limits.lag_bytes // 256),
+            "cancel_requested": 0,
+            **(folder._asdict() if folder else {}),
+            **({"fed": 1} if fed else {}),
+        }
+        arguments = {"settings": settings, "feeds": config.feeds, "dropped_feeds": dropped_feeds}
+        return bool(await self._transition("open_run", [encode(spec.model_dump())], **arguments))
+
+    async def task_hashes(self) -> AsyncIterator[tuple[str, str]]:
+        """The id and the hash of each task that has been added."""
+        async for page in self._store.scan_hash(run_key(self._run, "hashes")):
+            for value in page.values():
+                digest, _, task_id = value.decode().partition(" ")
+                yield task_id, digest
+
+    async def add_tasks(self, batch: TaskBatch, has_folder: bool) -> int | None:
+        """Returns how many rollouts were new, or None if the run was cancelled or replaced.
+
+        With a folder, a result that Redis has written and the batch lacks is queued again.
+        """
+        await self._store.require_room()
+        stored = batch.stored if has_folder else None
+        added = await self._transition("add_tasks", batch.bodies, tasks=batch.tasks, stored=stored)
+        return None if added < 0 else added
+
+    async def add_group(self, group: str, task: Task) -> str | None:
+        """Add a group to a fed run, unless the run has it. Returns the reason if the run takes no more groups."""
+        await self._store.require_room()
+        # The version goes as text, since Lua would round a large number.
+        version = None if task.policy_version is None else str(task.policy_version)
+        outcome = await self._transition("add_group", [encode(task.model_dump())], group=group, policy_version=version)
+        return None if outcome in (b"added", b"known") else outcome.decode()
+
+    async def cancel_group(self, group: str) -> None:
+        await self._transition("cancel_group", group=group)
+
+    async def close(self) -> None:
+        """Mark a fed run as taking no more groups."""
+        await self._transition("close_run")
+
+    async def delete(self) -> None:
+        await self._transition("delete_run")
+
+    async def _transition(self, name: str, payloads: list[bytes] | None = None, /, **arguments: Any) -> Any:
+        return await self._store.transition(name, payloads or (), run=self._run, uid=self._uid, **arguments)

@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 from rollstream.schemas.messages import Message, ToolCall, Usage
 from rollstream.workers.failures import Failure
 from rollstream.workers.gateway.apis.base import MALFORMED
-from rollstream.workers.gateway.scripted_wire import render
 from rollstream.workers.gateway.server import APIS, Gateway
 
-from .support.model import KEY, Raw, stream_of
+from .support.model import KEY, Raw, render, stream_of
 from .support.pictures import RED_URL
 from .support.rollouts import Attempt
 from .support.world import eventually
@@ -96,7 +95,22 @@ def connect(request, open_route):
 
 
 def events_of(path, said=DONE):
-    return [f"{event}\n\n" for event in render(path, {"model": "m", "stream": True}, said, USAGE)[1].split("\n\n")[:-1]]
+    return [f"{event}\n\n" for event in render(path, {"model": "m", "stream": True}, said, USAGE).split("\n\n")[:-1]]
+
+
+def until_first_delta(path):
+    events = events_of(path)
+    return events[: 1 + next(index for index, event in enumerate(events) if event.split()[1].endswith("delta"))]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_scripted_model_answers_the_official_clients(connect, stream):
+    route, api = await connect(client={"base_url": "builtin:scripted"})
+    history = [api.user("Use the shell to multiply 6 by 7.")]
+    history += await api.ask(history, stream)
+    assert "echo $((6 * 7))" in json.dumps(history[-1])
+    assert "The result is 42." in json.dumps(await api.ask([*history, api.result("42")], stream))
+    assert [call.finish_reason for call in route.calls] == ["tool_calls", "stop"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -183,7 +197,7 @@ async def test_anthropics_headers_and_token_counts_pass_unrecorded(open_route, m
 
 async def test_events_pass_at_once_and_an_agent_that_hangs_up_ends_the_upstream_request(connect, model):
     route, api = await connect()
-    [*start, delta] = events_of(api.path)[: 4 if api.path == "/responses" else 3]
+    [*start, delta] = until_first_delta(api.path)
 
     def endless():
         yield from start
@@ -256,7 +270,7 @@ def failed(code):
 async def test_a_stream_that_fails_is_a_failure_here_and_for_the_agent(open_route, model, kind, ending, expected):
     route, origin = await open_route()
     api = kind(origin, route.secret)
-    model.answer = lambda _: stream_of("".join(events_of(api.path)[:3]), ending)
+    model.answer = lambda _: stream_of("".join(until_first_delta(api.path)), ending)
     try:
         last = [event.type async for event in await api.events()][-1]
     except api.errors.APIError:
@@ -303,7 +317,7 @@ def damaged(data, value):
 @given(data=st.data(), stream=st.booleans())
 def test_any_damaged_answer_is_read_or_is_the_providers_failure(path, data, stream):
     api = APIS[path]
-    body = render(api.path, {"model": "m", "stream": stream}, LOOKING, USAGE)[1]
+    body = render(api.path, {"model": "m", "stream": stream}, LOOKING, USAGE)
     lines = [line[6:] for line in body.splitlines() if line.startswith("data: {")] if stream else [body]
     events, answer = damaged(data, list(map(json.loads, lines))), api.answer_type({})
     try:
@@ -319,7 +333,7 @@ def test_any_damaged_answer_is_read_or_is_the_providers_failure(path, data, stre
 @given(data=st.data())
 def test_any_damaged_request_is_read_or_refused(kind, data):
     api, client = APIS[f"/v1{kind.path}"], kind.__new__(kind)
-    said = json.loads(render(kind.path, {"model": "m"}, LOOKING, USAGE)[1])
+    said = json.loads(render(kind.path, {"model": "m"}, LOOKING, USAGE))
     history = [client.user("a", kind.picture), *said.get("output", [said]), client.result("b")]
     request = damaged(data, {"input" if kind is Responses else "messages": history, "tools": kind.tools})
     try:

@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from rollstream.workers.gateway.scripted_wire import render
+from .model_apis import write_answer
 
 KEY = "provider-key-12345"
 USAGE = {"prompt_tokens": 10, "completion_tokens": 4, "total_tokens": 14}
@@ -42,7 +42,7 @@ def last_text(request):
     return request["messages"][-1]["content"]
 
 
-def _render(request, message):
+def _chat_answer(request, message):
     message = {"role": "assistant", **({"content": message} if isinstance(message, str) else message)}
     usage = message.pop("usage", USAGE)
     finish = message.pop("finish_reason", "tool_calls" if message.get("tool_calls") else "stop")
@@ -66,12 +66,26 @@ def _render(request, message):
     return Raw(200, "".join([*events, "data: [DONE]\n\n"]), SSE)
 
 
+def render(path, request, said, usage):
+    """The body of an answer that carries the Message, in the API of that path."""
+    if path != "/chat/completions":
+        return write_answer(path, request, said, usage)
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in said.tool_calls or []
+    ]
+    counts = {"prompt_tokens": usage.input_tokens, "completion_tokens": usage.completion_tokens}
+    counts["total_tokens"] = sum(counts.values())
+    counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_input_tokens or 0}
+    return _chat_answer(request, said.model_dump() | ({"tool_calls": calls} if calls else {}) | {"usage": counts}).body
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 512
 
 
 class Model:
-    """`answer(request)` returns text, a chat message or a Raw; or, for any API, one of our messages and its usage."""
+    """`answer(request)` returns text, a chat message or a Raw; or, for any API, a Message and its usage."""
 
     def __init__(self, answer=last_text):
         self.answer = answer
@@ -88,9 +102,9 @@ class Model:
                 model.paths.append(self.path)
                 answer = model.answer(request)
                 if isinstance(answer, tuple):
-                    content_type, body = render(self.path.removeprefix("/v1").partition("?")[0], request, *answer)
-                    answer = Raw(200, body, {"Content-Type": content_type})
-                raw = answer if isinstance(answer, Raw) else _render(request, answer)
+                    body = render(self.path.removeprefix("/v1").partition("?")[0], request, *answer)
+                    answer = Raw(200, body, SSE if request.get("stream") else {"Content-Type": "application/json"})
+                raw = answer if isinstance(answer, Raw) else _chat_answer(request, answer)
                 try:
                     self.send_response(raw.status)
                     for name, value in raw.headers.items():

@@ -76,7 +76,7 @@ async def _read_whole(route: Route, call: Call, asked: Json, sent: bytes, answer
         call.api.answer_type(asked).add_body(answer)
         call.tokens = await tokens.read_tokens(route.provider, sent, read := decode(answer))
         call.answer.add_body(answer)
-        return tokens.for_the_agent(read, asked)
+        return ChatApi().write_completion(asked, tokens.without_tokens(read, asked))
     except MALFORMED as error:
         raise NoTokenIds(f"the provider's token ids cannot be read ({type(error).__name__}); {tokens.REMEDY}") from None
 

@@ -14,7 +14,6 @@ from aiohttp import web
 from ...schemas.encoding import dig
 from ...schemas.messages import Message, ToolCall, Usage
 from .apis.base import Api, Json, as_text, assistant
-from .scripted_wire import render
 
 # A request's pattern, and the command that the rule runs for it.
 RULES = {
@@ -87,5 +86,5 @@ async def answer(api: Api, request: web.Request) -> web.Response:
     said = assistant([], [], [move]) if isinstance(move, ToolCall) else assistant([move], [], [])
     # Words stand in for tokens.
     usage = Usage(prompt_tokens=len(str(messages).split()), completion_tokens=len(str(said).split()))
-    content_type, body = render(api.path, asked, said, usage)
-    return web.Response(text=body, content_type=content_type)
+    content_type, body = api.write_answer(asked, said, usage)
+    return web.Response(body=body, content_type=content_type)

@@ -87,34 +87,9 @@ async def _ask_llama_cpp(provider: Provider, request: bytes) -> list[int] | None
         return None
 
 
-def for_the_agent(answer: Json, request: Json) -> tuple[str, bytes]:
-    """The content type and the body that the agent would have got."""
-    ours = {
-        "prompt_token_ids",
-        "token_ids",
-        "response_token_ids",
-        "weight_versions",
-        *(() if request.get("logprobs") else ["logprobs"]),
-    }
+def without_tokens(answer: Json, request: Json) -> Json:
+    """The completion that the agent would have got, had we not asked for token ids."""
+    ours = {"prompt_token_ids", "token_ids", "response_token_ids", "weight_versions"}
+    ours |= set() if request.get("logprobs") else {"logprobs"}
     choices = [{key: value for key, value in choice.items() if key not in ours} for choice in answer["choices"]]
-    whole = {key: value for key, value in answer.items() if key not in ours} | {"choices": choices}
-    if not request.get("stream"):
-        return "application/json", encode(whole)
-    usage, chunk = whole.pop("usage", None), whole | {"object": "chat.completion.chunk"}
-    events = []
-    for choice in choices:
-        delta = {key: value for key, value in choice.pop("message").items() if value not in (None, [])}
-        if "tool_calls" in delta:
-            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
-        events.append(chunk | {"choices": [choice | {"delta": delta, "finish_reason": None}]})
-        events.append(
-            chunk
-            | {
-                "choices": [
-                    {"index": choice.get("index", 0), "delta": {}, "finish_reason": choice.get("finish_reason")}
-                ]
-            }
-        )
-    if usage and dig(request, "stream_options", "include_usage"):
-        events.append(chunk | {"choices": [], "usage": usage})
-    return "text/event-stream", b"".join(b"data: " + data + b"\n\n" for data in (*map(encode, events), b"[DONE]"))
+    return {key: value for key, value in answer.items() if key not in ours} | {"choices": choices}

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from ....schemas.encoding import decode, encode
@@ -131,3 +131,17 @@ class Api(ABC):
 
     def upstream_headers(self, given: Mapping[str, str], key: str | None) -> dict[str, str]:
         return {}
+
+    def write_answer(self, request: Json, said: Message, usage: Usage) -> tuple[str, bytes]:
+        """The content type and the body of a response that carries the message, as a stream if the request asks."""
+        whole, events = self._write(request["model"], said, usage)
+        if request.get("stream"):
+            return "text/event-stream", self._write_stream(events)
+        return "application/json", encode(whole)
+
+    @abstractmethod
+    def _write(self, model: str, said: Message, usage: Usage) -> tuple[Json, Iterator[Json]]:
+        """The message as a whole body, and as the events of a stream."""
+
+    def _write_stream(self, events: Iterable[Json]) -> bytes:
+        return b"".join(b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encode(event)) for event in events)

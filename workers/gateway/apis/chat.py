@@ -1,8 +1,10 @@
 """OpenAI's chat completions."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ....schemas.messages import Message, ToolCall, image_part, text_part
+from ....schemas.encoding import dig, encode
+from ....schemas.messages import Message, ToolCall, Usage, image_part, text_part
 from ...failures import ProviderUnavailable
 from .base import (
     ROLES,
@@ -129,3 +131,44 @@ class ChatApi(Api):
         if body.get("stream"):
             body["stream_options"] = (request.get("stream_options") or {}) | {"include_usage": True}
         return body
+
+    def _write(self, model: str, said: Message, usage: Usage) -> tuple[Json, Iterator[Json]]:
+        calls = [
+            {
+                "index": index,
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for index, call in enumerate(said.tool_calls or [])
+        ]
+        message = {"role": "assistant", "content": said.content or ""} | ({"tool_calls": calls} if calls else {})
+        counts = {
+            "prompt_tokens": usage.input_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.input_tokens + usage.completion_tokens,
+        }
+        common = {"id": "scripted", "created": 0, "model": model, "usage": counts}
+        choice = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
+        chunk = common | {"object": "chat.completion.chunk", "choices": [choice | {"delta": message}]}
+        return common | {"object": "chat.completion", "choices": [choice | {"message": message}]}, iter([chunk])
+
+    def _write_stream(self, events: Iterable[Json]) -> bytes:
+        return b"".join(b"data: " + data + b"\n\n" for data in (*map(encode, events), b"[DONE]"))
+
+    def write_completion(self, request: Json, completion: Json) -> tuple[str, bytes]:
+        """The content type and the body of a provider's whole completion, as a stream if the request asks for one."""
+        if not request.get("stream"):
+            return "application/json", encode(completion)
+        chunk = {key: value for key, value in completion.items() if key != "usage"}
+        chunk["object"], events = "chat.completion.chunk", []
+        for choice in completion["choices"]:
+            delta = {key: value for key, value in choice["message"].items() if value not in (None, [])}
+            if "tool_calls" in delta:
+                delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
+            start = {key: value for key, value in choice.items() if key != "message"}
+            end = {"index": choice.get("index", 0), "delta": {}, "finish_reason": choice.get("finish_reason")}
+            events += [chunk | {"choices": [it]} for it in (start | {"delta": delta, "finish_reason": None}, end)]
+        if completion.get("usage") and dig(request, "stream_options", "include_usage"):
+            events.append(chunk | {"choices": [], "usage": completion["usage"]})
+        return "text/event-stream", self._write_stream(events)

@@ -1,6 +1,8 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Mapping
+import json
+import secrets
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ....schemas.messages import Message, ToolCall, Usage, image_part, text_part
@@ -164,3 +166,37 @@ class MessagesApi(Api):
         headers |= {"anthropic-beta": given["anthropic-beta"]} if "anthropic-beta" in given else {}
         # Anthropic reads the key here, and vLLM in the Authorization header, which every request has.
         return headers | ({"x-api-key": key} if key else {})
+
+    def _write(self, model: str, said: Message, usage: Usage) -> tuple[Json, Iterator[Json]]:
+        # Each block as it is in the end, as it starts, and its one delta.
+        blocks: list[tuple[Json, Json, Json]] = []
+        for kind, text in (("thinking", said.reasoning_content), ("text", said.content)):
+            block = {"type": kind, kind: text} | ({"signature": "scripted"} if kind == "thinking" else {})
+            blocks += [(block, block | {kind: ""}, {"type": f"{kind}_delta", kind: text})] if text else []
+        for call in said.tool_calls or []:
+            block = {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
+            blocks.append((block, block | {"input": {}}, {"type": "input_json_delta", "partial_json": call.arguments}))
+        read = {"input_tokens": usage.prompt_tokens, "cache_read_input_tokens": usage.cached_input_tokens or 0}
+        written = {"output_tokens": usage.completion_tokens}
+        ending = {"stop_reason": "tool_use" if said.tool_calls else "end_turn", "stop_sequence": None}
+        begun = {
+            "id": f"msg_{secrets.token_hex(8)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [],
+        }
+
+        def events() -> Iterator[Json]:
+            yield {
+                "type": "message_start",
+                "message": begun | {"stop_reason": None, "usage": read | {"output_tokens": 1}},
+            }
+            for index, (_, start, delta) in enumerate(blocks):
+                yield {"type": "content_block_start", "index": index, "content_block": start}
+                yield {"type": "content_block_delta", "index": index, "delta": delta}
+                yield {"type": "content_block_stop", "index": index}
+            yield {"type": "message_delta", "delta": ending, "usage": written}
+            yield {"type": "message_stop"}
+
+        return begun | ending | {"content": [block for block, _, _ in blocks], "usage": read | written}, events()

@@ -1,9 +1,11 @@
 """OpenAI's Responses API."""
 
 import itertools
+import secrets
+from collections.abc import Iterator
 from typing import Any
 
-from ....schemas.messages import Message, ToolCall, image_part, text_part
+from ....schemas.messages import Message, ToolCall, Usage, image_part, text_part
 from .base import (
     ROLES,
     Answer,
@@ -154,3 +156,54 @@ class ResponsesApi(Api):
         if "reasoning_effort" in sampling:
             body["reasoning"] = (body.get("reasoning") or {}) | {"effort": body.pop("reasoning_effort")}
         return body
+
+    def _write(self, model: str, said: Message, usage: Usage) -> tuple[Json, Iterator[Json]]:
+        tag = secrets.token_hex(8)
+        items: list[Json] = []
+        if said.reasoning_content:
+            summary = [{"type": "summary_text", "text": said.reasoning_content}]
+            items.append({"type": "reasoning", "id": f"rs_{tag}", "summary": summary})
+        if said.content:
+            content = [{"type": "output_text", "text": said.content, "annotations": []}]
+            items.append({"type": "message", "id": f"msg_{tag}", "role": "assistant", "content": content})
+        for call in said.tool_calls or []:
+            namespace, _, name = call.name.rpartition(".")
+            named = {"name": name} | ({"namespace": namespace} if namespace else {})
+            items.append(
+                {"type": "function_call", "id": f"fc_{call.id}", "call_id": call.id, "arguments": call.arguments}
+                | named
+            )
+        counts = {
+            "input_tokens": usage.input_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_input_tokens or 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+            "total_tokens": usage.input_tokens + usage.completion_tokens,
+        }
+        begun = {
+            "id": f"resp_{tag}",
+            "object": "response",
+            "created_at": 0,
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+        }
+        whole = begun | {"status": "completed", "output": items, "usage": counts}
+
+        def events() -> Iterator[Json]:
+            yield {"type": "response.created", "response": begun}
+            for index, item in enumerate(items):
+                is_text, place = item["type"] == "message", {"output_index": index}
+                yield {
+                    "type": "response.output_item.added",
+                    **place,
+                    "item": item | ({"content": []} if is_text else {}),
+                }
+                if is_text:
+                    within = place | {"item_id": item["id"], "content_index": 0}
+                    yield {"type": "response.content_part.added", **within, "part": item["content"][0] | {"text": ""}}
+                    yield {"type": "response.output_text.delta", **within, "delta": said.content, "logprobs": []}
+                yield {"type": "response.output_item.done", **place, "item": item}
+            yield {"type": "response.completed", "response": whole}
+
+        return whole, ({**event, "sequence_number": number} for number, event in enumerate(events()))

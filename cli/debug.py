@@ -12,8 +12,7 @@ from ..schemas.task import Task
 from ..schemas.trace import WireTrace
 from ..workers.failures import NotInstalled
 from ..workers.harnesses.debug import DebugHarness
-from ..workers.local.solo import run_alone
-from ..workers.rollout.agent import make_agent
+from ..workers.local.solo import make_agent, run_alone
 from ..workers.runtimes.mounts import hide
 from .exits import exit_status
 from .logs import set_up_logging

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from ..configs.agent import SCRIPTED_URL, AgentConfig
 from ..configs.errors import UsageError
+from ..configs.registry import BUILT_IN, PRESETS
 from ..pipeline.redis.status import list_workers
 from ..pipeline.redis.store import connect
 from ..workers.failures import Failure
 from ..workers.gateway.probe import probe_model
 from ..workers.local.harness_check import open_and_close
-from ..workers.presets.catalog import PRESETS
-from ..workers.rollout.agent import RUNTIMES, agents_of, make_agent
-from ..workers.rollout.flows import find_flow
+from ..workers.local.solo import make_agent
+from ..workers.presets.base import default_preset
+from ..workers.rollout.agent import agents_of
+from ..workers.rollout.flow_loading import find_flow
 from ..workers.runtimes.namespace import unshare_command
 from .exits import Exit
 from .logs import set_up_logging
@@ -67,16 +69,16 @@ async def _redis(url: str | None) -> AsyncIterator[Check]:
 
 async def _host() -> AsyncIterator[Check]:
     """With no config nothing is needed, so what is missing is no failure."""
-    for name in RUNTIMES:
+    for name in BUILT_IN["runtime"]:
         try:
             make_agent({"harness": {"id": "oracle"}, "runtime": {"type": name}}).new_box().check_host()
             loose = name == "subprocess" and not unshare_command()
             yield Check(OK, name, "works, but with no PID namespaces; see the manual's clean-up" if loose else "works")
         except Failure as problem:
             yield Check(ABSENT, name, str(problem))
-    for name, preset in PRESETS.items():
+    for name in PRESETS:
         try:
-            preset(preset.config_type(id=name)).check_host()
+            default_preset(name).check_host()
             yield Check(OK, name, "installed")
         except Failure as problem:
             yield Check(ABSENT, name, str(problem))

@@ -7,16 +7,14 @@ from typing import Any
 
 from ..configs.agent import SCRIPTED_URL
 from ..configs.errors import UsageError, suggest
-from ..configs.harness_ids import BUILT_IN
 from ..configs.loading import load_seat
-from ..configs.plugins import plugin_names
-from ..configs.presets import OTHER_APIS
-from ..workers.presets.catalog import PRESETS
+from ..configs.registry import BUILT_IN, PRESETS, api_of, plugin_names
+from ..workers.presets.base import default_preset
 from .exits import Exit
 from .terminal import say, show, table
 
 CHECK_SECONDS = 120
-OURS = [name for name in BUILT_IN if name not in PRESETS]
+OURS = [name for name in BUILT_IN["harness"] if name not in PRESETS]
 
 
 def list_harnesses(as_json: bool) -> int:
@@ -31,14 +29,14 @@ def list_harnesses(as_json: bool) -> int:
 
 
 def _preset_row(name: str) -> dict[str, Any]:
-    preset = PRESETS[name](PRESETS[name].config_type(id=name))
+    preset = default_preset(name)
     path = str(preset.installation.folder) if preset.installation else preset.own_copy
     return {
         "id": name,
         "installed": "yes" if preset.installation else "on PATH" if path else "no",
         "tested": preset.tested,
         "version": preset.packages.version if preset.packages else preset.source.rpartition(" ")[2],
-        "api": OTHER_APIS.get(name, "chat completions"),
+        "api": api_of(name),
         "path": path,
     }
 
@@ -48,9 +46,9 @@ def install(ids: Sequence[str]) -> int:
     for name in ids:
         if name in OURS:
             raise UsageError(f"{name} is built in, and needs no install")
-        if not (preset := PRESETS.get(name)):
+        if name not in PRESETS:
             raise UsageError(f"{name!r} is not a preset; {suggest(name, PRESETS)}")
-        if not preset.packages:
+        if not (preset := default_preset(name)).packages:
             raise UsageError(f"{name} is in no registry; {preset.how_to_get()}")
         wanted.append(preset.packages)
     for packages in wanted:

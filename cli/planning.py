@@ -12,7 +12,7 @@ from ..schemas.job import RunSpec
 from ..workers.failures import NotInstalled
 from ..workers.redaction import read_variable
 from ..workers.rollout.agent import agents_of, warnings_of
-from ..workers.rollout.flows import find_flow
+from ..workers.rollout.flow_loading import find_flow
 from ..workers.scorer.scoring import Scoring
 from .terminal import say, show
 

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
 
 from .base import Config, Loose, Omitted, Seconds, VariableName
-from .harness import BashHarnessConfig, HarnessConfig, WireHarnessConfig
-from .harness_ids import narrow_harness
+from .harness import BashHarnessConfig, HarnessConfig, WireHarnessConfig, narrow_harness
+from .resume import MayChange
 from .runtime import RuntimeConfig, SubprocessConfig, WireRuntimeConfig, narrow_runtime
 
 SCRIPTED_URL = "builtin:scripted"
@@ -55,13 +55,13 @@ class SamplingConfig(Loose):
 
 
 class TimeoutConfig(Config):
-    setup: Seconds = 120
+    setup: MayChange[Seconds] = 120
     """To boot the box, set up the task and open the session."""
     rollout: Seconds = 1800
     """The agent's own time, over all turns."""
-    finalize: Seconds = 600
+    finalize: MayChange[Seconds] = 600
     """For the verify command."""
-    scoring: Seconds = 600
+    scoring: MayChange[Seconds] = 600
     """For each reward."""
 
 
@@ -73,7 +73,7 @@ class AgentConfig(Config):
     harness: Annotated[SerializeAsAny[HarnessConfig], BeforeValidator(narrow_harness)] = BashHarnessConfig()
     runtime: Annotated[SerializeAsAny[RuntimeConfig], BeforeValidator(narrow_runtime)] = SubprocessConfig()
     model: Omitted[Annotated[str, Field(min_length=1)]] = None
-    client: Omitted[ClientConfig] = None
+    client: MayChange[Omitted[ClientConfig]] = None
     sampling: SamplingConfig = SamplingConfig()
     max_turns: Omitted[PositiveInt] = None
     """Model calls, as verifiers counts turns."""
@@ -81,7 +81,7 @@ class AgentConfig(Config):
     max_output_tokens: Omitted[PositiveInt] = None
     max_total_tokens: Omitted[PositiveInt] = None
     timeout: TimeoutConfig = TimeoutConfig()
-    retries: RetryConfig = RetryConfig()
+    retries: MayChange[RetryConfig] = RetryConfig()
 
     @model_validator(mode="before")
     @classmethod

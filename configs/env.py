@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 from .agent import AgentConfig, WireAgentConfig
 from .base import Config, Loose, Name, Omitted
 from .errors import suggest
-from .plugins import DEFAULT_ENV, RESERVED, find_plugin
-from .presets import OTHER_APIS, PresetConfig
+from .presets import PresetConfig
+from .registry import BUILT_IN, CHAT_API, DEFAULT_ENV, api_of, find_plugin
 
 PRIMARY = "agent"
 """The seat that is given the task and the rewards, in every env."""
@@ -22,15 +22,9 @@ def _check_model(agent: AgentConfig) -> AgentConfig:
         raise ValueError(f"{harness} is run on your endpoint; set `model` and `client.base_url`")
     if not agent.model and (agent.client or harness in ("bash", "chat")):
         raise ValueError("set `model`: a client needs one, and so do the harnesses bash (the default) and chat")
-    if (
-        agent.client
-        and agent.client.type == "train"
-        and isinstance(agent.harness, PresetConfig)
-        and harness in OTHER_APIS
-    ):
-        raise ValueError(
-            f"{harness} speaks the {OTHER_APIS[harness]} API, which gives no token ids; train another agent"
-        )
+    is_trained = agent.client and agent.client.type == "train"
+    if is_trained and isinstance(agent.harness, PresetConfig) and (api := api_of(harness)) != CHAT_API:
+        raise ValueError(f"{harness} speaks the {api} API, which gives no token ids; train another agent")
     return agent
 
 
@@ -120,11 +114,6 @@ class WireEnvConfig(_Env, Loose):
         return extra["args"] if "args" in extra else {key: it for key, it in extra.items() if not isinstance(it, dict)}
 
 
-BUILT_IN: dict[str, type[EnvConfig]] = dict(
-    zip(RESERVED["env"], (EnvConfig, UserSimConfig, AgenticJudgeConfig), strict=True)
-)
-
-
 def narrow_env(value: Any) -> Any:
     """Validate a table with the model of the env that it names."""
     if not isinstance(value, dict):
@@ -132,9 +121,10 @@ def narrow_env(value: Any) -> Any:
     name = str(value.get("id") or DEFAULT_ENV)
     if name == DEFAULT_ENV:
         return EnvConfig.model_validate(value | {"id": None})
+    built_in = BUILT_IN["env"]
     module, colon, function = name.rpartition(":")
     if colon and not (module and function.isidentifier()):
         raise ValueError(
-            f'name a flow as "file.py:function" or "package.module:function", or {suggest(name, BUILT_IN)}'
+            f'name a flow as "file.py:function" or "package.module:function", or {suggest(name, built_in)}'
         )
-    return (FlowConfig if colon or find_plugin("env", name, BUILT_IN) else BUILT_IN[name]).model_validate(value)
+    return (FlowConfig if colon or find_plugin("env", name) else built_in[name].config_type()).model_validate(value)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from .base import Config, Loose, Omitted, Seconds, VariableName
+from .registry import find_config_type
+from .resume import MayChange
 
 
 class EndOfTurn(Config):
@@ -59,7 +61,7 @@ class HarnessConfig(Config):
 
     id: str
     env: dict[VariableName, str] = {}
-    forward_env: list[VariableName] = []
+    forward_env: MayChange[list[VariableName]] = []
     """Passed on from the worker's environment. The values are never recorded."""
     mounts: list[str] = []
     """Host paths that an isolating runtime shows to the agent, read-only."""
@@ -111,3 +113,15 @@ class WireHarnessConfig(Loose):
     id: str = "bash"
     env: dict[str, str] = {}
     forward_env: list[str] = []
+
+
+def narrow_harness(value: Any) -> Any:
+    """Validate a table with the model of the harness that it names."""
+    if isinstance(value, WireHarnessConfig):
+        value = value.model_dump()
+    if not isinstance(value, dict):
+        return value
+    if "id" not in value and "command" in value:
+        raise ValueError('a command needs an id: id = "acp" for an ACP agent, id = "command" for a one-shot program')
+    name = str(value.get("id", "bash"))
+    return find_config_type("harness", name).model_validate({**value, "id": name})

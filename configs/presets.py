@@ -61,20 +61,3 @@ class PrimeAgentConfig(PresetConfig):
 
 class PoolConfig(PresetConfig):
     metadata: MetadataConfig = MetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
-
-
-OTHER_APIS = {"claude-code": "Messages", "codex": "Responses"}
-"""The presets that do not speak chat completions."""
-
-PRESETS: dict[str, type[PresetConfig]] = {
-    "claude-code": AskingPresetConfig,
-    "codex": PresetConfig,
-    "pi": PresetConfig,
-    "kimi-code": AskingPresetConfig,
-    "hermes": PresetConfig,
-    "openclaw": PresetConfig,
-    "opencode": AskingPresetConfig,
-    "rlm": PresetConfig,
-    "prime-agent": PrimeAgentConfig,
-    "pool": PoolConfig,
-}

@@ -16,6 +16,7 @@ from pydantic import (
 from .agent import Endpoint, SamplingConfig
 from .base import Config, Omitted, Seconds, VariableName
 from .errors import suggest
+from .resume import MayChange
 
 
 class NoArgs(Config):
@@ -65,16 +66,16 @@ def _criterion_table(value: Any) -> Any:
 
 class JudgeArgs(Config):
     model: str
-    base_url: Endpoint
-    api_key_var: Omitted[VariableName] = None
+    base_url: MayChange[Endpoint]
+    api_key_var: MayChange[Omitted[VariableName]] = None
     field: Omitted[str] = None
     """The task's column that holds the reference answer."""
     rubric: list[Annotated[Criterion, BeforeValidator(_criterion_table)]] = []
     sampling: SamplingConfig = SamplingConfig()
-    concurrency: PositiveInt = 16
+    concurrency: MayChange[PositiveInt] = 16
     """Requests in flight from one scorer."""
-    retries: Annotated[int, Field(ge=0)] = 4
-    timeout: Seconds = 120
+    retries: MayChange[Annotated[int, Field(ge=0)]] = 4
+    timeout: MayChange[Seconds] = 120
 
     @model_validator(mode="after")
     def _needs_a_standard(self) -> Self:
@@ -82,9 +83,6 @@ class JudgeArgs(Config):
             raise ValueError("a judge needs `field` (the column with the reference answer), `rubric`, or both")
         return self
 
-
-JUDGE_DELIVERY_ARGS = ("base_url", "api_key_var", "concurrency", "retries", "timeout")
-"""They decide how a judge is reached, not what it says."""
 
 PRIME_AGENT_GUARDS = (
     "spawned_and_finished",

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, field_
 
 from .base import Config, Name, Omitted, Seconds
 from .env import EnvConfig, WireEnvConfig, narrow_env
+from .resume import MayChange
 from .rewards import ScoringConfig
 from .taskset import TasksetConfig
 
@@ -35,13 +36,14 @@ class GatewayConfig(Config):
 
 
 class _Run(ScoringConfig):
-    name: Name
-    rollouts: Annotated[int, Field(gt=0, le=10_000)] = 1
-    concurrency: PositiveInt = 32
-    queue: Name = "rollouts"
-    feeds: list[Name] = []
-    limits: LimitsConfig = LimitsConfig()
-    gateway: GatewayConfig = GatewayConfig()
+    name: MayChange[Name]
+    rollouts: MayChange[Annotated[int, Field(gt=0, le=10_000)]] = 1
+    """A resume may raise it. The producer refuses a lower number."""
+    concurrency: MayChange[PositiveInt] = 32
+    queue: MayChange[Name] = "rollouts"
+    feeds: MayChange[list[Name]] = []
+    limits: MayChange[LimitsConfig] = LimitsConfig()
+    gateway: MayChange[GatewayConfig] = GatewayConfig()
     taskset: TasksetConfig = Field(default_factory=TasksetConfig)
 
     @field_validator("feeds")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, ModelWrapValidatorHandler, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from .base import Config, Loose, Omitted
-from .plugins import find_config_type
+from .registry import find_config_type
 
 
 class RuntimeConfig(Config):
@@ -71,14 +71,6 @@ class WireRuntimeConfig(Loose):
     type: str = "subprocess"
 
 
-BUILT_IN: dict[str, type[RuntimeConfig]] = {
-    "subprocess": SubprocessConfig,
-    "bwrap": BwrapConfig,
-    "docker": ContainerConfig,
-    "podman": ContainerConfig,
-}
-
-
 def narrow_runtime(value: Any) -> Any:
     """Validate a table with the model of the runtime that it names."""
     if isinstance(value, WireRuntimeConfig):
@@ -86,4 +78,4 @@ def narrow_runtime(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     name = str(value.get("type", "subprocess"))
-    return find_config_type("runtime", name, BUILT_IN).model_validate({**value, "type": name})
+    return find_config_type("runtime", name).model_validate({**value, "type": name})

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_
 
 from .agent import check_url
 from .base import Config, Name, Omitted, VariableName
+from .resume import MayChange
 
 
 def check_workspace_path(path: str) -> str:
@@ -42,9 +43,9 @@ class McpServerConfig(Config):
     command: Omitted[Annotated[list[str], Field(min_length=1)]] = None
     """A stdio server, which the agent starts in its box."""
     env: dict[VariableName, str] = {}
-    url: Omitted[Annotated[str, AfterValidator(check_url)]] = None
+    url: MayChange[Omitted[Annotated[str, AfterValidator(check_url)]]] = None
     """A streamable HTTP server, which the agent reaches through the gateway."""
-    api_key_var: Omitted[VariableName] = None
+    api_key_var: MayChange[Omitted[VariableName]] = None
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -58,20 +59,22 @@ class McpServerConfig(Config):
 
 
 class TasksetConfig(Config):
-    path: str = ""
+    """The keys that produce tasks may change on a resume, because the producer compares the tasks themselves."""
+
+    path: MayChange[str] = ""
     """Empty where a program submits the tasks."""
-    limit: Omitted[PositiveInt] = None
+    limit: MayChange[Omitted[PositiveInt]] = None
     # Jinja templates over the row. Each defaults to the column of its name.
-    id: Omitted[str] = None
-    prompt: Omitted[str] = None
-    system_prompt: Omitted[str] = None
-    followups: Omitted[Texts] = None
-    files: Omitted[dict[str, str]] = None
-    image: Omitted[str] = None
-    prompt_images: Omitted[Texts] = None
+    id: MayChange[Omitted[str]] = None
+    prompt: MayChange[Omitted[str]] = None
+    system_prompt: MayChange[Omitted[str]] = None
+    followups: MayChange[Omitted[Texts]] = None
+    files: MayChange[Omitted[dict[str, str]]] = None
+    image: MayChange[Omitted[str]] = None
+    prompt_images: MayChange[Omitted[Texts]] = None
     """Templates with no default: each gives a picture's path, from the task file's folder, or a data URL."""
 
-    forward_env: Omitted[list[VariableName]] = None
+    forward_env: MayChange[Omitted[list[VariableName]]] = None
     """The worker's variables that Harbor tasks may read."""
     mcp_servers: Omitted[dict[Name, McpServerConfig]] = None
     setup: Texts = []

@@ -8,7 +8,7 @@ from typing_extensions import TypeVar
 
 from ..configs.base import Omitted
 from ..configs.errors import suggest
-from ..configs.plugins import DEFAULT_ENV
+from ..configs.registry import DEFAULT_ENV
 from .messages import Error
 from .record import Record
 from .task import TaskInfo

@@ -11,7 +11,7 @@ from rollstream.configs import RunConfig
 from rollstream.configs.agent import ClientConfig
 from rollstream.configs.env import AgenticJudgeConfig, FlowConfig, UserSimConfig
 from rollstream.configs.harness import AcpHarnessConfig, BashHarnessConfig, PermissionsConfig
-from rollstream.configs.presets import PRESETS
+from rollstream.configs.registry import PRESETS
 from rollstream.configs.rewards import BUILT_IN_ARGS, RewardConfig
 from rollstream.configs.runtime import BwrapConfig, ContainerConfig
 from rollstream.configs.taskset import McpServerConfig, VerifyConfig
@@ -56,7 +56,7 @@ def test_every_key_reward_and_command_is_in_the_manual():
         McpServerConfig,
         BwrapConfig,
         ContainerConfig,
-        *PRESETS.values(),
+        *(preset.config_type() for preset in PRESETS.values()),
     ]
     expected = {
         "config.md": {key for model in models for key in keys_of(model)},

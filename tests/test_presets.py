@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from rollstream.configs.presets import PRESETS as CONFIGS
-from rollstream.workers.presets.catalog import PRESETS
 from rollstream.workers.scorer.scoring import Scoring
 
 from .support import replayer
@@ -143,10 +141,6 @@ async def test_rlms_metrics_become_the_traces(tmp_path, code):
     async with Scoring() as scoring:
         await scoring.score(attempt.spec, attempt.trace)
     assert attempt.trace.metrics == {"num_compactions": 2}
-
-
-def test_each_preset_has_its_config():
-    assert {name: preset.config_type for name, preset in PRESETS.items()} == CONFIGS
 
 
 @pytest.mark.parametrize(

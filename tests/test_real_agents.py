@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from rollstream.configs.presets import PRESETS as CONFIGS
+from rollstream.configs.registry import PRESETS
 from rollstream.schemas import WireTrace
 from rollstream.workers import prime_agent
-from rollstream.workers.presets.catalog import PRESETS
+from rollstream.workers.presets.base import default_preset
 
 from .support.director import Director
 from .support.images import BASE, base_image
@@ -42,7 +42,7 @@ def seat(model):
         if name not in os.environ.get("AGENTS", "").split():
             pytest.skip(f"{name} is not in AGENTS")
         assert [interface for _, interface in socket.if_nameindex()] == ["lo"], "run these by make test-agents"
-        preset = PRESETS[name](CONFIGS[name](id=name))
+        preset = default_preset(name)
         require(preset.installation if preset.packages else preset.own_copy, f"{name} to be installed")
         harness = {"id": name, "command": None, "metadata": None, **(harness or {})}
         return merge(model.seat | {"harness": harness, "timeout": {"setup": 300, "rollout": 180}}, more)
@@ -69,9 +69,9 @@ def test_two_turns_with_a_tool_call_that_verify_confirms(name, seat, director, p
     assert list(Path(os.environ["HOME"]).iterdir()) == []
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if PRESETS[name].packages])
+@pytest.mark.parametrize("name", [name for name in ALL if default_preset(name).packages])
 async def test_two_turns_in_bwrap_and_in_an_image_with_neither_python_nor_node(name, seat, director, isolated, request):
-    if "image" in isolated and PRESETS[name].needs_bash:
+    if "image" in isolated and default_preset(name).needs_bash:
         assert "add it to the image" in (await Attempt("hi", agent=seat(name, runtime=isolated))).error.message
         isolated["image"] = request.getfixturevalue("image_with_bash")
     prompts = "[[sh:echo $((6 * 7)) > made.txt]]", "[[sh:echo second >> made.txt; echo ran]]"
@@ -95,13 +95,13 @@ async def test_mcp_tools_and_pictures_reach_the_agent(name, seat, director, stoc
     elif name == "prime-agent":
         prompts = [f"[[py:print(await mcp.call_tool({s!r}, 'count_stock', dict(item={item!r})))]]" for s, item in CALLS]
     servers = {"near": {"command": ["{python}", STOCK_SERVER]}, "far": {"url": stock_url}}
-    images = [RED_URL] if PRESETS[name].takes_images else []
+    images = [RED_URL] if default_preset(name).takes_images else []
     attempt = await Attempt(*prompts, images=images, agent=seat(name), taskset={"mcp_servers": servers})
     assert "412" in attempt.replies[0] and "1530" in attempt.replies[1], attempt.replies
     assert len(set(pictures_in(attempt.trace))) == len(images)
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if CONFIGS[name].asks_before])
+@pytest.mark.parametrize("name", [name for name in ALL if PRESETS[name].config_type().asks_before])
 async def test_a_denied_command_does_not_run(name, seat, director):
     agent = seat(name, {"permissions": {"execute": "deny"}})
     taskset = {"verify": {"command": "test ! -e made.txt"}}

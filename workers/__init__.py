@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from .harnesses.base import SessionContext as SessionContext
     from .host.process import LiveProcess as LiveProcess
     from .host.process import Process as Process
-    from .rollout.agent import Agent as Agent
-    from .rollout.agent import make_agent as make_agent
+    from .local.solo import Agent as Agent
+    from .local.solo import make_agent as make_agent
     from .rollout.rollout import Rollout as Rollout
     from .rollout.seat import Seat as Seat
     from .runtimes.base import Needs as Needs
@@ -27,8 +27,8 @@ _MODULES = {
     "Process": ".host.process",
     "Needs": ".runtimes.base",
     "Runtime": ".runtimes.base",
-    "Agent": ".rollout.agent",
-    "make_agent": ".rollout.agent",
+    "Agent": ".local.solo",
+    "make_agent": ".local.solo",
     "Rollout": ".rollout.rollout",
     "Seat": ".rollout.seat",
 }

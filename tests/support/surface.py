@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from rollstream.cli.dashboard.pages import Pages
 from rollstream.cli.main import cli
 from rollstream.configs import AgentConfig, RunConfig
+from rollstream.configs.registry import BUILT_IN
 from rollstream.configs.rewards import BUILT_IN_ARGS
 from rollstream.schemas.event import EventType
 from rollstream.workers import failures
@@ -29,9 +30,6 @@ from rollstream.workers.runtimes.base import BoxPlan, Finished
 PACKAGES = ("configs", "schemas", "pipeline", "workers")
 # A plugin is handed objects of these classes, whether or not it imports them.
 GIVEN_TO_PLUGINS = (AgentClock, BoxPlan, Finished, Transcript)
-HARNESSES = ("acp", "command", "bash", "chat", "oracle", "claude-code", "codex", "pi", "kimi-code", "hermes")
-HARNESSES += ("openclaw", "opencode", "rlm", "prime-agent", "pool")
-RUNTIMES = ("subprocess", "bwrap", "docker", "podman")
 SEAT = {"harness": {"id": "oracle"}, "runtime": {"type": "bwrap"}}
 ENVS = {"user-sim": {"user": SEAT}, "agentic-judge": {"judge": SEAT}, "flow.py:flow": {}}
 _TYPE = re.compile(r"""\btype ?= ?["']([A-Z]\w+)["']""")
@@ -140,10 +138,10 @@ def config_keys(model, prefix="", without=()):
 def config_models():
     """Every model that a config can select, by the setting that selects it."""
     yield "", RunConfig
-    for name in HARNESSES:
+    for name in BUILT_IN["harness"]:
         harness = {"id": name} | ({"command": ["x"]} if name in ("acp", "command") else {})
         yield f"harness {name}: ", type(AgentConfig(harness=harness).harness)
-    for name in RUNTIMES:
+    for name in BUILT_IN["runtime"]:
         yield f"runtime {name}: ", type(AgentConfig(runtime={"type": name}).runtime)
     for name, seats in ENVS.items():
         yield f"env {name}: ", type(RunConfig(name="run", env={"id": name, "agent": SEAT, **seats}).env)

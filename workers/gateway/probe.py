@@ -1,7 +1,7 @@
 """One small call, to see whether a seat's model answers."""
 
 from ...configs.agent import AgentConfig
-from ...configs.presets import OTHER_APIS
+from ...configs.registry import api_of
 from ...schemas.encoding import encode
 from ..redaction import read_key
 from .apis.chat import ChatApi
@@ -16,8 +16,7 @@ QUESTION = [{"role": "user", "content": "Say ok."}]
 async def probe_model(seat: AgentConfig) -> str:
     """Returns the name of the API: the one that a preset speaks, and else chat completions. Raises a Failure."""
     assert seat.client
-    spoken = OTHER_APIS.get(seat.harness.id, "")
-    api = ResponsesApi() if "Responses" in spoken else MessagesApi() if spoken else ChatApi()
+    api = {"Responses": ResponsesApi, "Messages": MessagesApi}.get(api_of(seat.harness.id), ChatApi)()
     asked = {"model": seat.model, "input" if isinstance(api, ResponsesApi) else "messages": QUESTION}
     # Some of OpenAI's models refuse `max_tokens`, and the Messages API requires it.
     asked |= {"max_tokens": 16} if isinstance(api, MessagesApi) else {}

@@ -178,8 +178,6 @@ class AcpHarness(Harness[ConfigT]):
 
 
 class ConfiguredAcpHarness(AcpHarness[AcpHarnessConfig]):
-    config_type = AcpHarnessConfig
-
     def command(self, context: SessionContext) -> Sequence[str]:
         return context.box.command(self.config.command)
 

@@ -32,8 +32,6 @@ class OracleSession(HarnessSession):
 
 
 class OracleHarness(Harness[OracleHarnessConfig]):
-    config_type = OracleHarnessConfig
-
     async def open_session(self, context: SessionContext) -> HarnessSession:
         if not context.solution:
             raise Unsupported("the oracle runs a Harbor task's solution/solve.sh, and this task is not Harbor's")

@@ -1,24 +1,30 @@
 """One rollout in this process, with no Redis."""
 
+import contextlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...configs.errors import UsageError
+from pydantic import ValidationError
+
+from ...configs.agent import AgentConfig, WireAgentConfig
+from ...configs.errors import UsageError, describe
 from ...configs.loading import read_sources
 from ...configs.run import RunConfig, WireRunConfig
+from ...pipeline.loop_thread import LoopThread
 from ...pipeline.tasks.checks import name_the_image
 from ...pipeline.tasks.taskset import TaskSet, group_of
 from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task
 from ...schemas.trace import WireTrace
 from ..gateway.server import Gateway
+from ..host.process import uninterrupted
 from ..recording import NoEvents
 from ..redaction import Redactor
-from ..rollout.agent import Agent
+from ..rollout.agent import BaseAgent
 from ..rollout.rollout import Rollout
-from ..runtimes.base import Runtime
+from ..runtimes.base import BoxPlan, Runtime
 from ..scorer.scoring import Scoring
 
 
@@ -28,7 +34,7 @@ def solo_spec(config: RunConfig) -> RunSpec:
     return RunSpec(uid=uuid.uuid4().hex, config=wire, config_dir=str(Path.cwd()), sources=sources, tasks=1, build=build)
 
 
-async def run_alone(spec: RunSpec, task: Task, agent: Agent, box: Runtime | None = None) -> WireTrace:
+async def run_alone(spec: RunSpec, task: Task, agent: BaseAgent, box: Runtime | None = None) -> WireTrace:
     """Its scored trace. A box that is given is borrowed."""
     job = Job.first(spec, f"{group_of(task.info.key)}-0")
     async with Gateway() as gateway, Scoring() as scoring:
@@ -38,9 +44,43 @@ async def run_alone(spec: RunSpec, task: Task, agent: Agent, box: Runtime | None
     return rollout.traces[0]
 
 
-async def run_row(config: RunConfig, row: str | Mapping[str, Any], agent: Agent, box: Runtime | None) -> WireTrace:
-    try:
-        task = TaskSet(config.taskset, config).from_memory(row)
-    except ValueError as error:
-        raise UsageError(f"the task: {error}") from None
-    return await run_alone(solo_spec(config), task, agent, box)
+class Agent(BaseAgent):
+    """An agent that a program can run on one task at a time."""
+
+    @contextlib.asynccontextmanager
+    async def open_box(self, *guests: "Agent") -> AsyncIterator[Runtime]:
+        """A box of this seat's runtime that the caller owns, fit for this agent and for the guests."""
+        config, build = name_the_image(self._as_a_run())
+        needs = sum((guest.needs() for guest in guests), self.needs())
+        box = Agent(config.env.agent).new_box(BoxPlan(needs, build=build))
+        try:
+            await box.prepare()
+            await box.start()
+            yield box
+        finally:
+            await uninterrupted(box.close())
+
+    async def run_async(self, task: str | Mapping[str, Any], *, box: Runtime | None = None, **tables: Any) -> WireTrace:
+        """One rollout of a prompt or a row, with no Redis. `tables` are a config's, such as `rewards` and `taskset`."""
+        config = self._as_a_run(**tables)
+        try:
+            built = TaskSet(config.taskset, config).from_memory(task)
+        except ValueError as error:
+            raise UsageError(f"the task: {error}") from None
+        return await run_alone(solo_spec(config), built, self, box)
+
+    def run(self, task: str | Mapping[str, Any], **tables: Any) -> WireTrace:
+        """The same for a program that is not async, or a notebook."""
+        with contextlib.closing(LoopThread()) as thread:
+            return thread.call(self.run_async(task, **tables))
+
+    def _as_a_run(self, **tables: Any) -> RunConfig:
+        try:
+            return RunConfig.model_validate({"name": "solo", **tables, "env": {"agent": self.config}})
+        except ValidationError as error:
+            raise UsageError(describe(error.errors())) from None
+
+
+def make_agent(config: AgentConfig | WireAgentConfig | Mapping[str, Any]) -> Agent:
+    """The agent of a seat's config, such as `trace.agent.config`."""
+    return Agent(AgentConfig.model_validate(config))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ...configs.presets import PresetConfig
+from ...configs.registry import PRESETS
 from ..failures import NotInstalled
 from ..harnesses.acp import PLAIN, AcpSession, Dialect
 from ..harnesses.base import Harness, HarnessSession, SessionContext
@@ -139,6 +140,11 @@ class Preset(Harness[PresetConfigT]):
 
     async def start(self, context: SessionContext, dialect: Dialect, argv: Sequence[str]) -> HarnessSession:
         return await AcpSession(context, self.config, dialect).start(argv)
+
+
+def default_preset(name: str) -> Preset[PresetConfig]:
+    """The built-in preset of that name with its default config, for asking about its installation."""
+    return PRESETS[name].load()(PRESETS[name].config_type()(id=name))
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

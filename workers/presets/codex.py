@@ -9,7 +9,6 @@ from .packages import Npm
 
 
 class Codex(Preset[PresetConfig]):
-    config_type = PresetConfig
     program = "codex-acp"
     packages = Npm("codex", "2.13.0", ["@agentclientprotocol/codex-acp@2.13.0"])
 

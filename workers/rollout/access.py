@@ -12,7 +12,7 @@ from ..gateway.tool_route import ToolRoute
 from ..recording import Events
 from ..redaction import Redactor, read_variable
 from ..runtimes.base import Runtime
-from .agent import Agent
+from .agent import BaseAgent
 from .stdio_servers import describe_stdio_server
 
 
@@ -25,7 +25,7 @@ class Access:
         self._env: dict[str, str] = {}
         self._only_relays = False
 
-    async def open(self, agent: Agent, session_id: str) -> None:
+    async def open(self, agent: BaseAgent, session_id: str) -> None:
         """Read the secrets and open the routes. Raises NotInstalled for a variable that is not set."""
         forwarded = agent.forwarded_env()
         self._redactor.add(forwarded.values())

@@ -1,59 +1,26 @@
 """A seat's config, made into the harness and the runtime that it names."""
 
-import contextlib
-from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
-from ...configs.agent import AgentConfig, WireAgentConfig
+from ...configs.agent import AgentConfig
 from ...configs.env import WireEnvConfig
-from ...configs.errors import UsageError, describe
-from ...configs.plugins import find_plugin
-from ...configs.run import RunConfig
+from ...configs.registry import find_code
 from ...configs.runtime import RuntimeConfig
 from ...configs.taskset import TasksetConfig
-from ...pipeline.loop_thread import LoopThread
-from ...pipeline.tasks.checks import name_the_image
 from ...schemas.task import Task
-from ...schemas.trace import WireTrace
 from ..failures import Unsupported
-from ..harnesses.acp import ConfiguredAcpHarness
 from ..harnesses.base import Harness
-from ..harnesses.bash import BashHarness, ChatHarness
-from ..harnesses.command import CommandHarness
-from ..harnesses.oracle import OracleHarness
-from ..host.process import uninterrupted
-from ..presets.catalog import PRESETS
 from ..redaction import read_variable
 from ..runtimes.base import BoxPlan, Needs, Runtime
-from ..runtimes.bwrap import BwrapRuntime
-from ..runtimes.container import ContainerRuntime
-from ..runtimes.subprocess import SubprocessRuntime
-
-HARNESSES: dict[str, type[Harness[Any]]] = {
-    "acp": ConfiguredAcpHarness,
-    "command": CommandHarness,
-    "bash": BashHarness,
-    "chat": ChatHarness,
-    "oracle": OracleHarness,
-    **PRESETS,
-}
-RUNTIMES: dict[str, type[Runtime]] = {
-    "subprocess": SubprocessRuntime,
-    "bwrap": BwrapRuntime,
-    "docker": ContainerRuntime,
-    "podman": ContainerRuntime,
-}
 
 
-class Agent:
+class BaseAgent:
+    """What a rollout needs of an agent. The exported `Agent`, in `local/solo.py`, adds running one alone."""
+
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
-        harness_id, runtime_type = config.harness.id, config.runtime.type
-        harness = find_plugin("harness", harness_id, HARNESSES) or HARNESSES[harness_id]
-        self.harness: Harness[Any] = harness(config.harness)
-        self._runtime = find_plugin("runtime", runtime_type, RUNTIMES) or RUNTIMES[runtime_type]
+        self.harness: Harness[Any] = find_code("harness", config.harness.id)(config.harness)
+        self._runtime: type[Runtime] = find_code("runtime", config.runtime.type)
 
     @property
     def runtime_config(self) -> RuntimeConfig:
@@ -73,42 +40,12 @@ class Agent:
         self.new_box().check_host()
 
     def warning(self, role: str) -> str | None:
-        if self._runtime is not SubprocessRuntime or not self.harness.executes_code:
+        if self.config.runtime.type != "subprocess" or not self.harness.executes_code:
             return None
         return (
             f"the subprocess runtime protects nothing: what the {self.config.harness.id} agent runs can read and "
             f"change all that the worker can, the answers too. For a sandbox, set env.{role}.runtime.type to bwrap."
         )
-
-    @contextlib.asynccontextmanager
-    async def open_box(self, *guests: "Agent") -> AsyncIterator[Runtime]:
-        """A box of this seat's runtime that the caller owns, fit for this agent and for the guests."""
-        config, build = name_the_image(self._as_a_run())
-        needs = sum((guest.needs() for guest in guests), self.needs())
-        box = Agent(config.env.agent).new_box(BoxPlan(needs, build=build))
-        try:
-            await box.prepare()
-            await box.start()
-            yield box
-        finally:
-            await uninterrupted(box.close())
-
-    async def run_async(self, task: str | Mapping[str, Any], *, box: Runtime | None = None, **tables: Any) -> WireTrace:
-        """One rollout of a prompt or a row, with no Redis. `tables` are a config's, such as `rewards` and `taskset`."""
-        from ..local.solo import run_row
-
-        return await run_row(self._as_a_run(**tables), task, self, box)
-
-    def run(self, task: str | Mapping[str, Any], **tables: Any) -> WireTrace:
-        """The same for a program that is not async, or a notebook."""
-        with contextlib.closing(LoopThread()) as thread:
-            return thread.call(self.run_async(task, **tables))
-
-    def _as_a_run(self, **tables: Any) -> RunConfig:
-        try:
-            return RunConfig.model_validate({"name": "solo", **tables, "env": {"agent": self.config}})
-        except ValidationError as error:
-            raise UsageError(describe(error.errors())) from None
 
     def check_task(self, task: Task, taskset: TasksetConfig) -> None:
         """A harness that passed over part of a task would be judged on another one."""
@@ -121,17 +58,12 @@ class Agent:
         return {name: read_variable(name, "forward_env") for name in self.config.harness.forward_env}
 
 
-def make_agent(config: AgentConfig | WireAgentConfig | Mapping[str, Any]) -> Agent:
-    """The agent of a seat's config, such as `trace.agent.config`."""
-    return Agent(AgentConfig.model_validate(config))
-
-
-def agents_of(env: WireEnvConfig) -> dict[str, Agent]:
+def agents_of(env: WireEnvConfig) -> dict[str, BaseAgent]:
     """By role. A judge that borrows the solver's box is given that runtime."""
     seats = env.seats()
     if env.id == "agentic-judge":
         seats["judge"].runtime = env.agent.runtime
-    return {role: make_agent(seat) for role, seat in seats.items()}
+    return {role: BaseAgent(AgentConfig.model_validate(seat)) for role, seat in seats.items()}
 
 
 def warnings_of(env: WireEnvConfig) -> list[str]:

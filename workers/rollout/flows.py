@@ -1,40 +1,29 @@
-"""The flows between seats: ours, and how to find a user's."""
+"""The built-in flows. A flow is an async function that opens a rollout's seats and gives them their turns."""
 
-import inspect
 import re
-from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ...configs.env import BUILT_IN, PRIMARY
-from ...configs.plugins import find_plugin
+from ...configs.env import PRIMARY
 from ...pipeline.tasks.answers import accepted_answers
-from ...schemas.job import RunSpec
-from ..failures import FlowError, NotInstalled
-from ..redaction import head, tail
-from ..user_code import load_function
-
-if TYPE_CHECKING:
-    from .rollout import Rollout
-    from .seat import Seat
-
-Flow = Callable[..., Awaitable[None]]
+from ..failures import FlowError
+from ..redaction import tail
+from .rollout import Rollout
+from .seat import Seat
 
 DONE = "[DONE]"
 _SCORE = re.compile(r"^\W*SCORE\W*?:[\s*_`]*(0(?:\.\d+)?|1(?:\.0+)?)[\s*_`.]*\Z", re.IGNORECASE | re.MULTILINE)
 
 
-async def _play_task(rollout: "Rollout", seat: "Seat") -> None:
+async def _play_task(rollout: Rollout, seat: Seat) -> None:
     for prompt in (rollout.task.prompt, *rollout.task.followups):
         if not seat.spent:
             await seat.turn(prompt)
 
 
-async def single_agent(rollout: "Rollout") -> None:
+async def single_agent(rollout: Rollout) -> None:
     await _play_task(rollout, await rollout.open(PRIMARY))
 
 
-async def user_sim(rollout: "Rollout", persona: str, max_rounds: int) -> None:
+async def user_sim(rollout: Rollout, persona: str, max_rounds: int) -> None:
     """The task's prompt is the user's situation. The agent learns of it only what the user says."""
     if rollout.task.followups:
         raise FlowError("under user-sim the user writes every turn; remove the task's followups")
@@ -54,7 +43,7 @@ async def user_sim(rollout: "Rollout", persona: str, max_rounds: int) -> None:
     agent.trace.stop_condition = "max_rounds"
 
 
-async def agentic_judge(rollout: "Rollout", criteria: str, weight: float, field: str | None = None) -> None:
+async def agentic_judge(rollout: Rollout, criteria: str, weight: float, field: str | None = None) -> None:
     """The solver is verified and ended before the judge enters, so that neither can change the other's result."""
     solver = await rollout.open(PRIMARY, guests=["judge"])
     await _play_task(rollout, solver)
@@ -72,24 +61,3 @@ async def agentic_judge(rollout: "Rollout", criteria: str, weight: float, field:
     if not (score := _SCORE.search(verdict.strip())):
         raise FlowError(f"the judge's reply does not end with a score from 0 to 1: {tail(verdict, 500)!r}")
     solver.reward("judge", float(score[1]), weight)
-
-
-FLOWS: dict[str | None, Flow] = {None: single_agent, "user-sim": user_sim, "agentic-judge": agentic_judge}
-
-
-def find_flow(spec: RunSpec) -> Flow:
-    """Raises NotInstalled."""
-    env = spec.config.env
-    if env.id in FLOWS:
-        return FLOWS[env.id]
-    name = str(env.id)
-    try:
-        source = (str(Path(spec.config_dir, env.file)), spec.sources[env.file]) if env.file else None
-        flow = load_function(name, source) if ":" in name else find_plugin("env", name, BUILT_IN)
-        if not inspect.iscoroutinefunction(flow):
-            raise TypeError("it is no async function")
-        inspect.signature(flow).bind(None, **env.arguments())
-    except Exception as error:
-        problem = head(f"{type(error).__name__}: {error}", 1000)
-        raise NotInstalled(f"env.id: cannot call {name} as `await flow(rollout, **args)` ({problem})") from None
-    return flow

@@ -21,9 +21,9 @@ from ..redaction import Redactor, head
 from ..runtimes.base import Runtime
 from ..runtimes.borrowed import Borrowed
 from .access import Access
-from .agent import Agent
+from .agent import BaseAgent
 from .box_plan import plan_box
-from .flows import FLOWS, find_flow
+from .flow_loading import find_flow, is_built_in
 from .seat import BudgetSpent, Seat
 from .start_limiter import StartLimiter
 
@@ -53,11 +53,11 @@ class Rollout:
         self._gateway, self._events, self._redactor = gateway, events, redactor
         self._start_limiter = turnstile
         self._seats: dict[str, Seat] = {}
-        self._own_agent: Agent | None = None
+        self._own_agent: BaseAgent | None = None
         self._lent: Runtime | None = None
         self._overflowed = False
 
-    async def run(self, agent: Agent | None = None, lent: Runtime | None = None) -> None:
+    async def run(self, agent: BaseAgent | None = None, lent: Runtime | None = None) -> None:
         """Fill in the traces. A failure is recorded there, not raised. A cancellation passes, after the clean-up."""
         self._own_agent, self._lent, self.traces[0].timing.start = agent, lent, time.time()
         try:
@@ -131,9 +131,9 @@ class Rollout:
         await seat.start(self._start_limiter)
         return seat
 
-    def _make_agent(self, role: str) -> Agent:
+    def _make_agent(self, role: str) -> BaseAgent:
         try:
-            return (role == PRIMARY and self._own_agent) or Agent(self._spec.strict_seats[role])
+            return (role == PRIMARY and self._own_agent) or BaseAgent(self._spec.strict_seats[role])
         except ValidationError as error:
             raise NotInstalled(f"this worker cannot build the agent: {describe(error.errors())}") from None
 
@@ -148,7 +148,7 @@ class Rollout:
             trace.stop_condition = "error"
         self._overflowed = isinstance(problem, LimitExceeded)
         # What the system refuses, such as a process or disk space, it may grant next time. A flow's own fault stays.
-        passing = failure or self._spec.config.env.id in FLOWS
+        passing = failure or is_built_in(self._spec.config.env)
         self.remedy = problem.remedy if isinstance(problem, Failure) else "retry" if passing else "stop"
 
     async def _clean_up(self) -> None:

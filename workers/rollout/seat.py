@@ -19,7 +19,7 @@ from ..runtimes.base import Runtime
 from ..runtimes.borrowed import Borrowed
 from . import harbor
 from .access import Access
-from .agent import Agent
+from .agent import BaseAgent
 from .start_limiter import StartLimiter
 from .workspace import gather_evidence, set_up
 
@@ -48,7 +48,7 @@ class Seat:
         config: WireRunConfig,
         task: Task,
         trace: WireTrace,
-        agent: Agent,
+        agent: BaseAgent,
         box: Runtime,
         access: Access,
         events: Events,

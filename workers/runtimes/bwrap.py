@@ -21,7 +21,6 @@ _OWN_SOURCES = Path("/usr/src")
 
 
 class BwrapRuntime(Sandbox):
-    config_type = BwrapConfig
     config: BwrapConfig  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def check_host(self) -> None:

@@ -6,17 +6,18 @@ from pathlib import Path
 from ..configs.env import WireEnvConfig
 from ..configs.errors import UsageError, suggest
 from ..configs.loading import find_config
+from ..pipeline.producer import Plan
 from ..pipeline.results.folder import RunFolder
 from ..schemas.job import RunSpec
 from ..schemas.task import Task
 from ..schemas.trace import WireTrace
 from ..workers.failures import NotInstalled
 from ..workers.harnesses.debug import DebugHarness
+from ..workers.local.checks import check_rewards, check_variables, warn_of_the_box
 from ..workers.local.solo import make_agent, run_alone
 from ..workers.runtimes.mounts import hide
 from .exits import exit_status
 from .logs import set_up_logging
-from .planning import check_rewards, check_variables, load_plan, warn_of_the_box
 from .startup import run_with_children
 from .terminal import say
 
@@ -25,7 +26,7 @@ UNHURRIED_SECONDS = 7 * 24 * 3600
 
 def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, command: Sequence[str]) -> int:
     set_up_logging()
-    plan = load_plan(config, overrides)
+    plan = Plan.load(config, overrides)
     if task_id not in plan.hashes:
         raise UsageError(f"there is no task {task_id!r}; {suggest(task_id, list(plan.hashes)[:1000])[:500]}")
     task = next(task for task in plan.tasks if task.info.key == task_id)

@@ -7,11 +7,14 @@ from typing import NamedTuple
 from ..configs.agent import SCRIPTED_URL, AgentConfig
 from ..configs.errors import UsageError
 from ..configs.registry import BUILT_IN, PRESETS
+from ..pipeline.producer import Plan
 from ..pipeline.redis.status import list_workers
 from ..pipeline.redis.store import connect
 from ..workers.failures import Failure
 from ..workers.gateway.probe import probe_model
+from ..workers.local.checks import check_rewards, check_variables, warn_of_relative_paths
 from ..workers.local.harness_check import open_and_close
+from ..workers.local.private_redis import find_server, private_redis
 from ..workers.local.solo import make_agent
 from ..workers.presets.base import default_preset
 from ..workers.rollout.agent import agents_of
@@ -19,8 +22,6 @@ from ..workers.rollout.flow_loading import find_flow
 from ..workers.runtimes.namespace import unshare_command
 from .exits import Exit
 from .logs import set_up_logging
-from .planning import check_rewards, check_variables, load_plan, warn_of_relative_paths
-from .private_redis import find_server, private_redis
 from .startup import run_with_children
 from .terminal import show
 
@@ -87,7 +88,7 @@ async def _host() -> AsyncIterator[Check]:
 
 async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Check]:
     try:
-        plan = load_plan(config, overrides)
+        plan = Plan.load(config, overrides)
         warn_of_relative_paths(plan)
         await check_rewards(plan.spec, scored_here=True)
         check_variables(plan.spec, with_agent=False)

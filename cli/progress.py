@@ -1,76 +1,72 @@
-"""Shows a run's progress until it is done: a bar on a terminal, plain lines anywhere else."""
+"""Shows a run's progress: as a bar on a terminal, and as plain lines anywhere else."""
 
-import asyncio
-import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self
 
-from ..configs.errors import UsageError
-from ..pipeline.redis.status import RunStatus, find_run, list_workers
-from ..pipeline.redis.store import Store
 from .terminal import say
 
-POLL_SECONDS, LAST_POLL_SECONDS = 0.25, 0.05
-LINE_SECONDS = 5
-OBSTACLE_SECONDS = 3
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
-Display = Callable[[RunStatus, str], None]
+FIRST_LINE_SECONDS, LINE_SECONDS = 1, 5
 
-
-def describe_progress(status: RunStatus, seconds: float, results_at_start: int) -> str:
-    parts = [f"{status.results}/{status.total}", f"{status.running} running"]
-    parts += [f"{status.errors} errors"] + ([f"{status.cancelled} cancelled"] if status.cancelled else [])
-    if status.rewarded:
-        parts.append(f"mean reward {status.reward_sum / status.rewarded:.3f}")
-    if (gained := status.results - results_at_start) > 0 and not status.done:
-        parts.append(f"ETA {timedelta(seconds=round(seconds / gained * (status.total - status.results)))}")
-    return ", ".join(parts)
+Counts = dict[str, Any]
 
 
-@contextlib.contextmanager
-def _bar() -> Iterator[Display]:
+def _results(counts: Counts) -> int:
+    return counts["scored"] + counts["errors"] + counts["cancelled"]
+
+
+class ProgressDisplay:
+    """Use it with `with`, and pass its `update` as `on_progress`. It shows nothing before the first update."""
+
+    def __init__(self) -> None:
+        self.latest: Counts = {}
+        self._started = self._line_due = 0.0
+        self._results_at_start = 0
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def update(self, counts: Counts) -> None:
+        now = time.monotonic()
+        if not self.latest:
+            self._started, self._line_due, self._results_at_start = now, now + FIRST_LINE_SECONDS, _results(counts)
+            self._bar = _start_bar() if sys.stderr.isatty() else None
+        self.latest = counts
+        text = self._describe(now - self._started)
+        if bar := self._bar:
+            bar.update(bar.task_ids[0], total=counts["total"], completed=_results(counts), description=text)
+            bar.refresh()
+        elif counts["done"] or now >= self._line_due:
+            self._line_due = now + LINE_SECONDS
+            say(text)
+
+    def _describe(self, seconds: float) -> str:
+        counts, results = self.latest, _results(self.latest)
+        parts = [f"{results}/{counts['total']}", f"{counts['running']} running", f"{counts['errors']} errors"]
+        if counts["cancelled"]:
+            parts.append(f"{counts['cancelled']} cancelled")
+        if counts["mean_reward"] is not None:
+            parts.append(f"mean reward {counts['mean_reward']:.3f}")
+        if (gained := results - self._results_at_start) > 0 and not counts["done"]:
+            parts.append(f"ETA {timedelta(seconds=round(seconds / gained * (counts['total'] - results)))}")
+        return ", ".join(parts)
+
+
+def _start_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
     columns = BarColumn(bar_width=24), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as bar:
-        task = bar.add_task("")
-        yield lambda status, text: bar.update(
-            task, total=status.total, completed=status.results, description=text, refresh=True
-        )
-
-
-@contextlib.contextmanager
-def _lines() -> Iterator[Display]:
-    due = time.monotonic() + 1
-
-    def display(status: RunStatus, text: str) -> None:
-        nonlocal due
-        if status.done or time.monotonic() >= due:
-            due = time.monotonic() + LINE_SECONDS
-            say(text)
-
-    yield display
-
-
-async def watch_progress(store: Store, run: str, uid: str) -> RunStatus:
-    started = checked = time.monotonic()
-    first: RunStatus | None = None
-    told: set[str] = set()
-    with _bar() if sys.stderr.isatty() else _lines() as display:
-        while True:
-            status = await find_run(store, run)
-            if not status or status.uid != uid:
-                raise UsageError(f"run {run!r} has gone from Redis; resume it from its folder")
-            first = first or status
-            display(status, describe_progress(status, time.monotonic() - started, first.results))
-            if status.done:
-                return status
-            if time.monotonic() - checked > OBSTACLE_SECONDS:
-                checked = time.monotonic()
-                for obstacle in set(status.obstacles(await list_workers(store))) - told:
-                    told.add(obstacle)
-                    say(f"Note: {obstacle}")
-            await asyncio.sleep(POLL_SECONDS if status.queued or status.running > 1 else LAST_POLL_SECONDS)
+    bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
+    bar.start()
+    bar.add_task("")
+    return bar

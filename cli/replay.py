@@ -5,11 +5,11 @@ from pathlib import Path
 from ..configs.errors import UsageError
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.results.report import Report
+from ..workers.local.checks import check_rewards, check_variables
 from ..workers.scorer import replay as replaying
 from ..workers.scorer.scoring import Scoring
 from .exits import exit_status
 from .logs import set_up_logging
-from .planning import check_rewards, check_variables
 from .report import headline
 from .startup import run_with_children
 from .terminal import say, show

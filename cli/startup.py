@@ -1,36 +1,40 @@
-"""Prepares a command's process."""
+"""Prepares the process of a command that holds many child processes."""
 
 import asyncio
 import contextlib
 import gc
 import os
-import resource
 import sys
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from ..workers.host.process import raise_file_limit
+
 T = TypeVar("T")
 
 
-def run_with_children(main: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, for a process that holds many child processes."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        # Children inherit it, and some programs are slow under a far higher one.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-    # By default the collector walks all our modules again and again, and every live session waits meanwhile.
+def prepare_for_children() -> None:
+    """These settings hold for the whole process, so only the command makes them, never the Python API."""
+    # By default the garbage collector walks all our modules again and again, and every live session waits meanwhile.
     gc.freeze()
     gc.set_threshold(5000, 4, 4)
+    # Before 3.12, asyncio starts a thread to wait for each child, unless it is told to use pidfds.
+    if sys.version_info < (3, 12) and sys.platform == "linux":
 
-    async def watched() -> T:
-        # Before 3.12, asyncio waits for each child in a thread of its own.
-        if sys.version_info < (3, 12) and sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                os.close(os.pidfd_open(os.getpid()))
-                watcher = asyncio.PidfdChildWatcher()
-                watcher.attach_loop(asyncio.get_running_loop())
-                asyncio.set_child_watcher(watcher)
-        return await main
+        class Watcher(asyncio.PidfdChildWatcher):
+            def is_active(self) -> bool:
+                # asyncio attaches a watcher only to the main thread's loop, and `run` has its loop in another thread.
+                if not super().is_active():
+                    self.attach_loop(asyncio.get_running_loop())
+                return True
 
-    return asyncio.run(watched())
+        with contextlib.suppress(OSError):
+            os.close(os.pidfd_open(os.getpid()))
+            asyncio.set_child_watcher(Watcher())
+
+
+def run_with_children(main: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, in a prepared process."""
+    raise_file_limit()
+    prepare_for_children()
+    return asyncio.run(main)

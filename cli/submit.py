@@ -5,13 +5,15 @@ from pathlib import Path
 
 from ..configs.errors import UsageError
 from ..pipeline import producer
+from ..pipeline.redis.progress import wait_until_done
 from ..pipeline.redis.status import get_run, list_workers
 from ..pipeline.redis.store import connect
 from ..pipeline.results.folder import RunFolder
+from ..workers.local.checks import check_rewards, warn_of_settings
+from .dry_run import check_and_show
 from .exits import Exit, exit_status
 from .logs import set_up_logging
-from .planning import check_rewards, make_plan, show_plan
-from .progress import watch_progress
+from .progress import ProgressDisplay
 from .startup import run_with_children
 from .terminal import say, show
 
@@ -28,16 +30,16 @@ def submit(
     if fresh and resume:
         raise UsageError("--fresh starts over and --resume goes on; choose one")
     set_up_logging()
-    plan = make_plan(config, overrides)
+    plan = producer.Plan.load(config, overrides)
+    warn_of_settings(plan, say)
     name, folder = plan.spec.name, RunFolder(resume) if resume else None
     if folder and {folder.read_spec().name, folder.path.resolve().name} != {name}:
         raise UsageError(f"--resume: {resume} is not the folder of a run named {name!r}; pass --name, or rename it")
+    if dry_run:
+        return check_and_show(plan)
 
     async def work() -> int:
         await check_rewards(plan.spec, scored_here=False)
-        if dry_run:
-            show_plan(plan)
-            return Exit.OK
         async with connect(url) as connected:
             store = connected.with_patience()
             submission = await producer.submit(store, plan, folder, fresh)
@@ -46,7 +48,8 @@ def submit(
                 for obstacle in (await get_run(store, name)).obstacles(await list_workers(store)):
                     say(f"Note: {obstacle}")
                 return Exit.OK
-            status = await watch_progress(store, name, plan.spec.uid)
+            with ProgressDisplay() as progress:
+                status = await wait_until_done(store, name, plan.spec.uid, progress.update, say)
         show(f"{status.scored} scored, {status.errors} errors, {status.cancelled} cancelled. Results: {status.home}")
         if status.stop:
             say(status.stop)

@@ -24,9 +24,9 @@ from ..pipeline.redis.status import (
     list_workers,
 )
 from ..pipeline.redis.store import RedisAway, Store, connect
+from ..workers.local.private_link import private_url
 from .exits import Exit
 from .logs import set_up_logging
-from .private_link import private_url
 from .terminal import say, show, table
 
 COUNTS = ("total", "queued", "running", "scored", "errors", "cancelled")

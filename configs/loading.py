@@ -17,6 +17,7 @@ from .rewards import ScoringConfig
 from .run import RunConfig
 from .runtime import ContainerConfig
 
+ConfigSource = str | Path | Mapping[str, Any] | RunConfig
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 EXAMPLES = Path(__file__).parent / "examples"
@@ -46,9 +47,17 @@ def load_config(source: str | Path, overrides: Mapping[str, str] | None = None) 
     return _load({"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | _read_table(path), overrides or {}, path)
 
 
-def load_table(table: Mapping[str, Any]) -> RunConfig:
-    """The same from a dict, whose paths start at the current directory."""
-    return _load(json.loads(json.dumps(dict(table), default=str)), {}, Path.cwd() / "(config)")
+def load_source(source: ConfigSource, overrides: Mapping[str, str] | None = None) -> tuple[RunConfig, Path]:
+    """The config, and the folder that its paths start at. For a dict or a RunConfig that is the current directory."""
+    if isinstance(source, str | Path):
+        return load_config(source, overrides), find_config(source).parent
+    if isinstance(source, RunConfig):
+        if overrides:
+            raise UsageError("overrides apply to a file or a dict; set the fields of a RunConfig itself")
+        return source, Path.cwd()
+    return _load(
+        json.loads(json.dumps(dict(source), default=str)), overrides or {}, Path.cwd() / "(config)"
+    ), Path.cwd()
 
 
 def _load(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> RunConfig:

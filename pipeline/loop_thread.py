@@ -1,36 +1,60 @@
-"""Runs coroutines for a caller that is not async, or whose own loop is busy, as in a notebook."""
+"""Runs coroutines for a caller that is not async, or whose own event loop is busy, as in a notebook."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 import threading
+import time
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+CLEAN_UP_SECONDS = 60
+
 
 class LoopThread:
-    """An event loop in a thread. What runs there goes on while the caller computes."""
+    """An event loop in a thread of its own. Its tasks go on between calls, while the caller computes."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        started: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
+        self._closing = asyncio.Event()
+
+        async def serve() -> None:
+            started.set_result(asyncio.get_running_loop())
+            await self._closing.wait()
+
+        self._thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
         self._thread.start()
+        self._loop = started.result()
 
     def call(self, work: Awaitable[T]) -> T:
-        async def wait() -> T:
+        """Wait for the result. Each Ctrl-C cancels the work, and KeyboardInterrupt is raised once it has cleaned up."""
+        tasks: list[asyncio.Task[Any] | None] = []
+        ended = threading.Event()
+
+        async def run() -> T:
+            tasks.append(asyncio.current_task())
             try:
                 return await work
             finally:
-                over.set()
+                ended.set()
 
-        over = threading.Event()
-        future = asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        def cancel() -> None:
+            if not tasks:
+                self._loop.call_soon(cancel)
+            elif tasks[0]:
+                tasks[0].cancel()
+
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
         try:
             return future.result()
         except KeyboardInterrupt:
-            # Its clean-up must run before the caller's.
-            future.cancel()
-            over.wait(60)
+            deadline = time.monotonic() + CLEAN_UP_SECONDS
+            while not ended.is_set() and time.monotonic() < deadline:
+                with contextlib.suppress(KeyboardInterrupt):
+                    self._loop.call_soon_threadsafe(cancel)
+                    ended.wait(deadline - time.monotonic())
             raise
 
     @property
@@ -38,6 +62,5 @@ class LoopThread:
         return self._loop.is_closed()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(CLEAN_UP_SECONDS)

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from ..configs.errors import UsageError
-from ..configs.loading import read_sources
+from ..configs.loading import ConfigSource, load_source, read_sources
 from ..configs.run import RunConfig, WireRunConfig
 from ..schemas.job import RunSpec
 from .redis.producer_client import FolderState, ProducerClient, TaskBatch
@@ -55,6 +56,10 @@ class Plan:
             tasks=len(self.hashes),
             build=build,
         )
+
+    @classmethod
+    def load(cls, source: ConfigSource, overrides: Mapping[str, str] | None = None, fed: bool = False) -> Self:
+        return cls(*load_source(source, overrides), fed)
 
     @property
     def total(self) -> int:

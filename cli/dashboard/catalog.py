@@ -10,7 +10,7 @@ from ...pipeline.redis.status import RunStatus, WorkerInfo, find_run, list_runs,
 from ...pipeline.redis.store import Store
 from ...pipeline.results.folder import RunFolder
 from ...schemas.job import RunSpec
-from ..private_link import private_url
+from ...workers.local.private_link import private_url
 from .run_view import RunView
 
 

@@ -5,3 +5,8 @@ from typing import Literal
 
 def run_key(run: str, suffix: Literal["run", "hashes", "state", "events", "traces"]) -> str:
     return f"rollstream:{run}:{suffix}"
+
+
+def events_key(run: str) -> str:
+    """The key of the public events stream, for telling users what to read."""
+    return run_key(run, "events")

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
+from ...configs.loading import ConfigSource
 from ...schemas.trace import WireTrace
 from ..loop_thread import LoopThread
 from .feed import AsyncFeed
 from .groups import Group
-from .run import AsyncRun, ConfigSource
+from .run import AsyncRun
 
 T = TypeVar("T", AsyncRun, AsyncFeed)
 

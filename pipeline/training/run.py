@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from ...configs.base import check_name
 from ...configs.errors import UsageError
-from ...configs.loading import find_config, load_config, load_table
-from ...configs.run import RunConfig
+from ...configs.loading import ConfigSource
 from .. import producer
 from ..redis.control import drop_feed
 from ..redis.producer_client import ProducerClient
@@ -18,24 +16,20 @@ from ..redis.status import get_run
 from ..redis.store import connect
 from ..tasks.checks import check_image
 from .feed import AsyncFeed
-
-ConfigSource = str | Path | Mapping[str, Any] | RunConfig
+from .reward_check import check_rewards
 
 
 class AsyncRun:
     """Use it with `async with`. Leaving by an exception keeps the run open, for the program's next start."""
 
     def __init__(self, config: ConfigSource, *, redis: str | None = None, fresh: bool = False) -> None:
-        if isinstance(config, str | Path):
-            config, config_dir = load_config(config), find_config(config).parent
-        else:
-            config, config_dir = config if isinstance(config, RunConfig) else load_table(config), Path.cwd()
-        self._plan = producer.Plan(config, config_dir, fed=True)
+        self._plan = producer.Plan.load(config, fed=True)
         self._url, self._fresh = redis, fresh
         self._resources = contextlib.AsyncExitStack()
-        self.name, self.group_size = config.name, config.rollouts
+        self.name, self.group_size = self._plan.config.name, self._plan.config.rollouts
 
     async def __aenter__(self) -> Self:
+        await asyncio.to_thread(check_rewards, self._plan.spec)
         async with contextlib.AsyncExitStack() as resources:
             self._store = await resources.enter_async_context(connect(self._url))
             self._store.patient = True

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -40,6 +41,14 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         task.exception()
         raise cancelled
     return task.result()
+
+
+def raise_file_limit() -> None:
+    """Allow enough open files for many children, each of which has three pipes."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        # Children inherit the limit, and some programs are slow under a far higher one.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def describe_exit(status: int) -> str:

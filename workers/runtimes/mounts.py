@@ -20,7 +20,8 @@ class Mount(NamedTuple):
 
 def hide(*paths: Path) -> None:
     """Keep paths from every box of this process, and of the workers that it starts."""
-    os.environ[HIDDEN_VARIABLE] = os.pathsep.join([*_hidden_by_variable(), *(str(path.resolve()) for path in paths)])
+    hidden = [*_hidden_by_variable(), *(str(path.resolve()) for path in paths)]
+    os.environ[HIDDEN_VARIABLE] = os.pathsep.join(dict.fromkeys(hidden))
 
 
 def hide_socket(url: str | None) -> None:

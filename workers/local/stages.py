@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import sys
 from pathlib import Path
 
-from ..configs.errors import UsageError
-from ..configs.run import WireRunConfig
-from ..pipeline.redis.clients import ScorerClient, SessionClient, SinkClient
-from ..pipeline.redis.status import find_run
-from ..pipeline.redis.store import Store
-from ..workers.host.process import Process, Tail, describe_exit
-from ..workers.scorer.worker import ScorerWorker
-from ..workers.session.worker import SessionWorker
-from ..workers.sink.worker import SinkWorker
-from .terminal import say
+from ...configs.errors import UsageError
+from ...configs.run import WireRunConfig
+from ...pipeline.redis.clients import ScorerClient, SessionClient, SinkClient
+from ...pipeline.redis.status import find_run
+from ...pipeline.redis.store import Store
+from ..host.process import Process, Tail, describe_exit, uninterrupted
+from ..scorer.worker import ScorerWorker
+from ..session.worker import SessionWorker
+from ..sink.worker import SinkWorker
 
+log = logging.getLogger(__name__)
+
+COMMAND_MODULE = "rollstream.cli"
 # Shorter than a fleet's, since it is how long a resume on a shared Redis waits after this command is killed.
 LEASE = 10
 FLUSH_SECONDS = 10
@@ -40,19 +43,27 @@ class LocalStages:
             self._children.append(await self._spawn_session_worker(share))
         return self._tasks
 
-    async def stop(self, hurry: asyncio.Event) -> None:
-        """End the agents, with no result for them; then, unless in a hurry, get finished work on disk."""
+    async def stop(self) -> None:
+        """End the agents, recording no result for them, then get finished work on disk.
+
+        A cancellation skips the wait for that work, but still stops every worker.
+        """
+        try:
+            await uninterrupted(self._stop_sessions())
+            with contextlib.suppress(TimeoutError, UsageError):
+                async with asyncio.timeout(FLUSH_SECONDS):
+                    while await self._has_results_under_way():
+                        await asyncio.sleep(0.05)
+        finally:
+            self._scorer.stop(0)
+            self._sink.stop(0)
+            await uninterrupted(asyncio.wait(self._tasks))
+
+    async def _stop_sessions(self) -> None:
         self._session.stop(0)
         await asyncio.gather(asyncio.wait(self._tasks[:1]), *(child.stop(FLUSH_SECONDS) for child in self._children))
         for child in self._children:
             await child.close()
-        with contextlib.suppress(TimeoutError, UsageError):
-            async with asyncio.timeout(FLUSH_SECONDS):
-                while not hurry.is_set() and await self._has_results_under_way():
-                    await asyncio.sleep(0.05)
-        self._scorer.stop(0)
-        self._sink.stop(0)
-        await asyncio.wait(self._tasks)
 
     async def _has_results_under_way(self) -> bool:
         status = await find_run(self._store, self._config.name)
@@ -60,14 +71,14 @@ class LocalStages:
 
     async def _spawn_session_worker(self, concurrency: int) -> Process:
         options = {"concurrency": concurrency, "queue": self._config.queue, "run": self._config.name, "lease": LEASE}
-        argv = [sys.executable, "-P", "-m", str(__package__), "worker", "session", "--supervised", "--log-level=error"]
+        argv = [sys.executable, "-P", "-m", COMMAND_MODULE, "worker", "session", "--supervised", "--log-level=error"]
         argv += [f"--{name}={value}" for name, value in options.items()]
         output = Tail(2000)
         child = await Process.spawn(argv, {**os.environ, "REDIS_URL": self._url or ""}, None, output, output)
 
         def on_exit(exited: "asyncio.Future[int]") -> None:
             if exited.result():
-                say(f"A session worker {describe_exit(exited.result())}; the others go on. {output}")
+                log.warning("A session worker %s; the others go on. %s", describe_exit(exited.result()), output)
 
         child.exited.add_done_callback(on_exit)
         return child

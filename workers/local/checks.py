@@ -1,34 +1,28 @@
-"""What `run` and `submit` do before they touch Redis."""
+"""Checks a run before it starts, for mistakes that would fail or mislead every rollout."""
 
-import json
+import logging
 import os
-from collections.abc import Mapping
 
-from ..configs.agent import SCRIPTED_URL
-from ..configs.errors import UsageError
-from ..configs.loading import find_config, load_config
-from ..pipeline.producer import Plan
-from ..schemas.job import RunSpec
-from ..workers.failures import NotInstalled
-from ..workers.redaction import read_variable
-from ..workers.rollout.agent import agents_of, warnings_of
-from ..workers.rollout.flow_loading import find_flow
-from ..workers.scorer.scoring import Scoring
-from .terminal import say, show
+from ...configs.agent import SCRIPTED_URL
+from ...configs.errors import UsageError
+from ...pipeline.producer import Plan
+from ...pipeline.redis.progress import OnNote
+from ...schemas.job import RunSpec
+from ..failures import NotInstalled
+from ..redaction import read_variable
+from ..rollout.agent import agents_of, warnings_of
+from ..rollout.flow_loading import find_flow
+from ..scorer.scoring import Scoring
 
-
-def load_plan(config: str, overrides: Mapping[str, str]) -> Plan:
-    return Plan(load_config(config, overrides), find_config(config).parent)
+log = logging.getLogger(__name__)
 
 
-def make_plan(config: str, overrides: Mapping[str, str]) -> Plan:
-    plan = load_plan(config, overrides)
+def warn_of_settings(plan: Plan, on_note: OnNote) -> None:
     client = plan.spec.config.env.agent.client
     if client and client.base_url == SCRIPTED_URL:
-        say("The model is scripted: a few fixed rules, not a language model. It gets some tasks wrong on purpose.")
+        on_note("The model is scripted: a few fixed rules, not a language model. It gets some tasks wrong on purpose.")
     warn_of_the_box(plan)
     warn_of_relative_paths(plan)
-    return plan
 
 
 def warn_of_relative_paths(plan: Plan) -> None:
@@ -36,22 +30,17 @@ def warn_of_relative_paths(plan: Plan) -> None:
         for word in getattr(seat.harness, "command", ())[1:]:
             # Path.is_file raises for a word that is too long to be a name.
             if os.path.isfile(f"{plan.spec.config_dir}/{word}"):  # noqa: PTH113
-                say(f'warning: the agent starts in an empty workspace; for your file, write "{{config_dir}}/{word}"')
+                log.warning('the agent starts in an empty workspace; for your file, write "{config_dir}/%s"', word)
 
 
 def warn_of_the_box(plan: Plan) -> None:
     for warning in warnings_of(plan.spec.config.env):
-        say(f"warning: {warning}")
+        log.warning("%s", warning)
     if plan.is_harbor and plan.config.env.agent.runtime.type == "bwrap":
-        say(
-            "warning: on bwrap the host's programs stand in for each task's image, so scores may differ from Harbor's. "
+        log.warning(
+            "on bwrap the host's programs stand in for each task's image, so scores may differ from Harbor's. "
             "Of a Dockerfile only WORKDIR, ENV and COPY apply, and the task's user, limits and network do not."
         )
-
-
-def show_plan(plan: Plan) -> None:
-    show(json.dumps(plan.spec.config.model_dump(), indent=2))
-    say(f"The config is valid: {plan.spec.tasks} tasks, {plan.total} rollouts.")
 
 
 async def check_rewards(spec: RunSpec, scored_here: bool) -> None:
@@ -59,7 +48,7 @@ async def check_rewards(spec: RunSpec, scored_here: bool) -> None:
         for problem in await scoring.check(spec):
             if scored_here:
                 raise UsageError(problem)
-            say(f"warning: {problem}")
+            log.warning("%s", problem)
 
 
 def check_host(spec: RunSpec) -> None:

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import AsyncIterator
 from urllib.parse import quote
 
-from ..configs.errors import UsageError
-from ..workers.host.cleanup import cleanup
-from ..workers.host.process import Process, Tail, describe_exit
+from ...configs.errors import UsageError
+from ..host.cleanup import cleanup
+from ..host.process import Process, Tail, describe_exit, uninterrupted
 from .private_link import SOCKET
 
 START_SECONDS = 20
 MAX_SOCKET_PATH_BYTES = 100
+
+_numbers = itertools.count(1)
 
 
 def find_server() -> str | None:
@@ -23,7 +26,7 @@ def find_server() -> str | None:
 @contextlib.asynccontextmanager
 async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
     """Yields the URL and the socket's path."""
-    socket = cleanup().scratch / SOCKET
+    socket = cleanup().scratch / SOCKET.format(next(_numbers))
     if len(os.fsencode(socket)) > MAX_SOCKET_PATH_BYTES:
         raise UsageError(f"{socket} is too long a path for a socket; set TMPDIR to a shorter one, or pass --redis")
     argv = [server, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "700", "--save", ""]
@@ -52,7 +55,8 @@ async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
         problem = describe_exit(process.exited.result())
         raise UsageError(f"the run's own Redis {problem}; run the same command, without --fresh, to go on") from None
     finally:
-        await process.close()
+        await uninterrupted(process.close())
+        socket.unlink(missing_ok=True)
 
 
 async def _accepts(socket: str) -> bool:

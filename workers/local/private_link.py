@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from ..workers.host.cleanup import PREFIX
+from ..host.cleanup import PREFIX
 
 LINK = ".redis"
-SOCKET = "redis.sock"
+SOCKET = "redis-{}.sock"
+"""Numbered, because a program may have several runs at once."""
 
 
 @contextlib.contextmanager
@@ -30,6 +31,6 @@ def private_url(folder: Path) -> str | None:
     """A folder may have come from someone else, so only a link to a socket like ours is followed."""
     with contextlib.suppress(OSError):
         socket = (folder / LINK).readlink()
-        if socket.match(f"{PREFIX}*/{SOCKET}") and socket.lstat().st_uid == os.getuid():
+        if socket.match(f"{PREFIX}*/{SOCKET.format('*')}") and socket.lstat().st_uid == os.getuid():
             return f"unix://{quote(str(socket))}"
     return None

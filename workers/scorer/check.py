@@ -1,0 +1,25 @@
+"""A program that checks a run's rewards: the spec on stdin, and the findings as JSON on stdout.
+
+`pipeline/training/reward_check.py` starts it, since a trainer's process imports no worker.
+"""
+
+import asyncio
+import json
+import sys
+from typing import Any
+
+from ...configs.errors import UsageError
+from ...schemas.job import RunSpec
+from .scoring import Scoring
+
+
+async def _check(spec: RunSpec) -> dict[str, Any]:
+    async with Scoring() as scoring:
+        try:
+            return {"error": None, "missing": await scoring.check(spec)}
+        except UsageError as error:
+            return {"error": str(error), "missing": []}
+
+
+if __name__ == "__main__":
+    print(json.dumps(asyncio.run(_check(RunSpec.model_validate_json(sys.stdin.buffer.read())))))

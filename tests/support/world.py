@@ -1,8 +1,6 @@
 """The machine around the tests: where things are, waiting, and what has leaked."""
 
-import asyncio
 import contextlib
-import inspect
 import os
 import shutil
 import socket
@@ -12,6 +10,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from rollstream.workers.testing.waiting import eventually as eventually
 
 ROOT = Path(__file__).parents[2]
 ROLLSTREAM = str(Path(sys.executable).with_name("rollstream"))
@@ -44,15 +44,6 @@ def wait_for(condition, what="the condition", seconds=PATIENCE):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return result
-
-
-async def eventually(condition):
-    async with asyncio.timeout(PATIENCE):
-        while True:
-            result = condition()
-            if result := (await result if inspect.isawaitable(result) else result):
-                return result
-            await asyncio.sleep(0.01)
 
 
 def accepts(port):

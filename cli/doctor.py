@@ -25,7 +25,7 @@ from .logs import set_up_logging
 from .startup import run_with_children
 from .terminal import show
 
-OK, FAILED, ABSENT = "ok", "FAILED", "-"
+OK, WARNING, FAILED, ABSENT = "ok", "warning", "FAILED", "-"
 
 
 class Check(NamedTuple):
@@ -100,11 +100,13 @@ async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Ch
     for role, agent in agents_of(plan.spec.config.env).items():
         try:
             agent.check_host()
-            problem = await open_and_close(plan.spec, next(iter(plan.tasks)), role)
+            problem, protocol = await open_and_close(plan.spec, next(iter(plan.tasks)), role)
         except Failure as failure:
-            problem = str(failure)
+            problem, protocol = str(failure), None
         started = f"{agent.config.harness.id} starts in a {agent.config.runtime.type} box"
         yield Check(FAILED if problem else OK, role, problem or started)
+        if protocol and protocol.messages:
+            yield Check(WARNING if protocol.departures else OK, f"{role}'s ACP", "\n".join(protocol.lines()))
         yield await _model(role, agent.config)
 
 

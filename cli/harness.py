@@ -11,7 +11,7 @@ from ..configs.loading import load_seat
 from ..configs.registry import BUILT_IN, PRESETS, api_of, plugin_names
 from ..workers.presets.base import default_preset
 from .exits import Exit
-from .terminal import say, show, table
+from .terminal import one_line, say, show, table
 
 CHECK_SECONDS = 120
 OURS = [name for name in BUILT_IN["harness"] if name not in PRESETS]
@@ -65,12 +65,21 @@ def check(config: str, overrides: Mapping[str, str], as_json: bool) -> int:
 
     unlimited = dict.fromkeys(("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens"))
     scripted = {"model": "scripted", "client": {"base_url": SCRIPTED_URL}, "timeout.rollout": CHECK_SECONDS}
-    trace, findings = run_with_children(examine(load_seat(config, overrides, scripted | unlimited)))
+    trace, findings, protocol = run_with_children(examine(load_seat(config, overrides, scripted | unlimited)))
     errors = [f"{error.type}: {error.message}" for error in trace.errors]
     passed = all(finding.ok for finding in findings) and not errors
     if as_json:
-        show(json.dumps({"ok": passed, "steps": list(map(dataclasses.asdict, findings)), "errors": errors}, indent=2))
+        steps = list(map(dataclasses.asdict, findings))
+        show(
+            json.dumps(
+                {"ok": passed, "steps": steps, "errors": errors, "protocol": dataclasses.asdict(protocol)}, indent=2
+            )
+        )
     else:
         marks = {True: "ok", False: "FAILED", None: "-"}
-        show("\n".join([table([(marks[item.ok], item.step, item.detail) for item in findings]), *errors]))
+        rows = [(marks[item.ok], item.step, item.detail) for item in findings]
+        summary, *departures = protocol.lines()
+        # Rollouts tolerate most departures. One that matters has already failed a step.
+        rows += [("warning" if departures else "ok", "protocol", summary)] if protocol.messages else []
+        show("\n".join([table(rows), *(f"  {one_line(line, 600)}" for line in departures), *errors]))
     return Exit.OK if passed else Exit.FAILURES

@@ -238,6 +238,12 @@ def dashboard(**options: Any) -> int:
 
 @cli.command()
 @click.argument("folder", type=FOLDER, default=".", metavar="[DIR]")
+@click.option(
+    "--agent",
+    type=click.Choice(["bash", "acp"]),
+    default="bash",
+    help="With acp, also write an agent of your own, on the official ACP SDK. Default: bash, the built-in agent.",
+)
 def init(**options: Any) -> int:
     """Write a config, tasks and a reward that run as they are."""
     from .init import init
@@ -306,7 +312,7 @@ def install(**options: Any) -> int:
 @click.argument("config", metavar="ID|CONFIG")
 @as_json
 def check(**options: Any) -> int:
-    """Take an agent through two turns, a tool call and a cancel, against the scripted model."""
+    """Take an agent through two turns, a tool call and a cancel, and check its messages against ACP."""
     from .harness import check
 
     return check(**options)

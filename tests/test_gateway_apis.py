@@ -16,6 +16,7 @@ from rollstream.workers.failures import Failure
 from rollstream.workers.gateway.apis.base import MALFORMED
 from rollstream.workers.gateway.server import APIS, Gateway
 
+from .support.damage import damaged
 from .support.model import KEY, Raw, render, stream_of
 from .support.pictures import RED_URL
 from .support.rollouts import Attempt
@@ -295,22 +296,6 @@ async def test_the_gateway_opens_a_port_only_when_asked_and_only_on_loopback():
         assert listening() == before
         await gateway.loopback()
         assert listening() == [*before, "127.0.0.1"]
-
-
-def paths_in(value, prefix=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [prefix, *(path for key, child in children for path in paths_in(child, (*prefix, key)))]
-
-
-def damaged(data, value):
-    """The value, with one part of it replaced."""
-    holder = [json.loads(json.dumps(value))]
-    *parents, last = (0, *data.draw(st.sampled_from(paths_in(value))))
-    place = holder
-    for key in parents:
-        place = place[key]
-    place[last] = data.draw(st.sampled_from([None, 7, "x", [], [7], {}, {"type": 7}, [{"type": "text"}]]))
-    return holder[0]
 
 
 @pytest.mark.parametrize("path", APIS)

@@ -1,6 +1,7 @@
 """The presets and `rollstream harness`, without any third party's program."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -92,6 +93,19 @@ def test_check_reports_each_step(project):
     assert [(step["step"], step["ok"]) for step in report["steps"]] == [
         (step, True) for step in ("session", "model", "tool call", "first turn", "second turn", "cancel")
     ]
+    assert (report["protocol"]["messages"] > 5, report["protocol"]["departures"]) == (True, [])
+
+
+@pytest.mark.parametrize(("command", "code"), [(["doctor"], 0), (["harness", "check"], 1)], ids=["doctor", "check"])
+def test_departures_from_the_protocol_are_named_without_secrets_or_control_codes(project, command, code):
+    start = "raw('using ' + os.environ['AGENT_KEY'])"
+    new = "update('plan', entries=[], **{'\\x1b[2J': 1}); exec = lambda *_: None"
+    harness = {"env": {"PUPPET_START": start, "PUPPET_NEW": new}, "forward_env": ["AGENT_KEY"]}
+    project.config(["ok"], agent={"harness": harness})
+    said = project.run(*command, "run.toml", code=code, AGENT_KEY="a-secret-of-mine").stdout
+    assert re.search(r"^warning .*depart from ACP", said, re.M), said
+    assert "belongs on stderr: 'using [redacted]'" in said
+    assert "params.update.\\u001b[2J is not a field of ACP" in said
 
 
 @pytest.mark.parametrize(

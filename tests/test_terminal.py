@@ -32,6 +32,17 @@ def test_init_writes_what_runs_and_overwrites_nothing(project):
     assert ((project.path / "tasks.csv").read_text(), (project.path / "eval.toml").exists()) == ("mine", False)
 
 
+@pytest.mark.slow
+def test_init_writes_an_agent_on_the_sdk_that_passes_the_check_and_solves_the_tasks(project):
+    assert "agent.py" in project.run("init", "--agent", "acp").stdout
+    report = json.loads(project.run("harness", "check", "eval.toml", "--json").stdout)
+    assert (report["ok"], report["protocol"]["messages"] > 5, report["protocol"]["departures"]) == (True, True, [])
+    project.run("run", "eval.toml", "--rollouts", 1)
+    traces = project.traces("eval")
+    assert {key: trace["reward"] for key, trace in traces.items()} == {"small-0": 1, "large-0": 1, "capital-0": 0}
+    assert traces["small-0"]["info"]["agent_info"]["name"] == "my-agent"
+
+
 def test_show_prints_a_transcript_that_cannot_drive_the_terminal(project, model):
     def answer(request):
         if (last := request["messages"][-1])["role"] == "tool":

@@ -7,13 +7,14 @@ updates. A trace needs all three, so messages are read here, one at a time, in w
 import asyncio
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...schemas.encoding import decode, encode
 from ..failures import AgentCrashed, Failure, LimitExceeded, ProtocolError
 from ..host.process import LiveProcess, describe_exit
 from ..redaction import head
 from ..runtimes.base import Runtime
+from .protocol_check import current_check
 from .transcript import Transcript
 
 MAX_LINE_BYTES = 16 * 2**20
@@ -22,6 +23,12 @@ EXIT_AFTER_EOF_SECONDS = 1
 METHOD_NOT_FOUND = -32601
 
 Handler = Callable[[dict[str, Any]], Any]
+
+
+class _Request(NamedTuple):
+    method: str
+    response: "asyncio.Future[dict[str, Any]]"
+    on_result: Callable[[Any], None]
 
 
 class Connection:
@@ -34,7 +41,8 @@ class Connection:
         self._on_meta = on_meta
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
-        self._pending: dict[int, tuple[asyncio.Future[dict[str, Any]], Callable[[Any], None]]] = {}
+        self._pending: dict[int, _Request] = {}
+        self._check = current_check.get()
         self._partial = bytearray()
         self.broken: asyncio.Future[Failure] = self._loop.create_future()
         """Why no more will be read from the agent."""
@@ -49,7 +57,7 @@ class Connection:
     ) -> "asyncio.Future[dict[str, Any]]":
         """The future holds the whole response, for `result`. `on_result` runs before the next message is read."""
         request_id, response = next(self._ids), self._loop.create_future()
-        self._pending[request_id] = response, on_result
+        self._pending[request_id] = _Request(method, response, on_result)
         self._send({"id": request_id, "method": method, "params": params})
         return response
 
@@ -111,6 +119,8 @@ class Connection:
             self._break(LimitExceeded("the agent sent JSON that is nested too deeply"))
 
     def _dispatch(self, line: bytes) -> None:
+        if self._check:
+            self._check.add_line(line, {key: request.method for key, request in self._pending.items()})
         try:
             message = decode(line)
         except ValueError:
@@ -121,7 +131,7 @@ class Connection:
             self._serve(message)
         elif isinstance(message.get("id"), int) and message["id"] in self._pending:
             self._on_meta(message.get("result"))
-            response, on_result = self._pending.pop(message["id"])
+            _, response, on_result = self._pending.pop(message["id"])
             on_result(message.get("result"))
             response.set_result(message)
         else:

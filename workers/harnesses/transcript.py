@@ -16,9 +16,12 @@ from .update_messages import UpdateMessages, chunk_text
 
 STDERR_TAIL_BYTES = 16 * 2**10
 MAX_EXAMPLES = 20
+# Every kind that the ACP SDK knows. A test compares the two, since importing the SDK here would take a second.
 KNOWN_UPDATES = frozenset({
     "user_message_chunk", "agent_message_chunk", "agent_thought_chunk", "tool_call", "tool_call_update", "plan",
-    "available_commands_update", "current_mode_update", "config_option_update", "session_info_update", "usage_update",
+    "plan_update", "plan_removed", "available_commands_update", "current_mode_update", "config_option_update",
+    "session_info_update", "usage_update", "notice", "compaction_update", "compaction_summary_chunk",
+    "prompt_suggestions_update", "cursor_update", "subagent_update", "session_message", "session_message_chunk",
 })  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from ...schemas.task import Task, TaskInfo, WireTaskData
 from ...schemas.trace import WireTrace
 from ..gateway.scripted import STALL
 from ..gateway.server import Gateway
+from ..harnesses.protocol_check import ProtocolCheck
 from ..recording import NoEvents
 from ..redaction import Redactor
 from ..rollout.rollout import Rollout
@@ -24,6 +25,7 @@ PRODUCT = "110093"
 CANCEL_AFTER_SECONDS = 1
 # A command agent has no session, so only a turn shows whether it starts.
 TRIAL_TURN_SECONDS = 3
+WITHOUT_ACP = ("command", "oracle")
 
 
 @dataclass(frozen=True)
@@ -43,30 +45,71 @@ class _LastTurn(NoEvents):
             self.started.set_result(None)
 
 
-async def examine(config: RunConfig) -> tuple[WireTrace, list[Finding]]:
+@dataclass(frozen=True)
+class Departure:
+    what: str
+    count: int
+
+
+@dataclass(frozen=True)
+class ProtocolReport:
+    """How the agent's messages compare with the ACP SDK's models. With no messages, the agent spoke no ACP."""
+
+    messages: int
+    departures: list[Departure]
+
+    def lines(self) -> list[str]:
+        if not self.departures:
+            return [f"all {self.messages} of the agent's messages follow ACP"]
+        listed = [it.what + (f" ({it.count} times)" if it.count > 1 else "") for it in self.departures]
+        return [f"the agent's {self.messages} messages depart from ACP in these ways:", *listed]
+
+
+class _Trial:
+    """A rollout outside any run, whose ACP messages are checked."""
+
+    def __init__(self, spec: RunSpec, role: str) -> None:
+        self.job, self.redactor = Job.first(spec, "check-0"), Redactor()
+        # The check is made before the rollout, so that the time to import the SDK does not count as the agent's.
+        self._check = None if spec.config.env.seats()[role].harness.id in WITHOUT_ACP else ProtocolCheck()
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return self._check.watching() if self._check else contextlib.nullcontext()
+
+    def report(self) -> ProtocolReport:
+        if not self._check:
+            return ProtocolReport(0, [])
+        found = [Departure(self.redactor.text(what), count) for what, count in self._check.departures.items()]
+        return ProtocolReport(self._check.messages, found)
+
+
+async def examine(config: RunConfig) -> tuple[WireTrace, list[Finding], ProtocolReport]:
+    """Give the agent two turns, then cancel a third."""
     spec = solo_spec(config)
     task = Task(info=TaskInfo(data=WireTaskData(prompt=PROMPTS[0], followups=list(PROMPTS[1:]))))
-    events = _LastTurn()
+    events, trial = _LastTurn(), _Trial(spec, PRIMARY)
     async with Gateway() as gateway:
-        rollout = Rollout(spec, Job.first(spec, "check-0"), task, gateway, events, Redactor())
-        work = asyncio.create_task(rollout.run())
+        rollout = Rollout(spec, trial.job, task, gateway, events, trial.redactor)
+        with trial.watching():
+            work = asyncio.create_task(rollout.run())
         try:
             await asyncio.wait([work, events.started], return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait([work], timeout=CANCEL_AFTER_SECONDS)
         finally:
             work.cancel()
             await asyncio.wait([work])
-    return rollout.traces[0], _findings(rollout.traces[0])
+    return rollout.traces[0], _findings(rollout.traces[0]), trial.report()
 
 
-async def open_and_close(spec: RunSpec, task: Task, role: str) -> str | None:
-    """Boot the seat's box, set up the task and start its agent. Returns what went wrong."""
+async def open_and_close(spec: RunSpec, task: Task, role: str) -> tuple[str | None, ProtocolReport]:
+    """Boot the seat's box, set up the task and start its agent. The first value says what went wrong, if anything."""
+    trial = _Trial(spec, role)
     async with Gateway() as gateway:
-        rollout = _Opening(spec, Job.first(spec, "check-0"), task, gateway, NoEvents(), Redactor())
-        rollout.role = role
+        rollout = _Opening(spec, trial.job, task, gateway, NoEvents(), trial.redactor)
+        rollout.role, rollout.trial = role, trial
         await rollout.run()
     error = rollout.traces[0].errors[-1]
-    return None if rollout.opened else f"{error.type}: {error.message}"
+    return None if rollout.opened else f"{error.type}: {error.message}", trial.report()
 
 
 class _Opened(Exception):
@@ -75,11 +118,14 @@ class _Opened(Exception):
 
 class _Opening(Rollout):
     role: str
+    trial: _Trial
     opened = False
 
     async def _play(self) -> None:
         borrows = self.role == "judge" and self._spec.config.env.id == "agentic-judge"
-        seat = await self.open(self.role, box=(await self.open(PRIMARY, guests=[self.role])).box if borrows else None)
+        box = (await self.open(PRIMARY, guests=[self.role])).box if borrows else None
+        with self.trial.watching():
+            seat = await self.open(self.role, box=box)
         if seat.trace.agent.config.harness.id == "command":
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(seat.turn(self._task.info.data.prompt), TRIAL_TURN_SECONDS)

@@ -5,13 +5,16 @@ AGENTS ?= claude-code codex pi kimi-code hermes openclaw opencode rlm prime-agen
 INSTALLABLE := $(filter-out rlm prime-agent,$(AGENTS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-agents lint chaos bench constraints
+.PHONY: demo test test-unit test-slow test-agents lint chaos bench constraints
 
 demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow and not agents"
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow and not agents"
+
+test-unit: .venv/installed-dev
+	$(BIN)/pytest tests/unit -m "not slow"
 
 test-slow: .venv/installed-dev .venv-verifiers/installed .venv-harbor/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 900 -m "slow and not agents"

@@ -319,6 +319,8 @@ def check(**options: Any) -> int:
 
 
 def main() -> None:
+    # Imports create many objects and little garbage, so collecting at the default rate only slows the start.
+    gc.set_threshold(50_000)
     try:
         code = cli.main(prog_name="rollstream", standalone_mode=False)
         sys.stdout.flush()

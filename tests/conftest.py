@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -14,6 +15,7 @@ from rollstream.workers.gateway.server import Gateway
 from rollstream.workers.redaction import Redactor
 from rollstream.workers.session.events import EventBuffer
 
+from .support.fork_server import ForkServer
 from .support.images import base_image
 from .support.model import KEY, Model
 from .support.project import Fleet, Project
@@ -22,9 +24,17 @@ from .support.world import STOCK_SERVER, accepts, boxes_in, processes_of, progra
 
 # The tests start hundreds of processes, and each would compile our source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Every pytest process collects every test file. So a test imports a slow library, such as an SDK, inside its function.
+# Collecting garbage as often as Python does by default takes a tenth of the tests' time, with so many modules loaded.
+gc.set_threshold(20_000, 20, 20)
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-fork", action="store_true", help="start the installed program for every command")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,14 +53,35 @@ def scratch():
     shutil.rmtree(folder)
 
 
+@pytest.fixture(scope="session")
+def fork_servers(scratch):
+    """Holds this process's one server, once a test has needed it."""
+    servers = []
+    yield servers
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def fork_server(request, fork_servers):
+    def get():
+        if not fork_servers:
+            fork_servers.append(ForkServer())
+        return fork_servers[0]
+
+    is_quick = not any(request.node.get_closest_marker(mark) for mark in ("slow", "agents"))
+    return get if is_quick and not request.config.getoption("--no-fork") else None
+
+
 @pytest.fixture(autouse=True)
-def no_leaks(scratch):
+def no_leaks(scratch, fork_servers):
     def leaks():
         found = []
         for process in {*processes_of(scratch), *psutil.Process().children(recursive=True)}:
             with contextlib.suppress(psutil.Error):
                 our_reaper = process.ppid() == os.getpid() and "reaper.py" in " ".join(process.cmdline())
-                if not our_reaper and process.status() != psutil.STATUS_ZOMBIE:
+                is_server = any(process.pid == server.process.pid for server in fork_servers)
+                if not our_reaper and not is_server and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
@@ -113,8 +144,8 @@ def stock_url(project):
 
 
 @pytest.fixture
-def project(tmp_path):
-    with contextlib.closing(Project(tmp_path)) as project:
+def project(tmp_path, fork_server):
+    with contextlib.closing(Project(tmp_path, fork_server)) as project:
         yield project
 
 
@@ -127,8 +158,8 @@ def start_redis():
 
 
 @pytest.fixture
-def fleet(tmp_path, start_redis):
-    with contextlib.closing(Fleet(tmp_path, start_redis(*DURABLE))) as fleet:
+def fleet(tmp_path, start_redis, fork_server):
+    with contextlib.closing(Fleet(tmp_path, start_redis(*DURABLE), fork_server)) as fleet:
         yield fleet
         for command in fleet.commands:
             assert "Traceback" not in command.output or getattr(command, "may_crash", False), command.output

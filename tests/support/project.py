@@ -2,7 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 from .world import PATIENCE, PUPPET, ROLLSTREAM, wait_for
 
@@ -31,13 +34,18 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
 
-class Command(subprocess.Popen):
+class Command:
     """A command in the background, with its output in a file."""
 
-    def __init__(self, argv, log, **options):
-        self.log = log
-        with log.open("wb") as output:
-            super().__init__(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+    def __init__(self, process, log):
+        self.log, self.pid = log, process.pid
+        self.poll, self.wait, self.send_signal = process.poll, process.wait, process.send_signal
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
     @property
     def output(self):
@@ -52,8 +60,9 @@ class Command(subprocess.Popen):
 
 
 class Project:
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, path, fork_server=None):
+        """`fork_server` is a function that gives one. Without it, every command starts the installed program."""
+        self.path, self._fork_server = path, fork_server
         self.env = {name: value for name, value in os.environ.items() if name != "REDIS_URL"}
         self.commands = []
 
@@ -71,10 +80,13 @@ class Project:
         return self.write(f"{name}.toml", "".join(f"{key} = {toml(value)}\n" for key, value in table.items()))
 
     def run(self, *args, code=0, cwd=None, patience=3 * PATIENCE, **env):
-        argv = [ROLLSTREAM, *map(str, args)]
-        result = subprocess.run(
-            argv, cwd=cwd or self.path, env=self.env | env, capture_output=True, text=True, timeout=patience
-        )
+        with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+            process = self._launch([ROLLSTREAM, *map(str, args)], cwd or self.path, env, stdout.name, stderr.name)
+            try:
+                process.wait(patience)
+            finally:
+                process.send_signal(signal.SIGKILL)
+            result = subprocess.CompletedProcess(args, process.returncode, stdout.read(), stderr.read())
         result.output = result.stdout + result.stderr
         assert result.returncode == code, result.output
         assert code != 2 or "Traceback" not in result.stderr, result.output
@@ -82,8 +94,15 @@ class Project:
 
     def start(self, *args, program=ROLLSTREAM, **env):
         log = self.path / f"command-{len(self.commands)}.log"
-        self.commands.append(Command([program, *map(str, args)], log, cwd=self.path, env=self.env | env))
+        log.write_text("")
+        self.commands.append(Command(self._launch([program, *map(str, args)], self.path, env, log, log), log))
         return self.commands[-1]
+
+    def _launch(self, argv, cwd, env, stdout, stderr):
+        if self._fork_server and argv[0] == ROLLSTREAM and not env:
+            return self._fork_server().start(argv, cwd, self.env, stdout, stderr)
+        with Path(stdout).open("ab") as out, Path(stderr).open("ab") as err:
+            return subprocess.Popen(argv, cwd=cwd, env=self.env | env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
 
     def traces(self, name="run", out="runs"):
         """By rollout. It fails if the file has a rollout twice."""
@@ -119,8 +138,8 @@ class Project:
 class Fleet(Project):
     """A project with a Redis, and workers as separate processes."""
 
-    def __init__(self, path, server):
-        super().__init__(path)
+    def __init__(self, path, server, fork_server=None):
+        super().__init__(path, fork_server)
         self.redis = server
         self.lease = 30
         self.env["REDIS_URL"] = server.url

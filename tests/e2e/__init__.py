@@ -1,0 +1,1 @@
+"""Tests that use the `rollstream` command, alone and as a fleet."""

@@ -1,0 +1,1 @@
+"""Tests that drive real boxes, agents, the gateway and Redis from Python."""

@@ -1,0 +1,32 @@
+"""Our runtimes keep the contract that we ship for plugin authors."""
+
+import pytest
+
+from rollstream.workers import make_agent
+from rollstream.workers.host.cleanup import cleanup
+from rollstream.workers.runtimes import subprocess as runtime
+from rollstream.workers.testing import RuntimeContract
+
+from ..support.project import puppet_seat
+from ..support.world import program, require
+
+
+class TestRuntimes(RuntimeContract):
+    @pytest.fixture(params=["subprocess", "no namespace", "bwrap", pytest.param("podman", marks=pytest.mark.slow)])
+    def runtime_config(self, request, monkeypatch):
+        config = {"type": request.param}
+        if request.param == "subprocess":
+            require(runtime.unshare_command(), "PID namespaces")
+        elif request.param == "no namespace":
+            monkeypatch.setattr(runtime, "unshare_command", lambda: None)
+            config = {"type": "subprocess"}
+        elif program(request.param) and request.param == "podman":
+            config["image"] = request.getfixturevalue("image")
+        return config
+
+
+async def test_the_reaper_forgets_an_id_that_a_stranger_could_get():
+    async with make_agent(puppet_seat()).open_box() as box:
+        process = await box.open_process(["true"], {}, print, print)
+        await process.exited
+        assert process.pid not in cleanup().groups

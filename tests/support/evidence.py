@@ -1,0 +1,5 @@
+"""The table of a verify command."""
+
+
+def verify(command, **more):
+    return {"verify": {"command": command, **more}}

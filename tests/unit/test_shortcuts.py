@@ -1,0 +1,92 @@
+"""What is done for speed gives the result of the plain way."""
+
+import asyncio
+import json
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollstream.pipeline.tasks.answers import last_number, numbers_in
+from rollstream.schemas import WireTrace
+from rollstream.schemas.encoding import decode, encode
+from rollstream.workers.gateway.history import History
+from rollstream.workers.gateway.server import APIS
+from rollstream.workers.gateway.tree import MessageTree
+from rollstream.workers.recording import SizeLimit
+from rollstream.workers.rollout import start_limiter
+from rollstream.workers.scorer.lazy_trace import LazyTrace
+
+from ..support.world import eventually
+
+
+@given(st.lists(st.sampled_from([*"12 \n.,-e+$x\u2009\u0663", "000", "{,}", "\\,"])).map("".join))
+def test_the_last_number_is_the_last_of_all(text):
+    assert last_number(text) == [None, *numbers_in(text)][-1]
+
+
+MESSAGES = st.fixed_dictionaries(
+    {"role": st.sampled_from(["user", "assistant"]), "content": st.sampled_from(["a", "b", '"}],', "\ud800"])}
+)
+CHANGES = st.tuples(st.sampled_from(sorted(APIS)), st.integers(0, 9), st.lists(MESSAGES, max_size=3), st.booleans())
+
+
+@given(st.lists(CHANGES, max_size=8))
+def test_requests_that_grow_shrink_and_fork_are_read_as_if_each_were_the_first(changes):
+    history, quick, plain, messages = History(), MessageTree(SizeLimit("")), MessageTree(SizeLimit("")), []
+    for path, kept, added, is_spaced in changes:
+        api, messages = APIS[path], messages[:kept] + added
+        body = json.dumps({"model": "m", "messages": messages, "input": messages}, indent=is_spaced or None).encode()
+        request = history.decode(body)
+        assert request == decode(body)
+        assert decode(history.encode(request | {"model": "other"})) == decode(encode(request | {"model": "other"}))
+        assert quick.add_prompt(history.read(api, request), None) == plain.add(api.read_prompt(request))
+    assert quick.nodes == plain.nodes
+
+
+def is_refused(read, line):
+    try:
+        read(line)
+    except ValueError:
+        return True
+    return False
+
+
+def test_what_readers_would_refuse_is_refused_before_it_is_scored():
+    members = [b'"errors": 1', b'"version": 4', b'"rollout": ']
+    for depth in range(190, 210):
+        nested = b'{"a":' * depth + b"1" + b"}" * depth
+        members += [b'"tools": [%s]' % nested, b'"info": %s' % nested]
+    lines = [b"[]", b"{}", *(b'{"task": {}, "agent": {"config": {}}, %s}' % member for member in members)]
+    refused = [is_refused(WireTrace.model_validate_json, line) for line in lines]
+    assert [is_refused(LazyTrace.of, line) for line in lines] == refused
+    assert set(refused[5:]) == {True, False}
+
+
+@pytest.mark.parametrize("relief", ["one ends", "the CPU has room", "they are stuck"])
+async def test_on_a_busy_machine_agents_start_a_few_at_a_time(monkeypatch, relief):
+    looks, inside, leave = [], [], asyncio.Event()
+    monkeypatch.setattr(start_limiter.os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(psutil, "cpu_percent", lambda: looks.append(1) or 100)
+    gate = start_limiter.StartLimiter()
+
+    async def start():
+        async with gate.slot() as waited:
+            inside.append(waited)
+            await leave.wait()
+
+    first, _, cancelled, _ = starts = [asyncio.create_task(start()) for _ in range(4)]
+    await eventually(lambda: len(looks) > 1)
+    assert (len(inside), gate.waiting) == (2, 2)
+    cancelled.cancel()
+    if relief == "one ends":
+        first.cancel()
+    elif relief == "the CPU has room":
+        monkeypatch.setattr(psutil, "cpu_percent", lambda: 10)
+    else:
+        monkeypatch.setattr(start_limiter, "STUCK_SECONDS", 0)
+    await eventually(lambda: not gate.waiting)
+    assert (len(inside), inside[-1] > start_limiter.LOOK_SECONDS) == (3, True)
+    leave.set()
+    await asyncio.wait(starts)

@@ -7,29 +7,57 @@ from pathlib import Path
 
 import pytest
 
-from .support.world import ROOT, program
+from ..support.world import ROOT, program
 
 # Installs, endpoints and images; and honcho with a Redis on its public port, which test_fleet.py covers.
 OUTSIDE = re.compile(r"^make |pip install|harness install|podman|honcho", re.M)
 RUN_ELSEWHERE = ("from rollstream.pipeline import Run", "xreadgroup")
 
 
+def opening_of(page):
+    return (ROOT / page).read_text().partition("\n## ")[0]
+
+
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+    """Those of the README, or those after a page's opening."""
+    text = (ROOT / page).read_text().removeprefix("" if page == "README.md" else opening_of(page))
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
-def run_commands(project, page):
-    """In one shell, as a reader would. Each must succeed, unless its comment says that it exits with 1."""
+def run_script(project, scripts):
+    """In one shell, as a reader would. Each command must succeed, unless its comment says that it exits with 1."""
     lines = ["set -e", "trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT"]
-    for block in (block for block in blocks(page, "sh") if not OUTSIDE.search(block)):
+    for block in (block for block in scripts if not OUTSIDE.search(block)):
         block = re.sub(r"(rollstream dashboard[^&]*?)(--port \d+ )?&", r"\1--port 0 &", block)
-        block = block.replace("redis-cli", 'redis-cli -s "${REDIS_URL#unix://}"')
+        block = re.sub("redis-cli(?! -s)", 'redis-cli -s "${REDIS_URL#unix://}"', block)
         lines.append(re.sub(r"^(.*?) +#.*exits with 1.*", r"\1 && exit 9 || test $? = 1", block, flags=re.M))
-    assert len(lines) > 2
+    assert len(lines) > 2, "nothing here can be run"
     path = f"{Path(sys.executable).parent}:{project.env['PATH']}"
     shell = project.start("-c", "\n".join(lines), program="bash", PATH=path)
     assert shell.finish() == 0, shell.output
     return shell.output
+
+
+def run_commands(project, page):
+    return run_script(project, blocks(page, "sh"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted({path.stem for path in (ROOT / "docs").glob("*.md")} - {"benchmarks"}))
+def test_a_page_opens_with_an_example_that_runs(project, page):
+    """In an empty folder. A block after a line that ends in "`NAME`:" is that file, and a `text` block is output."""
+    scripts, expected = [], []
+    pattern = r"(?:`([\w./-]+)`:\n\n)?```(\w+)\n(.*?)```"
+    for name, language, text in re.findall(pattern, opening_of(f"docs/{page}.md"), re.S):
+        if name and re.search(r"\.\w+$|Dockerfile$", name):
+            project.write(name, text)
+        elif language == "text":
+            expected += [line.strip() for line in text.splitlines() if line.strip() != "..."]
+        else:
+            assert language == "sh", f"name the file that this {language} block goes in"
+            scripts.append(text)
+    output = run_script(project, scripts)
+    assert [line for line in expected if line not in output] == [], output
 
 
 @pytest.mark.slow

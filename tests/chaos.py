@@ -32,7 +32,7 @@ LEASE = 2
 STAGES = ["session"] * 3 + ["scorer"] * 2 + ["sink"] * 2
 STREAM, FEED = "rollstream:run:traces", "checker"
 
-# It leaves a process in a session of its own, and its reply has a part that no second attempt would repeat.
+# The agent leaves a process in a session of its own. Part of its reply is unique to the attempt.
 AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & sleep "$pause"; echo "$HOME $reply" """
 REWARD = "def correct(trace):\n    return trace.last_reply.split()[-1] == str(trace.task.data.answer)\n"
 WITHOUT_FENCING = """
@@ -101,7 +101,7 @@ class Chaos:
         return [(*kind, self.random.random(), self.random.random()) for kind in plan[: self.options.faults]]
 
     def inject(self, kind, action, which, how_long):
-        """Returns False if all of that kind are suffering another fault."""
+        """Returns False if every process of that kind is already under another fault."""
         slots = ["redis"] if kind == "redis" else [slot for slot, stage in enumerate(STAGES) if stage == kind]
         free = [slot for slot in slots if slot not in [held for _, held, _ in self.undo]]
         if not free:

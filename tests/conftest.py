@@ -26,7 +26,7 @@ from .support.world import STOCK_SERVER, accepts, boxes_in, processes_of, progra
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # Every pytest process collects every test file. So a test imports a slow library, such as an SDK, inside its function.
-# Collecting garbage as often as Python does by default takes a tenth of the tests' time, with so many modules loaded.
+# Collecting garbage as often as Python does by default slows the tests, with so many modules loaded.
 gc.set_threshold(20_000, 20, 20)
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)

@@ -79,7 +79,7 @@ def test_the_containers_of_a_dead_worker_are_removed(fleet, image, scratch, with
     worker = fleet.worker("session")
     wait_for(lambda: len(fleet.events("update")) == 2)
     owner = boxes_in(scratch)[0].parent.name
-    # Paused, they cannot end by themselves when their input does.
+    # A paused container cannot exit by itself when its stdin closes.
     podman("pause", *our_containers(owner))
     assert json.loads(podman("inspect", our_containers(owner)[0]))[0]["State"]["Paused"]
     if with_its_reaper:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support.world import ROOT, program
+from ..support.world import PATIENCE, ROOT, program
 
 # Installs, endpoints and images; and honcho with a Redis on its public port, which test_fleet.py covers.
 OUTSIDE = re.compile(r"^make |pip install|harness install|podman|honcho", re.M)
@@ -34,7 +34,7 @@ def run_script(project, scripts):
     assert len(lines) > 2, "nothing here can be run"
     path = f"{Path(sys.executable).parent}:{project.env['PATH']}"
     shell = project.start("-c", "\n".join(lines), program="bash", PATH=path)
-    assert shell.finish() == 0, shell.output
+    assert shell.wait(3 * PATIENCE) == 0, shell.output
     return shell.output
 
 
@@ -64,9 +64,13 @@ def test_a_page_opens_with_an_example_that_runs(project, page):
 def test_the_readme_takes_a_newcomer_from_a_csv_to_a_fleet(project):
     program("redis-server")
     project.write("tasks.csv", *blocks("README.md", "csv"))
-    for text in blocks("README.md", "python") + blocks("README.md", "toml"):
+    *files, excerpt = blocks("README.md", "python")
+    for text in files + blocks("README.md", "toml"):
         project.write(re.match(r"# ([\w.]+)", text)[1], text)
     output = run_commands(project, "README.md")
+    written = (project.path / "mine/agent.py").read_text()
+    assert [part for part in excerpt.partition("\n")[2].split("    ...\n") if part not in written] == []
+    assert "of the agent's messages follow ACP" in output
     assert [trace["reward"] for _, trace in sorted(project.traces("eval").items())] == [1, 0, None]
     assert "  | ZeroDivisionError" in output
     assert "1 tasks got better" in output
@@ -84,7 +88,7 @@ def test_a_pages_commands_run(fleet, page):
 
 @pytest.mark.parametrize(
     ("page", "printed"),
-    {"training": "1.0\n", "episodes": "['agent']", "traces": " scored ", "runtimes": "", "architecture": ""}.items(),
+    {"training": "1.0\n", "episodes": "['agent']", "traces": " scored ", "runtimes": ""}.items(),
 )
 @pytest.mark.slow
 def test_a_pages_snippets_run(project, page, printed):

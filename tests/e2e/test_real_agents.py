@@ -125,7 +125,7 @@ def verdicts(trace, *guards):
 
 
 def child(order):
-    """The order is cut in two, so that the parent's model does not take it for its own."""
+    """The subagent's instruction is split in two, so that the parent's model does not read it as its own."""
     return f"await rlm('[' + '[{order}]' + ']', name='helper')"
 
 

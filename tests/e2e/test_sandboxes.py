@@ -15,7 +15,7 @@ from ..support.world import accepts, wait_for
 
 
 def test_an_agent_that_looks_finds_no_answer_key_redis_home_or_other_rollout(fleet, model, isolated):
-    """Its whole project is mounted, and the folder of Redis's socket. The next test shows that the search works."""
+    """The whole project and Redis's socket folder are mounted. An integration test shows that the search works."""
     fleet.redis.client.config_set("appendonly", "no", "bind", "127.0.0.1", "port", port := free_port())
     assert accepts(port)
     answer, mark = "the-answer-7391", "left-by-another-rollout"

@@ -18,7 +18,7 @@ from ..support.world import ROOT, eventually
 
 @pytest.fixture(params=["redis-server", pytest.param("valkey-server", marks=pytest.mark.slow)])
 async def pipe(request, start_redis, project, monkeypatch):
-    """The stages, by their transitions alone."""
+    """Do the work of the three stages by calling their transitions, with no worker."""
     monkeypatch.setenv("REDIS_URL", url := start_redis(name=request.param).url)
     async with Store.from_url(url) as store:
         yield Pipeline(store, project)

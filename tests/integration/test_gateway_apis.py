@@ -46,7 +46,7 @@ class Responses:
         return {"type": "function_call_output", "call_id": LS.id, "output": self.user(text, *more)["content"]}
 
     async def ask(self, history, stream=False, system="rules"):
-        """What to add to the history."""
+        """Call the model, and return the items to add to the history."""
         options = {"model": "other", "instructions": system, "input": history, "tools": self.tools}
         if not stream:
             return [item.to_dict() for item in (await self.client.responses.create(**options)).output]

@@ -1,4 +1,4 @@
-"""What is done for speed gives the result of the plain way."""
+"""Each shortcut that is taken for speed gives the same result as the full computation."""
 
 import pytest
 

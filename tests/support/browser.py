@@ -11,7 +11,7 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 
 def start_dashboard(project, *args):
-    """Its URL."""
+    """Start a dashboard, and return its URL."""
     dashboard = project.start("dashboard", "--port", 0, *args)
     dashboard.wait_to_say("Dashboard: ")
     return re.search(r"http://\S+", dashboard.output)[0]

@@ -105,7 +105,7 @@ class Project:
             return subprocess.Popen(argv, cwd=cwd, env=self.env | env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
 
     def traces(self, name="run", out="runs"):
-        """By rollout. It fails if the file has a rollout twice."""
+        """The run's traces by rollout id. It fails if the file has a rollout twice."""
         lines = read_jsonl(self.path / out / name / "traces.jsonl")
         by_id = {trace["rollout"]["id"]: trace for trace in lines}
         assert len(by_id) == len(lines)

@@ -18,6 +18,7 @@ ROLLSTREAM = str(Path(sys.executable).with_name("rollstream"))
 PUPPET = [sys.executable, "-S", "-E", str(Path(__file__).with_name("puppet.py"))]
 STOCK_SERVER = str(ROOT / "configs/examples/stock_server.py")
 PATIENCE = 60
+STARTED = psutil.Process().create_time()
 
 
 def require(found, what):
@@ -56,7 +57,9 @@ def processes_of(folder):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+            # Reading the traits is slow, and a process older than this one cannot be ours.
+            is_younger = process.pid != os.getpid() and process.create_time() >= STARTED
+            if is_younger and process.status() != psutil.STATUS_ZOMBIE:
                 traits = [process.cwd(), *process.cmdline(), *process.environ().values()]
                 if any(str(folder) in trait for trait in traits):
                     found.append(process)

@@ -1,4 +1,4 @@
-"""The transitions that workers make, one class a stage. `lua/` says what each does."""
+"""The workers' clients for Redis, one class for each stage. The files in `lua/` describe each transition."""
 
 import os
 import secrets
@@ -19,7 +19,7 @@ from .status import Stage, WorkerInfo
 from .store import Store
 
 DEFAULT_LEASE = 30.0
-JOB_VERSIONS = (1, 2)  # KNOWN_VERSIONS in lua/common.lua
+JOB_VERSIONS = (1, 2)  # Must match KNOWN_VERSIONS in lua/common.lua
 
 
 def _job(fields: Sequence[Any]) -> Job:
@@ -30,7 +30,7 @@ def _job(fields: Sequence[Any]) -> Job:
 
 
 def _claim(job: Job, events: Iterable[Event] = ()) -> dict[str, Any]:
-    # As text, since Redis is slow to turn a Lua number into it.
+    # The numbers are sent as text, because Redis is slow to convert a Lua number to text.
     headers = [(str(seq), kind, "" if turn is None else str(turn)) for seq, kind, turn, _ in events]
     return {"run": job.run, "uid": job.uid, "rollout": job.rollout, "token": job.token, "events": headers}
 
@@ -41,13 +41,13 @@ def _outcome(trace: WireTrace, failed: bool, **more: Any) -> str:
 
 
 def result_fields(trace: WireTrace) -> dict[str, Any]:
-    """What Redis keeps of a result, so that `retry` can replace it."""
+    """Return the fields of a result that Redis keeps, so that `retry` can replace it."""
     errors = b"".join(encode(error.model_dump()) + b"\n" for error in trace.errors)
     return {"status": trace.status, "errors": errors.decode(), "finished": trace.is_completed}
 
 
 class WorkerClient:
-    """One worker's place in the fleet."""
+    """The base of the stages' clients. It names the worker, and sends its heartbeats (`lua/fleet.lua`)."""
 
     stage: Stage
     queue: str | None = None
@@ -61,7 +61,10 @@ class WorkerClient:
         self._identity = {"worker": self.name, "lease": round(lease * 1000), "only": only}
 
     async def heartbeat(self, busy: int, handled: int = 0) -> list[str]:
-        """Show that we live, and recover the work of those who do not. Returns the runs of an unknown version."""
+        """Report that this worker is alive, and expire other workers' overdue leases so that their rollouts rerun.
+
+        Returns the names of the open runs whose version this worker does not know.
+        """
         host, pid = socket.gethostname(), os.getpid()
         info = WorkerInfo(self.name, self.stage, host, pid, busy, self.queue, self.only, handled)
         return [run.decode() for run in await self._transition("heartbeat", worker=info)]
@@ -74,6 +77,8 @@ class WorkerClient:
 
 
 class SessionClient(WorkerClient):
+    """A session worker's transitions, which are in `lua/sessions.lua`."""
+
     stage = "session"
 
     def __init__(self, store: Store, queue: str, lease: float = DEFAULT_LEASE, only: str | None = None) -> None:
@@ -81,7 +86,11 @@ class SessionClient(WorkerClient):
         self.queue = queue
 
     async def take(self, count: int, suspect: bool = True, job: str | None = None) -> tuple[list[Job], Job | None]:
-        """Start up to `count` jobs, or the one RQ job named. Returns them, and the suspect among them."""
+        """Start up to `count` jobs, or only the RQ job `job`. Returns the jobs, and the suspect among them, if any.
+
+        A suspect is a rollout that is on its last attempt after its worker died. It may have caused that crash. With
+        `suspect=False`, no suspect is started.
+        """
         request = secrets.token_hex(12)
         suspected, found = await self._transition(
             "take", queue=self.queue, count=count, suspect=suspect, job=job, request=request
@@ -121,18 +130,23 @@ class SessionClient(WorkerClient):
 class Completed:
     job: Job
     trace: bytes
-    """A line for each seat. Empty for a rollout that ended without a worker to write one."""
+    """One JSON line for each seat. Empty if the rollout ended without a trace, for example because its worker died."""
     stop_condition: str
     stop_reason: str
 
 
 class ScorerClient(WorkerClient):
+    """A scorer's transitions, which are in `lua/scoring.lua`."""
+
     stage = "scorer"
 
     async def take(
         self, count: int, held: Iterable[Job] = (), suspect: bool = True
     ) -> tuple[list[Completed], Job | None]:
-        """Returns the entries, and the suspect among them."""
+        """Take completed rollouts to score. Returns them, and the suspect among them, if any.
+
+        A suspect is an entry that several scorers took without publishing a result, so it may have crashed them.
+        """
         by_run = Counter(job.run for job in held)
         suspected, found = await self._transition(
             "take_completed", count=count, held=by_run, suspect=suspect, turn=secrets.randbelow(1000)
@@ -171,9 +185,12 @@ class OpenRun(NamedTuple):
     spec_version: int
     holder: str
     home: str
-    """Where its folder is; empty until a sink has made one."""
+    """The run's folder, as "HOST:PATH". Empty until the folder has been created."""
     last_written: str
-    """ "ROLLOUT REVISION". Every copy of the file is a prefix of one sequence, so one that has this has the rest."""
+    """The last result written, as "ROLLOUT REVISION".
+
+    Results are always written in the same order, so a copy of the file that has this result has all the earlier ones.
+    """
 
 
 class TraceEntry(NamedTuple):
@@ -183,16 +200,18 @@ class TraceEntry(NamedTuple):
 
 
 class SinkWork(NamedTuple):
-    """At most one of these is not empty."""
+    """The sink's next work on a run. At most one of the fields is non-empty."""
 
     entries: list[TraceEntry]
     rescore: list[str]
-    """Rollouts whose stored traces are to go to the scorer again."""
+    """Rollouts whose traces the sink should read from disk and send to the scorer again."""
     edition: str
-    """What to `finish` with, when only the summary is missing."""
+    """Set when only the summary remains to be written. Pass it to `finish` afterwards."""
 
 
 class SinkClient(WorkerClient):
+    """A sink's transitions, which are in `lua/storing.lua`."""
+
     stage = "sink"
 
     async def survey(self) -> list[OpenRun]:
@@ -219,7 +238,7 @@ class SinkClient(WorkerClient):
         await self._transition("rescore", traces.values(), run=run.name, uid=run.uid, rollouts=list(traces))
 
     async def acknowledge(self, run: OpenRun, entries: Sequence[TraceEntry], last_written: str | None) -> bool:
-        """Returns whether all the run's results are now written."""
+        """Record that the entries are on disk. Returns whether all of the run's results are written."""
         written = [(entry.id, entry.rollout) for entry in entries]
         return bool(
             await self._transition("acknowledge", run=run.name, uid=run.uid, entries=written, last_written=last_written)

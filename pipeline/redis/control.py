@@ -1,4 +1,4 @@
-"""Stopping a run, and running its failures again."""
+"""Cancels a run, retries its failed rollouts, or drops one of its feeds."""
 
 from ...configs.errors import UsageError
 from .keys import run_key
@@ -7,7 +7,7 @@ from .store import Store
 
 
 async def cancel_run(store: Store, run: str) -> RunStatus:
-    """Stop the run. Returns its status from just before."""
+    """Stop the run. Returns the status that it had just before."""
     status = await get_run(store, run)
     await store.transition("cancel", run=run, uid=status.uid)
     return status
@@ -18,9 +18,10 @@ async def retry_run(store: Store, run: str) -> int:
     status = await get_run(store, run)
     if status.fed:
         raise UsageError(
-            f"the groups of run {run!r} come from a program, and are closed; submit the task as a new group"
+            f"the groups of run {run!r} come from a program, and cannot be retried; submit the task as a new group"
         )
-    # Collected first, because a scan may return a rollout twice, and it may have failed again in between.
+    # Collect the ids before retrying any. A scan may return a rollout twice, and if it had failed again in between, it
+    # would be retried twice.
     failed = sorted(
         {
             rollout.decode()

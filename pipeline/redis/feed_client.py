@@ -1,4 +1,4 @@
-"""The transitions that a feed's reader makes. `lua/feeds.lua` says what each does."""
+"""A feed reader's client for Redis. `lua/feeds.lua` describes each transition."""
 
 import secrets
 from collections.abc import Iterable
@@ -19,16 +19,16 @@ class FeedPage(NamedTuple):
     entries: list[tuple[str, bytes]]
     """The id and the trace of each entry."""
     settled: list[str]
-    """Those of the reader's open groups that will get no more results."""
+    """The groups that the reader has partly read, and that will get no more results."""
     is_last: bool
-    """The run has all its results, and the reader has now read them."""
+    """Whether the run has all its results, and the reader has read them all."""
     idle_because: Literal["", "empty", "behind"]
     newest_version: int | None
-    """The highest policy version that was submitted."""
+    """The policy version of the most recently submitted group that had one."""
 
 
 class FeedClient:
-    """Every method raises FeedLost once this reader no longer holds the feed."""
+    """One reader of a feed. `renew`, `read` and `acknowledge` raise FeedLost once it no longer holds the feed."""
 
     def __init__(self, store: Store, run: str, uid: str, name: str, lease: float) -> None:
         self._store, self._run, self._name = store, run, name
@@ -36,7 +36,11 @@ class FeedClient:
         self._lease_milliseconds = round(lease * 1000)
 
     async def hold(self, late_ok: bool) -> tuple[Literal["held", "made", "late", "busy", "gone"], int]:
-        """Try to take the feed. The number is the entries missed, or for "busy", the milliseconds left of a lease."""
+        """Try to become the feed's reader, and return the outcome and a number.
+
+        For "busy", the number is the milliseconds left of the other reader's lease. Otherwise it is how many entries
+        the feed has missed.
+        """
         outcome, amount = await self._transition("hold_feed", late_ok=late_ok)
         return outcome.decode(), amount
 
@@ -64,7 +68,7 @@ class FeedClient:
         await self._store.attempt(lambda: self._store.redis.xread(streams, count=1, block=milliseconds))
 
     async def acknowledge(self, entry_ids: list[str], stale: int | None = None) -> None:
-        """`stale` is how many groups or traces among them were withheld from the reader."""
+        """Acknowledge the entries. `stale` is how many groups or traces among them were skipped as too old."""
         await self._transition("acknowledge_feed", ids=entry_ids, stale=stale)
 
     async def _transition(self, transition: str, /, **arguments: Any) -> Any:

@@ -8,5 +8,5 @@ def run_key(run: str, suffix: Literal["run", "hashes", "state", "events", "trace
 
 
 def events_key(run: str) -> str:
-    """The key of the public events stream, for telling users what to read."""
+    """Return the key of the public events stream, for messages that tell users what to read."""
     return run_key(run, "events")

@@ -1,4 +1,4 @@
-"""Reads what Redis has of a run that is under way. It changes nothing, and holds nothing up."""
+"""Reads the live state, events and results of a run. It changes nothing, and never delays the run or its trimming."""
 
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
@@ -22,7 +22,10 @@ async def list_running(store: Store, run: str) -> list[Running]:
 
 
 async def inspect_rollout(store: Store, run: str, rollout: str) -> tuple[str, bytes]:
-    """Its state and its task. Both are empty for one that Redis does not know, and the task once it is scored."""
+    """Return a rollout's state and its task.
+
+    Both are empty if Redis does not know the rollout. The task is also empty once the whole group is scored.
+    """
     state, task = await store.transition("inspect_rollout", run=run, rollout=rollout)
     return state.decode(), task
 
@@ -40,11 +43,14 @@ async def read_events(store: Store, run: str, after: str) -> list[dict[str, str]
 
 
 async def read_results(store: Store, run: str, start: str, end: str = "+") -> list[tuple[str, str, list[bytes]]]:
-    """Whole rollouts from the traces stream: the ids of the first and the last entry, and a line for each seat."""
+    """Read whole rollouts from the traces stream.
+
+    Each is returned as the id of its first entry, the id of its last entry, and one JSON line for each seat.
+    """
     entries: Any = await store.attempt(lambda: store.redis.xrange(run_key(run, "traces"), start, end, count=BATCH))
     results, seats = [], []
     for entry in entries:
-        # Trimming may have taken the first seats of the oldest.
+        # Skip entries until a primary seat, because trimming may have removed the oldest rollout's first seats.
         seats = [entry] if entry[1].get(b"seat") == b"agent" else seats and [*seats, entry]
         if seats and len(seats) == int(seats[0][1][b"seats"]):
             results.append((seats[0][0].decode(), entry[0].decode(), [fields[b"trace"] for _, fields in seats]))
@@ -52,7 +58,7 @@ async def read_results(store: Store, run: str, start: str, end: str = "+") -> li
 
 
 async def follow_events(store: Store, run: str) -> AsyncIterator[dict[str, str]]:
-    """The events that Redis still has, then new ones, until the run is done or gone."""
+    """Yield the events that Redis still has, then new ones, until the run is done, deleted or replaced."""
     uid = (await get_run(store, run)).uid
     position = "0"
     while True:

@@ -1,4 +1,4 @@
-"""The transitions that a producer makes on one run. `lua/runs.lua` and `lua/groups.lua` say what each does."""
+"""A producer's client for one run in Redis. `lua/runs.lua` and `lua/groups.lua` describe each transition."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -75,16 +75,16 @@ class ProducerClient:
         return bool(await self._transition("open_run", [encode(spec.model_dump())], **arguments))
 
     async def task_hashes(self) -> AsyncIterator[tuple[str, str]]:
-        """The id and the hash of each task that has been added."""
+        """Yield the id and the hash of each task that has been added."""
         async for page in self._store.scan_hash(run_key(self._run, "hashes")):
             for value in page.values():
                 digest, _, task_id = value.decode().partition(" ")
                 yield task_id, digest
 
     async def add_tasks(self, batch: TaskBatch, has_folder: bool) -> int | None:
-        """Returns how many rollouts were new, or None if the run was cancelled or replaced.
+        """Add a batch of tasks. Returns how many rollouts were new, or None if the run was cancelled or replaced.
 
-        With a folder, a result that Redis has written and the batch lacks is queued again.
+        With `has_folder`, a rollout is queued again if Redis counts it as written but the batch has no result for it.
         """
         await self._store.require_room()
         stored = batch.stored if has_folder else None
@@ -92,9 +92,9 @@ class ProducerClient:
         return None if added < 0 else added
 
     async def add_group(self, group: str, task: Task) -> str | None:
-        """Add a group to a fed run, unless the run has it. Returns the reason if the run takes no more groups."""
+        """Add a group to a fed run, unless the run already has it. Returns None, or the reason why it was refused."""
         await self._store.require_room()
-        # The version goes as text, since Lua would round a large number.
+        # The version is sent as text, because Lua would round a large number.
         version = None if task.policy_version is None else str(task.policy_version)
         outcome = await self._transition("add_group", [encode(task.model_dump())], group=group, policy_version=version)
         return None if outcome in (b"added", b"known") else outcome.decode()

@@ -17,13 +17,16 @@ OnProgress = Callable[[dict[str, Any]], None]
 
 
 async def wait_until_done(store: Store, run: str, uid: str, on_progress: OnProgress, on_note: OnNote) -> RunStatus:
-    """`on_progress` gets the run's counts at each poll. `on_note` is told once of each thing that holds the run up."""
+    """Poll until the run is done, and return its final status.
+
+    `on_progress` gets the run's counts at each poll. `on_note` is called once for each problem that delays the run.
+    """
     checked = time.monotonic()
     told: set[str] = set()
     while True:
         status = await find_run(store, run)
         if not status or status.uid != uid:
-            raise UsageError(f"run {run!r} has gone from Redis; resume it from its folder")
+            raise UsageError(f"run {run!r} is no longer in Redis; resume it from its folder")
         mean = status.reward_sum / status.rewarded if status.rewarded else None
         on_progress(status.counts() | {"mean_reward": mean, "stopped_because": status.stop or None})
         if status.done:

@@ -10,7 +10,7 @@ CACHE_SIZE = 256
 
 
 async def fetch_spec(store: Store, run: str, uid: str) -> RunSpec | None:
-    """None if the run has been deleted or replaced."""
+    """Return the run's spec, or None if the run has been deleted or replaced."""
     reply: Any = await store.attempt(lambda: store.redis.hmget(run_key(run, "run"), ["uid", "spec"]))
     return RunSpec.model_validate_json(reply[1]) if reply[0] == uid.encode() else None
 

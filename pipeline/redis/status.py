@@ -1,4 +1,4 @@
-"""What the runs and the workers are doing."""
+"""Reads the status of runs, feeds and workers."""
 
 from typing import Any, Literal
 
@@ -16,12 +16,12 @@ class WorkerInfo(msgspec.Struct, omit_defaults=True):
     host: str
     pid: int
     busy: int
-    """Live sessions, traces being scored, or runs held."""
+    """How much the worker holds: live sessions, traces being scored, or runs being written, depending on its stage."""
     queue: str | None = None
     only: str | None = None
-    """The one run that it serves, if not all."""
+    """The only run that the worker serves, or None if it serves all runs."""
     handled: int = 0
-    """The attempts or traces that it has been through since it started."""
+    """How many attempts or traces the worker has handled since it started."""
 
 
 class FeedStatus(msgspec.Struct):
@@ -30,7 +30,7 @@ class FeedStatus(msgspec.Struct):
     stale: int
     has_reader: bool
     lag: int | None = None
-    """The entries that it has not acknowledged, read or not."""
+    """How many entries the feed has not acknowledged, whether read or not. None if the server cannot tell."""
 
 
 class RunStatus(msgspec.Struct):
@@ -42,18 +42,20 @@ class RunStatus(msgspec.Struct):
     submitted: int
     running: int
     completed: int
-    """Finished by the agent, and waiting for the scorer."""
+    """The number of rollouts that are waiting for the scorer."""
     scored: int
     errors: int = msgspec.field(name="error")
     cancelled: int
     unwritten: int
     done: bool
     closed: bool
-    """Done, and acknowledged by every feed."""
+    """Whether the run is done and every feed has acknowledged all its results."""
     fed: bool
-    """A program adds its groups, and not a task file."""
+    """Whether the run's groups are submitted by a program, instead of being read from a task file."""
     taking: bool
+    """Whether a fed run still accepts groups."""
     stop: str
+    """Why the run was stopped. Empty if it was not."""
     waiting_because: str
     holder: str
     home: str
@@ -70,7 +72,10 @@ class RunStatus(msgspec.Struct):
         return self.total - self.running - self.completed - self.results
 
     def counts(self) -> dict[str, Any]:
-        """The public form. Waiting for the scorer counts as queued, so that the counts add up to the total."""
+        """Return the counts in their public form.
+
+        Rollouts that wait for the scorer count as queued, so that the counts add up to the total.
+        """
         return {
             "run": self.name,
             "total": self.total,
@@ -85,11 +90,11 @@ class RunStatus(msgspec.Struct):
         }
 
     def notes(self, workers: list[WorkerInfo]) -> list[str]:
-        """Why it was stopped, if it was, and its obstacles."""
+        """Return why the run was stopped, if it was, followed by its obstacles."""
         return [*([self.stop] if self.stop else []), *self.obstacles(workers)]
 
     def obstacles(self, workers: list[WorkerInfo]) -> list[str]:
-        """Why the run is not moving, or will not finish."""
+        """Return the reasons why the run is not making progress, or will not finish."""
         if self.done:
             return []
         serving = [worker for worker in workers if worker.only in (None, self.name)]
@@ -106,7 +111,7 @@ class RunStatus(msgspec.Struct):
         if self.submitted < self.total:
             found.append(f"{self.submitted} of {self.total} are submitted: if the producer has died, run it again")
         if self.queued and self.waiting_because not in ("", "stopped"):
-            found.append(f"intake waits: {self.waiting_because}")
+            found.append(f"new rollouts are paused: {self.waiting_because}")
         return found
 
 

@@ -23,7 +23,7 @@ from ...configs.errors import UsageError
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-# Each part may use what the earlier ones define.
+# The files of `lua/`, in the order in which they are joined. Each may use what the earlier ones define.
 _PARTS = ("common", "streams", "rq", "admission", "sessions", "fleet", "scoring", "groups", "storing", "feeds", "runs")
 SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
 
@@ -32,22 +32,23 @@ REMIND_SECONDS = 30
 SOCKET_SECONDS = 10
 FULL_SHARE = 0.8
 IN_PROCESS = "fakeredis"
-# A replica that is not yet promoted, a failed save and a slow script all pass, as a restart does.
-_PASSING = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS")
+# Error codes that are treated as an outage because, like a restart, their causes are temporary: a slow script, a failed
+# save, or a replica that is not yet promoted.
+_TEMPORARY_ERRORS = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS")
 
 
 class RedisAway(UsageError):
-    """Redis cannot serve us for now."""
+    """Redis is temporarily unavailable: it is unreachable, full, or refusing writes."""
 
 
 def public_url(url: str) -> str:
-    """The URL without its password, which may stand before the host or in the query."""
+    """Return the URL without its password, which may be before the host or in the query."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
 
 
 class Store:
-    """A client that raises RedisAway in an outage or, while it is `patient`, waits until it is over."""
+    """A Redis client. In an outage it raises RedisAway or, if `patient` is set, retries until the outage ends."""
 
     def __init__(self, redis: Redis, label: str) -> None:
         self.redis = redis
@@ -62,7 +63,8 @@ class Store:
     def from_url(cls, url: str) -> Self:
         try:
             parts = urlsplit(url)
-            # An unescaped '/', '?' or '#' in a password would put part of it where messages show the address.
+            # With an unescaped '/', '?' or '#', part of a password would be parsed as the address and shown in
+            # messages.
             if "@" in parts.query.partition("=")[0] or (parts.scheme != "unix" and "@" in parts.path + parts.fragment):
                 raise ValueError
             options: dict[str, Any] = {"socket_timeout": SOCKET_SECONDS, **parse_url(url)}
@@ -83,7 +85,7 @@ class Store:
         return cls(fakeredis.FakeAsyncRedis(server=fakeredis.FakeServer(), protocol=2), IN_PROCESS)
 
     def with_patience(self) -> Self:
-        """A view of the same connections that waits out outages."""
+        """Return a store that shares these connections, but retries during an outage instead of raising."""
         store = copy.copy(self)
         store.patient = True
         return store
@@ -98,19 +100,23 @@ class Store:
         await self.redis.aclose()
 
     async def check_server(self) -> None:
-        """Refuse a server that cannot keep our promises, and warn of one that might not."""
+        """Raise UsageError if the server is a Cluster or too old, and warn if it may evict keys."""
         info = await self.attempt(self.redis.info)
         if info.get("cluster_enabled"):
             raise UsageError(f"{self.label} is a Redis Cluster, which is not supported; use a standalone server")
         version = str(info["redis_version"])
         if tuple(map(int, version.split(".")[:2])) < (6, 2):
             raise UsageError(f"{self.label} is Redis {version}; use 6.2 or later, or Valkey")
-        # The volatile policies take only keys with an expiry, which finished runs and sinks' holds have.
+        # Even the volatile-* policies are unsafe. They evict keys that have an expiry, which include the keys of
+        # finished runs and a sink's hold on a run.
         if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
             log.warning("Redis may evict our keys and lose work (maxmemory-policy %s); set it to noeviction", policy)
 
     async def require_room(self) -> None:
-        """Count a nearly full Redis as full. Waiting tasks must leave room for the work that frees them."""
+        """Treat a nearly full Redis as an outage. Call this before adding tasks.
+
+        Queued tasks must leave memory for running and scoring them, because that is the only way to free it.
+        """
 
         async def check() -> None:
             memory = await self.redis.info("memory")
@@ -144,7 +150,7 @@ class Store:
                 return
 
     async def attempt(self, command: Callable[[], Awaitable[T] | T]) -> T:
-        """Run a command that is safe to repeat."""
+        """Run a command, which must be safe to repeat. In an outage, retry it if `patient`, or raise RedisAway."""
         task = asyncio.current_task()
         assert task
         while True:
@@ -166,15 +172,17 @@ class Store:
             await asyncio.sleep(RETRY_SECONDS)
 
     def _explain(self, error: Exception) -> str:
-        """Describe an outage, and raise anything else."""
+        """Return a message for an error that means an outage. Raise any other error."""
         if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
-            raise UsageError(f"Redis at {self.label} refused us ({error}); check the URL's user and password") from None
+            raise UsageError(
+                f"Redis at {self.label} denied access ({error}); check the URL's user and password"
+            ) from None
         if isinstance(error, exceptions.OutOfMemoryError) or "OOM command not allowed" in str(error):
             return f"Redis at {self.label} is full; raise its maxmemory"
         if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError | OSError):
             return f"Cannot reach Redis at {self.label} ({str(error).rstrip('.')}); check that it is running"
-        if any(f"{code} " in str(error) for code in _PASSING):
-            return f"Redis at {self.label} takes no writes ({error})"
+        if any(f"{code} " in str(error) for code in _TEMPORARY_ERRORS):
+            return f"Redis at {self.label} is refusing writes ({error})"
         raise error
 
 
@@ -186,7 +194,7 @@ def open_store(url: str | None) -> Store:
 
 @contextlib.asynccontextmanager
 async def connect(url: str | None) -> AsyncIterator[Store]:
-    """A store whose server is there and fit for use."""
+    """Open a store, check that its server is reachable and supported, and close the store on exit."""
     async with open_store(url) as store:
         await store.check_server()
         yield store

@@ -1,22 +1,26 @@
--- Which rollouts may go from a run's backlog into the RQ queue. Every run gets the same small window and refills it
--- at the back of the queue, so runs take turns whatever their size.
+-- Admission: moves rollouts from a run's backlog into the RQ queue, and pauses a run that is stopped, lagging or at its
+-- cap. Each run has at most a small window of jobs in the queue and refills it at the back, so runs take turns whatever
+-- their size. This file has no transition of its own.
 
 local WINDOW = 8
 local FATAL_ERRORS_TO_STOP = 5
 
--- True while every rollout that has ended met an error that no retry mends, such as a bad key.
-local function is_hopeless(run)
+-- Returns whether enough rollouts have ended with an error that a retry cannot fix, such as a bad key, and none has
+-- ended in any other way. `transitions.commit` counts the first kind in `fatal` and the rest in `viable`.
+local function only_fatal_errors(run)
   return number(run, 'fatal') >= FATAL_ERRORS_TO_STOP and number(run, 'viable') == 0
 end
 
 local READER_BEHIND = 'the sink or a feed is behind'
 
--- How many more rollouts may start now, and if none, why. A reader of whole groups cannot acknowledge part of one, so
--- its lag never stops a rollout that it is `owed`.
-local function room(run, owed)
-  if get(run, 'stop') or is_hopeless(run) then return 0, 'stopped' end
+-- Returns how many more rollouts may start now and, if none may, the reason.
+--
+-- A lagging feed pauses new rollouts, except those that complete a group it has partly read (`for_feed`). It
+-- acknowledges only whole groups, so pausing those would deadlock.
+local function room(run, for_feed)
+  if get(run, 'stop') or only_fatal_errors(run) then return 0, 'stopped' end
   if lag(run, 'completed') > number(run, 'lag_bytes') then return 0, 'the scorer is behind' end
-  if not owed and lag(run, 'traces') > number(run, 'lag_bytes') then return 0, READER_BEHIND end
+  if not for_feed and lag(run, 'traces') > number(run, 'lag_bytes') then return 0, READER_BEHIND end
   local cap = number(run, 'max_live')
   if cap == 0 then return WINDOW, '' end
   local free = cap - call('SCARD', pool_key(get(run, 'pool')))
@@ -27,6 +31,7 @@ local function is_waiting(run, rollout)
   return state_of(run, rollout) == 'queued' and call('SISMEMBER', key(run, 'admitted'), rollout) == 0
 end
 
+-- Pops the next waiting rollout from the list. It discards entries that were admitted or cancelled since they joined.
 local function pop_queued(run, list)
   while true do
     local rollout = call('LPOP', key(run, list))
@@ -34,32 +39,37 @@ local function pop_queued(run, list)
   end
 end
 
+-- Puts the rollout's job in the RQ queue. `push` is 'RPUSH' for the back of the queue, or 'LPUSH' for the front.
 local function enqueue(run, rollout, push)
   call('SADD', key(run, 'admitted'), rollout)
   rq.enqueue(run, rollout, push)
 end
 
--- Whether it would help to complete a group that a feed's reader may be holding part of.
-local function is_owed(run, rollout)
+-- Returns whether a feed may be waiting for this rollout: its group has some results already, and a feed has read
+-- entries that it has not acknowledged.
+local function is_awaited_by_feed(run, rollout)
   if call('SISMEMBER', key(run, 'begun'), group_of(rollout)) == 0 then return false end
   for _, feed in pairs(feed_groups(run)) do
     if feed.pending > 0 then return true end
   end
 end
 
-local function admit_owed(run)
+-- Admits only the rollouts that a feed may be waiting for. It admits none while the sink has results to write, because
+-- the sink may be the reader that lags.
+local function admit_for_feeds(run)
   if call('HLEN', key(run, 'unwritten')) > 0 then return end
   for _, group in ipairs(call('SRANDMEMBER', key(run, 'begun'), WINDOW)) do
-    for _, rollout in ipairs(is_owed(run, group .. '-0') and members(run, group) or {}) do
+    for _, rollout in ipairs(is_awaited_by_feed(run, group .. '-0') and members(run, group) or {}) do
       if call('SCARD', key(run, 'admitted')) >= math.min(WINDOW, (room(run, true))) then return end
       if is_waiting(run, rollout) then enqueue(run, rollout, 'RPUSH') end
     end
   end
 end
 
+-- Refills the run's window in the RQ queue, as far as `room` allows.
 local function admit(run)
   local free, why = room(run)
-  if why == READER_BEHIND then return admit_owed(run) end
+  if why == READER_BEHIND then return admit_for_feeds(run) end
   for _ = 1, math.min(WINDOW, free) - call('SCARD', key(run, 'admitted')) do
     local rollout = pop_queued(run, 'backlog')
     if not rollout then break end
@@ -67,6 +77,7 @@ local function admit(run)
   end
 end
 
+-- Moves an admitted rollout from the RQ queue back to the front of the backlog.
 local function withdraw(run, rollout)
   rq.remove(run, rollout)
   call('SREM', key(run, 'admitted'), rollout)
@@ -82,7 +93,7 @@ local function cancel_queued(run, rollout)
   complete(run, rollout, '', 'cancelled')
 end
 
--- Puts back the jobs that left the queue without starting, as after `rq empty`.
+-- Enqueues again any admitted job that left the RQ queue without starting, for example after `rq empty`.
 local function restore_window(run)
   local queue = rq.queue_key(get(run, 'queue'))
   for _, rollout in ipairs(call('SMEMBERS', key(run, 'admitted'))) do
@@ -90,9 +101,10 @@ local function restore_window(run)
   end
 end
 
--- Gives a stopped run's waiting rollouts their results, a batch at a time.
+-- Stops the run early if it has had only fatal errors. Then, if the run is stopped for any reason, sends its waiting
+-- rollouts to the scorer as cancelled. It works in batches: it adds none once `count` entries await the scorer.
 local function cancel_waiting(run, count)
-  if not get(run, 'stop') and is_hopeless(run) and number(run, 'running') == 0 and number(run, 'queued') > 0 then
+  if not get(run, 'stop') and only_fatal_errors(run) and number(run, 'running') == 0 and number(run, 'queued') > 0 then
     set(run, 'stop', 'Stopped early, since every rollout failed in the same way: ' .. get(run, 'fatal_message'))
   end
   if not get(run, 'stop') then return end

@@ -1,13 +1,24 @@
--- The files of this folder are joined into one script. Each entry of `transitions` is one atomic change of state,
--- and is safe to send twice, because a client cannot tell a lost request from a lost reply.
+-- Shared definitions: the key layout, and helpers for a run's fields and for a rollout's state and notes.
+--
+-- store.py joins the files of this folder into one script, in the order of its `_PARTS`. Each function in `transitions`
+-- is one atomic change of state. It must be safe to send twice, because a client cannot tell a lost request from a lost
+-- reply. A transition receives its arguments as the table `a`.
+--
+-- A rollout's state moves through these files:
+-- - queued: runs.lua or groups.lua adds it to the run's backlog, and admission.lua moves it into the RQ queue.
+-- - running: sessions.lua starts an attempt under a lease. If the lease expires, `transitions.heartbeat` in fleet.lua
+--   notices and calls `expire` in sessions.lua.
+-- - completed: it waits in the `completed` stream for a scorer (scoring.lua).
+-- - scored, error or cancelled: its result is in the `traces` stream, for the sink (storing.lua) and feeds (feeds.lua).
 --
 -- ARGV: the transition's name, RQ's key prefix, a timestamp for RQ to display, the arguments as JSON, then payloads.
 
-local VERSION = '2' -- of jobs and private keys
+local VERSION = '2' -- the format version of jobs and private keys
 local KNOWN_VERSIONS = {['1'] = true, [VERSION] = true}
 local call = redis.call
 local transitions = {}
 
+-- Payloads are large values, such as tasks and traces, that are passed outside the JSON. They are read in order.
 local cursor = 4
 local function next_payload()
   cursor = cursor + 1
@@ -25,45 +36,56 @@ local SUFFIXES = {
   'hashes',    -- hash: group -> the task's hash and id
   'state',     -- hash: rollout -> queued, running, completed, scored, error or cancelled
   'notes',     -- hash: ROLLOUT:NOTE -> attempt, token, seq, worker, spent, errors, revision, finished, cancel
-  'backlog',   -- list: rollouts that wait for admission
-  'suspects',  -- list: the same, for those on a last attempt after their worker died
+  'backlog',   -- list: rollouts that wait for admission to the RQ queue
+  'suspects',  -- list: rollouts that wait for their last attempt after their worker died
   'admitted',  -- set: rollouts in the RQ queue
-  'unwritten', -- hash: rollout -> its entry of `traces` that is not yet on disk
-  'rescore',   -- set: rollouts whose trace the sink is to hand to the scorer again
-  'begun',     -- set: groups that have some of their results and await others
-  'past',      -- sorted set: the latest groups that a fed run has forgotten
+  'unwritten', -- hash: rollout -> the id of its last `traces` entry, until the sink has written it
+  'rescore',   -- set: rollouts whose trace the sink must read from disk and send to the scorer again
+  'begun',     -- set: groups that have some of their results, but not all
+  'past',      -- sorted set: the groups most recently deleted from a fed run (see groups.lua)
   'holder',    -- string: the sink that holds the run
+  -- The three streams, each with its list of marks (see streams.lua).
   'events', 'events-marks', 'completed', 'completed-marks', 'traces', 'traces-marks',
 }
 local function key(run, suffix) return 'rollstream:' .. run .. ':' .. suffix end
 
 -- No run's name has a dot, so these cannot collide with a run's keys.
-local RUNS = 'rollstream:.runs'       -- set
-local OPEN = 'rollstream:.open'       -- sorted set: runs with work left for any stage, by when a rollout last started
-local LEASES = 'rollstream:.leases'   -- sorted set: RUN:ROLLOUT by expiry
+local RUNS = 'rollstream:.runs'       -- set: the name of every run
+local OPEN = 'rollstream:.open'       -- sorted set: runs with work left for any stage, least recently served first
+local LEASES = 'rollstream:.leases'   -- sorted set: running RUN:ROLLOUT, by when its lease expires
 local POOLS = 'rollstream:.pools'     -- hash: RUN:ROLLOUT -> the pool that it runs in
-local WORKERS = 'rollstream:.workers' -- hash: name -> description
-local ALIVE = 'rollstream:.alive'     -- sorted set: worker by expiry
-local FLEET = 'rollstream:.fleet'     -- hash: when any worker was last heard, and until when leases are spared
+local WORKERS = 'rollstream:.workers' -- hash: worker's name -> its description as JSON
+local ALIVE = 'rollstream:.alive'     -- sorted set: worker's name, by when it counts as dead
+local FLEET = 'rollstream:.fleet'     -- hash: time of the last heartbeat, end of the grace period, count of starts
 local function pool_key(pool) return 'rollstream:.pool:' .. pool end     -- set: the RUN:ROLLOUT that are running
-local function taken_key(worker) return 'rollstream:.taken:' .. worker end -- string: the reply to its last take
+local function taken_key(worker) return 'rollstream:.taken:' .. worker end -- string: the result of its last `take`
 
--- A transition asks for the same few fields again and again, and each call costs as much as a hundred table lookups.
+-- Accessors for the run's hash. Reads are cached for one transition, because it reads the same few fields many times
+-- and each Redis call costs as much as a hundred table lookups.
 local known = {}
 local function get(run, field)
   known[run] = known[run] or {}
   if known[run][field] == nil then known[run][field] = call('HGET', key(run, 'run'), field) end
   return known[run][field]
 end
-local function forget(run, step, ...)
+local function uncache(run, step, ...)
   local fields = {...}
   for i = 1, known[run] and #fields or 0, step do known[run][fields[i]] = nil end
 end
 local function number(run, field) return tonumber(get(run, field)) or 0 end
-local function set(run, ...) forget(run, 2, ...) call('HSET', key(run, 'run'), ...) end
-local function unset(run, ...) forget(run, 1, ...) call('HDEL', key(run, 'run'), ...) end
-local function add(run, field, amount) forget(run, 1, field) return call('HINCRBY', key(run, 'run'), field, amount) end
+local function set(run, ...) uncache(run, 2, ...) call('HSET', key(run, 'run'), ...) end
+local function unset(run, ...) uncache(run, 1, ...) call('HDEL', key(run, 'run'), ...) end
+local function add(run, field, amount) uncache(run, 1, field) return call('HINCRBY', key(run, 'run'), field, amount) end
 
+-- Notes are a rollout's own fields:
+-- - attempt: the number of its latest attempt.
+-- - token, worker: the fencing token and the worker's name, while it is running.
+-- - seq: the sequence number of its latest event.
+-- - spent: how many retries it has used.
+-- - errors: the errors of its attempts so far, one JSON object a line.
+-- - revision: the revision of its result, which rises each time that the result is to be replaced.
+-- - finished: the agent's work ended normally but was not scored, so `retry` only needs to score it again.
+-- - cancel: its group was cancelled while it was running.
 local function note(run, rollout, name) return call('HGET', key(run, 'notes'), rollout .. ':' .. name) end
 local function set_note(run, rollout, name, value) call('HSET', key(run, 'notes'), rollout .. ':' .. name, value) end
 local function bump_note(run, rollout, name) return call('HINCRBY', key(run, 'notes'), rollout .. ':' .. name, 1) end
@@ -80,13 +102,15 @@ local function group_of(rollout) return string.match(rollout, '^(.*)%-%d+$') end
 local function state_of(run, rollout) return call('HGET', key(run, 'state'), rollout) end
 local FINAL = {scored = true, error = true, cancelled = true}
 
+-- Returns the ids of the group's rollouts. A rollout's id is GROUP-INDEX.
 local function members(run, group)
   local rollouts = {}
   for index = 0, number(run, 'rollouts') - 1 do rollouts[index + 1] = group .. '-' .. index end
   return rollouts
 end
 
--- Whether none of its results is still to come. A group that Redis has forgotten had them all.
+-- Returns whether every rollout of the group has its result. A rollout with no state counts as having one, because a
+-- fed run deletes a group's state only when the whole group is on disk.
 local function is_settled(run, group)
   for index = number(run, 'rollouts') - 1, 0, -1 do
     local state = state_of(run, group .. '-' .. index)
@@ -95,6 +119,7 @@ local function is_settled(run, group)
   return true
 end
 
+-- Sets the rollout's state, and updates the run's count for each state.
 local function set_state(run, rollout, state)
   local old = state_of(run, rollout)
   if old then add(run, old, -1) else add(run, 'submitted', 1) end
@@ -102,7 +127,8 @@ local function set_state(run, rollout, state)
   call('HSET', key(run, 'state'), rollout, state)
 end
 
--- A run is `fed` by a program, and is `taking` groups until that closes it.
+-- Returns whether the run will get no more results. A fed run gets its groups from a program, so it can get more for as
+-- long as `taking` is set, unless it has been stopped.
 local function has_all_results(run)
   local results = number(run, 'scored') + number(run, 'error') + number(run, 'cancelled')
   return results >= number(run, 'total') and (not get(run, 'taking') or get(run, 'stop') ~= false)
@@ -114,12 +140,12 @@ local function as_table(flat)
   return fields
 end
 
--- Workers leave alone a version that they do not know, and a run whose streams someone has deleted.
+-- Returns whether workers should serve the run. They skip it if its version is unknown or its streams were deleted.
 local function is_served(run)
   return KNOWN_VERSIONS[get(run, 'v')] and call('EXISTS', key(run, 'completed'), key(run, 'traces')) == 2
 end
 
--- The one that has waited longest comes first.
+-- Returns the runs to serve, or just the run `only` if given. The run that least recently started a rollout is first.
 local function open_runs(only)
   local runs = {}
   for _, run in ipairs(only and {only} or call('ZRANGE', OPEN, 0, -1)) do
@@ -128,7 +154,7 @@ local function open_runs(only)
   return runs
 end
 
--- The fields of a Job, in order.
+-- Returns the fields of a Job (schemas/job.py), in order.
 local function describe_job(run, rollout, token, with_task)
   local attempt, revision, errors = notes(run, rollout, 'attempt', 'revision', 'errors')
   return {
@@ -137,6 +163,7 @@ local function describe_job(run, rollout, token, with_task)
   }
 end
 
--- A full Redis refuses a script whose first write could take memory, and lets any other finish. Transitions that
--- move finished work towards the disk call this first, since they are how memory is freed.
+-- Lets the transition run even when Redis is out of memory. A full Redis refuses a script whose first write could use
+-- memory, but lets any other script finish, so this makes the first write a harmless DEL. Transitions that move
+-- finished work towards the disk call it first, because they are how memory is freed.
 local function proceed_when_full() call('DEL', 'rollstream:.nothing') end

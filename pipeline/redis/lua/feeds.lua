@@ -1,9 +1,12 @@
--- Readers of `traces` other than the sink. All who hold a name read as one consumer, so each inherits what is pending.
+-- Feeds: named readers of `traces` other than the sink, such as a trainer. Each feed is a consumer group, held by one
+-- reader at a time. All readers use the same consumer name, so a new reader gets the entries that the previous one did
+-- not acknowledge.
 
 local READER = 'reader'
 
 local function feed_field(name, field) return 'feed:' .. name .. ':' .. field end
 
+-- Creates the feed if it does not exist, and records how many entries were trimmed before it could read them.
 local function add_feed(run, name)
   if feed_groups(run)[name] then return end
   call('XGROUP', 'CREATE', key(run, 'traces'), name, 0)
@@ -15,14 +18,19 @@ local function remove_feed(run, name)
   return call('XGROUP', 'DESTROY', key(run, 'traces'), name)
 end
 
--- A reader keeps its name past its lease, until another takes it.
-local function keeps_feed(a)
+-- Renews the reader's lease and returns true, or returns false if it has lost the feed. A reader whose lease has
+-- expired keeps the feed until another reader takes it.
+local function renew_reader(a)
   if get(a.run, 'uid') ~= a.uid or get(a.run, feed_field(a.name, 'token')) ~= a.token then return false end
   set(a.run, feed_field(a.name, 'until'), now + a.lease)
   return true
 end
 
--- Returns 'held', 'made', 'gone', 'busy' or 'late'; and the milliseconds to wait, or the entries that are no more.
+-- Tries to make the caller the feed's reader (FeedClient.hold). Returns an outcome and a number:
+-- - 'held', or 'made' if the feed had to be created: success, with the number of entries that the feed missed.
+-- - 'late': refused, because that many entries were trimmed before the feed was created and `a.late_ok` is not set.
+-- - 'busy': refused, because another reader's lease lasts for that many more milliseconds.
+-- - 'gone': the run was deleted or replaced.
 function transitions.hold_feed(a)
   local run, name = a.run, a.name
   if get(run, 'uid') ~= a.uid then return {'gone', 0} end
@@ -36,17 +44,20 @@ function transitions.hold_feed(a)
   return {known and 'held' or 'made', missed}
 end
 
+-- Renews the reader's lease, or ends it if `a.lease` is 0 (FeedClient.renew and release). Returns 0 if it lost the
+-- feed.
 function transitions.renew_feed(a)
   proceed_when_full()
-  return keeps_feed(a) and 1 or 0
+  return renew_reader(a) and 1 or 0
 end
 
--- Returns the entries after `after`, whether or not they were delivered before. Where there are none: which of the
--- `open_groups` will get no more; whether the run will; and why the run stands still, if it does.
+-- Reads the entries after `a.after`, whether or not they were delivered before (FeedClient.read). Returns the fields of
+-- a FeedPage, or false if the reader has lost the feed. If there are no entries, the reply also says which of
+-- `a.open_groups` will get no more results, whether the run has all its results, and why the run is idle, if it is.
 function transitions.read_feed(a)
   proceed_when_full()
   local run = a.run
-  if not keeps_feed(a) then return false end
+  if not renew_reader(a) then return false end
   local entries = read_traces(run, a.name, READER, a.after, a.count)
   local settled, version = {}, get(run, 'policy_version') or ''
   if #entries > 0 then return {entries, settled, 0, '', version} end
@@ -58,17 +69,19 @@ function transitions.read_feed(a)
   return {entries, settled, has_all_results(run) and 1 or 0, idle and why or '', version}
 end
 
--- `stale` says that the entries are those of one group that was withheld.
+-- Acknowledges entries, and trims the stream (FeedClient.acknowledge). `a.stale` is how many groups or traces among
+-- them were skipped as too old. It is counted only if an entry was still pending, so a repeated request counts once.
 function transitions.acknowledge_feed(a)
   proceed_when_full()
-  if not keeps_feed(a) then return 0 end
-  local news = 0
-  for _, id in ipairs(a.ids) do news = news + call('XACK', key(a.run, 'traces'), a.name, id) end
-  if a.stale and news > 0 then add(a.run, feed_field(a.name, 'stale'), a.stale) end
+  if not renew_reader(a) then return 0 end
+  local acknowledged = 0
+  for _, id in ipairs(a.ids) do acknowledged = acknowledged + call('XACK', key(a.run, 'traces'), a.name, id) end
+  if a.stale and acknowledged > 0 then add(a.run, feed_field(a.name, 'stale'), a.stale) end
   trim_acknowledged(a.run, 'traces', number(a.run, 'tail_bytes'))
   return 1
 end
 
+-- Deletes a feed, so that the run no longer keeps entries for it (control.drop_feed).
 function transitions.drop_feed(a)
   proceed_when_full()
   if not is_served(a.run) or not feed_groups(a.run)[a.name] then return 0 end
@@ -77,10 +90,11 @@ function transitions.drop_feed(a)
   return 1
 end
 
+-- Returns each feed's FeedStatus as JSON (status.list_feeds).
 function transitions.inspect_feeds(a)
   local feeds = {}
   for name, group in pairs(is_served(a.run) and feed_groups(a.run) or {}) do
-    -- Redis 6.2 does not count what a group has yet to read.
+    -- Redis 6.2 does not report `lag`, so there the number of unread entries is known only when it is 0.
     local unread = group.lag or (group['last-delivered-id'] == (get(a.run, 'traces_last') or '0-0') and 0) or nil
     feeds[#feeds + 1] = cjson.encode({
       name = name, unacknowledged = group.pending, lag = unread and unread + group.pending,

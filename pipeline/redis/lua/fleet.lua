@@ -1,4 +1,8 @@
--- Who is alive, and the recovery of what the dead held. Workers of every stage take part.
+-- Tracks which workers are alive, and expires the leases of running rollouts. There is no separate monitor: the
+-- heartbeat of any worker, of any stage, does the expiring.
+--
+-- Other leases end elsewhere: a scorer's in `transitions.take_completed`, a sink's when its `holder` key expires, and a
+-- feed reader's in `transitions.hold_feed`.
 
 local function forget_worker(name)
   local description = call('HGET', WORKERS, name)
@@ -9,8 +13,9 @@ local function forget_worker(name)
   call('DEL', taken_key(name))
 end
 
--- When no worker at all has been heard for a while, it was Redis that was away: everyone gets time to renew.
-local function leases_are_spared(duration)
+-- Returns whether expiry is suspended. If no worker at all has sent a heartbeat for a while, the likely cause is a
+-- Redis outage and not dead workers. A grace period then starts, which gives every worker time to renew its leases.
+local function in_grace_period(duration)
   local heard = tonumber(call('HGET', FLEET, 'heard')) or now
   if now - heard > math.min(duration / 2, 2000) then
     call('HSET', FLEET, 'spared_until', now + math.max(1000, math.min(duration / 2, 5000)))
@@ -18,14 +23,18 @@ local function leases_are_spared(duration)
   return now < (tonumber(call('HGET', FLEET, 'spared_until')) or 0)
 end
 
--- Returns the open runs of a version that this worker does not know.
+-- Records that a worker is alive, removes dead workers, expires overdue leases, and restores jobs that are missing from
+-- the RQ queue. Every worker calls it about once a second (WorkerClient.heartbeat). Returns the open runs whose version
+-- this worker does not know.
 function transitions.heartbeat(a)
   proceed_when_full()
   call('HSET', WORKERS, a.worker.name, cjson.encode(a.worker))
   call('ZADD', ALIVE, now + a.lease, a.worker.name)
   if a.worker.queue then rq.register(a.worker, a.lease) end
-  if not leases_are_spared(a.lease) then
+  if not in_grace_period(a.lease) then
     for _, name in ipairs(call('ZRANGEBYSCORE', ALIVE, 0, now)) do forget_worker(name) end
+    -- Leases expire here. `expire`, in sessions.lua, retries or fails the rollout. A lease whose run or attempt no
+    -- longer exists is just deleted.
     for _, held in ipairs(call('ZRANGEBYSCORE', LEASES, 0, now, 'LIMIT', 0, 1000)) do
       local run, rollout = string.match(held, '(.*):(.*)')
       if not get(run, 'v') or not note(run, rollout, 'token') then
@@ -51,11 +60,13 @@ function transitions.heartbeat(a)
   return unknown
 end
 
+-- Unregisters a worker that is shutting down (WorkerClient.leave).
 function transitions.leave(a)
   proceed_when_full()
   forget_worker(a.name)
 end
 
+-- Returns each live worker's description as JSON (status.list_workers).
 function transitions.list_workers()
   local workers = {}
   for i, name in ipairs(call('ZRANGEBYSCORE', ALIVE, now, '+inf')) do workers[i] = call('HGET', WORKERS, name) end

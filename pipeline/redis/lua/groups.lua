@@ -1,7 +1,10 @@
--- A run whose producer adds groups as it goes, and may do so for days. Redis forgets each group once it is on disk.
+-- Fed runs: a program adds groups while the run goes on, possibly for days. To bound memory, each group's state is
+-- deleted once the group is on disk. The transitions are called by ProducerClient, for a training program's Run.
 
 local BYTES_PER_REMEMBERED_ID = 256
 
+-- Deletes a fed run's group if all its results are on disk. The most recent ids stay in `past`, so that submitting such
+-- a group again adds nothing.
 local function forget_if_written(run, group)
   if not get(run, 'fed') or not state_of(run, group .. '-0') or not is_settled(run, group) then return end
   local rollouts = members(run, group)
@@ -17,7 +20,8 @@ local function forget_if_written(run, group)
   call('ZREMRANGEBYRANK', key(run, 'past'), 0, -1 - math.ceil(number(run, 'tail_bytes') / BYTES_PER_REMEMBERED_ID))
 end
 
--- Returns 'added', 'known', or why the run takes no more.
+-- Queues the rollouts of one group (ProducerClient.add_group). Returns 'added', 'known' if the run has seen the group's
+-- id, or the reason why the run accepts no more groups.
 function transitions.add_group(a)
   local run = a.run
   if get(run, 'uid') ~= a.uid then return 'It has been replaced or deleted.' end
@@ -34,6 +38,8 @@ function transitions.add_group(a)
   return 'added'
 end
 
+-- Cancels a group (ProducerClient.cancel_group). Its queued rollouts go straight to the scorer as cancelled. Its
+-- running rollouts are flagged, and their workers learn of that when they next renew their leases.
 function transitions.cancel_group(a)
   proceed_when_full()
   local run = a.run
@@ -44,6 +50,7 @@ function transitions.cancel_group(a)
   end
 end
 
+-- Makes the run accept no more groups (ProducerClient.close). Groups that were already added still run.
 function transitions.close_run(a)
   proceed_when_full()
   if get(a.run, 'uid') == a.uid then unset(a.run, 'taking') end

@@ -1,13 +1,15 @@
--- RQ's own keys. Writing them here makes admission and the start of a job atomic with our state.
+-- Writes RQ's own keys (queues, jobs, registries and workers), so that RQ's tools can show and run our jobs. Writing
+-- them in this script makes admitting and starting a job atomic with the change to our own state.
 
 local RQ, STAMP = ARGV[2] .. ':', ARGV[3]
 local JOB_FUNCTION = 'rollstream.workers.session.rq_job.run_job'
 local rq = {}
 
--- Names and rollouts may hold every character that RQ allows in an id, so the name's length says where it ends.
+-- A job's id is RUN-ROLLOUT-UID-LENGTH. Run names and rollout ids may contain every character that RQ allows in an id,
+-- so no separator is safe. LENGTH is the length of the run's name, and tells `parse` where the name ends.
 function rq.job_id(run, rollout) return table.concat({run, rollout, get(run, 'uid'), #run}, '-') end
 
--- Returns the run, its uid and the rollout; or nil for another program's job.
+-- Returns the run, its uid and the rollout from a job's id, or nil if the id is another program's.
 function rq.parse(id)
   local both, uid, length = string.match(id, '^(.+)%-(%x+)%-(%d%d?%d?)$')
   if both then return string.sub(both, 1, length), uid, string.sub(both, length + 2) end
@@ -15,7 +17,8 @@ end
 
 function rq.queue_key(queue) return RQ .. 'queue:' .. queue end
 
--- `rq info` marks a job as failed when its lease looks expired on the caller's clock; our leases alone decide.
+-- Undoes a failure that RQ recorded. `rq info` marks a job as failed when its lease looks expired on the caller's
+-- clock, but only our own leases decide whether a job is lost.
 local function clear_failure(queue, id)
   if call('ZREM', RQ .. 'failed:' .. queue, id) == 1 then
     call('DEL', RQ .. 'results:' .. id)
@@ -35,13 +38,14 @@ function rq.enqueue(run, rollout, push)
   call(push, rq.queue_key(queue), id)
 end
 
+-- Records the attempt and its lease's expiry in RQ's registry of started jobs.
 function rq.renew(run, rollout, token, expiry)
   local queue, id = get(run, 'queue'), rq.job_id(run, rollout)
   clear_failure(queue, id)
   call('ZADD', RQ .. 'wip:' .. queue, math.ceil(expiry / 1000), id .. ':' .. token)
 end
 
--- `stock` says that a stock RQ worker has dequeued the job, and will delete it.
+-- Marks the job as started. `stock` means that a plain `rq worker` dequeued the job, and will delete it when it ends.
 function rq.start(run, rollout, worker, stock)
   local id = rq.job_id(run, rollout)
   call('LREM', rq.queue_key(get(run, 'queue')), 1, id)
@@ -49,6 +53,8 @@ function rq.start(run, rollout, worker, stock)
   if stock then call('HSET', RQ .. 'job:' .. id, 'rollstream_stock', 1) end
 end
 
+-- Removes a running job (pass its `token`) or a queued one. The job's hash is deleted at once, unless a plain `rq
+-- worker` is running it: then it stays for 60 s, so that the worker can finish with it.
 function rq.remove(run, rollout, token)
   local queue, id = get(run, 'queue'), rq.job_id(run, rollout)
   clear_failure(queue, id)
@@ -60,7 +66,7 @@ function rq.remove(run, rollout, token)
   call('EXPIRE', RQ .. 'job:' .. id, 60 * call('HEXISTS', RQ .. 'job:' .. id, 'rollstream_stock'))
 end
 
--- Another program's job is never read, let alone run. It goes where `rq requeue` finds it.
+-- Moves a job that is not ours to RQ's failed registry, where `rq requeue` finds it. Its data is never read or run.
 function rq.refuse(queue, id)
   call('LREM', rq.queue_key(queue), 1, id)
   if call('EXISTS', RQ .. 'job:' .. id) == 1 then
@@ -70,6 +76,7 @@ function rq.refuse(queue, id)
   end
 end
 
+-- Lists a session worker among RQ's workers, so that `rq info` shows it.
 function rq.register(worker, lease)
   local worker_key = RQ .. 'worker:' .. worker.name
   call('HSETNX', worker_key, 'birth', STAMP)

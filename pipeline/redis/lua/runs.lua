@@ -1,5 +1,7 @@
--- Creating, filling, stopping and inspecting a run.
+-- Creates, fills, cancels, retries, deletes and inspects runs. This is the script's last file, so it ends by calling
+-- the requested transition.
 
+-- Makes a new, stopped or finished run active, and cancels the expiry of its keys.
 local function reopen(run)
   call('SADD', RUNS, run)
   call('ZADD', OPEN, 'NX', 0, run)
@@ -18,7 +20,8 @@ local function running_rollouts(run)
   return rollouts
 end
 
--- A resumed run may name another queue or pool while it has jobs in the old ones.
+-- Stores the run's settings. A resumed run may name another queue or pool, so this first takes its jobs out of the old
+-- queue and moves its running rollouts to the new pool.
 local function apply_settings(run, settings)
   local running = {}
   if get(run, 'uid') then
@@ -32,7 +35,8 @@ local function apply_settings(run, settings)
   for field, value in pairs(settings) do set(run, field, value) end
 end
 
--- Returns 0 if another run has taken the name.
+-- Creates the run, or reopens it with new settings, and creates its consumer groups (ProducerClient.open). Returns 1,
+-- or 0 if a run with another uid has the name.
 function transitions.open_run(a)
   local run, spec = a.run, next_payload()
   if (get(run, 'uid') or a.settings.uid) ~= a.settings.uid then return 0 end
@@ -58,7 +62,9 @@ local function queue_again(run, rollout, revision)
   call('RPUSH', key(run, 'backlog'), rollout)
 end
 
--- Brings one rollout into line with the run's folder, which wins over Redis. `stored` is its result there, if any.
+-- Makes one rollout's state agree with the run's folder, which takes precedence over Redis. `stored` is the rollout's
+-- result in the folder, if any. A result that was written but is missing from the folder is run again. A result that is
+-- still on its way to the disk is kept, unless the folder has the same revision or a higher one.
 local function reconcile(run, rollout, stored)
   local state, revision = state_of(run, rollout), revision_of(run, rollout)
   local was_written = FINAL[state] and call('HEXISTS', key(run, 'unwritten'), rollout) == 0
@@ -72,7 +78,9 @@ local function reconcile(run, rollout, stored)
   end
 end
 
--- Returns how many rollouts were new, or -1 if the run was cancelled or replaced meanwhile.
+-- Adds a batch of tasks and queues their new rollouts (ProducerClient.add_tasks). When the run has a folder, `a.stored`
+-- holds the folder's results by rollout. Returns how many rollouts were new, or -1 if the run was cancelled or replaced
+-- in the meantime.
 function transitions.add_tasks(a)
   local run, added = a.run, 0
   if get(run, 'uid') ~= a.uid or get(run, 'cancel_requested') == '1' then return -1 end
@@ -97,6 +105,8 @@ function transitions.add_tasks(a)
   return added
 end
 
+-- Stops the run and cancels a first batch of its waiting rollouts (control.cancel_run). Scorers cancel the rest, in
+-- `take_completed`. Session workers stop the running rollouts when they next renew their leases.
 function transitions.cancel(a)
   proceed_when_full()
   if get(a.run, 'uid') ~= a.uid or get(a.run, 'done') then return end
@@ -104,8 +114,9 @@ function transitions.cancel(a)
   cancel_waiting(a.run, CANCEL_BATCH)
 end
 
--- Replaces errors and cancellations under a higher revision. Finished work is only scored again; its trace comes
--- back from the disk, so that failed scoring does not fill Redis.
+-- Redoes the errored and cancelled rollouts among `a.rollouts` under a higher revision, and returns how many there were
+-- (control.retry_run). If the agent had finished, the rollout is only scored again. The sink then reads its trace back
+-- from disk: keeping such traces in Redis would fill it when scoring keeps failing.
 function transitions.retry(a)
   local run, retried = a.run, 0
   if get(run, 'uid') ~= a.uid then return 0 end
@@ -128,7 +139,7 @@ function transitions.retry(a)
   return retried
 end
 
--- Its workers find their tokens gone, and stop.
+-- Deletes the run (ProducerClient.delete). Workers that are running its rollouts find their tokens gone, and stop.
 function transitions.delete_run(a)
   proceed_when_full()
   if get(a.run, 'uid') ~= a.uid then return end
@@ -139,6 +150,7 @@ function transitions.delete_run(a)
   call('ZREM', OPEN, a.run)
 end
 
+-- Returns the run's RunStatus as JSON, or false if there is no such run (status.find_run).
 function transitions.inspect(a)
   local run = a.run
   if not get(run, 'uid') then return false end
@@ -156,6 +168,7 @@ function transitions.inspect(a)
   return cjson.encode(status)
 end
 
+-- Returns {rollout, attempt, worker} for each running rollout (live.list_running).
 function transitions.list_running(a)
   local found = {}
   for i, rollout in ipairs(get(a.run, 'uid') and running_rollouts(a.run) or {}) do
@@ -164,11 +177,13 @@ function transitions.list_running(a)
   return found
 end
 
+-- Returns the rollout's state and its task, each '' if Redis does not have it (live.inspect_rollout).
 function transitions.inspect_rollout(a)
   local state = state_of(a.run, a.rollout)
   return {state or '', state and call('HGET', key(a.run, 'tasks'), group_of(a.rollout)) or ''}
 end
 
+-- Returns the names of all runs, and unlists those whose keys have expired (status.list_runs).
 function transitions.list_runs()
   local runs = {}
   for _, run in ipairs(call('SMEMBERS', RUNS)) do

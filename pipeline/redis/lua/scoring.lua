@@ -1,13 +1,17 @@
--- From `completed` to `traces`. The first scorer to publish an entry's result wins; a second changes nothing.
+-- Scoring: hands entries of `completed` to scorers, and appends their results to `traces`. Scorers call the
+-- transitions, through ScorerClient. If two scorers publish a result for one entry, the first wins and the second
+-- changes nothing.
 
 local SCORERS = 'scorer'
-local RESERVED = 1
+local RESERVED = 1 -- entries of each run that a scorer may hold even when it is full
 local CLAIM_BATCH = 256
 local DELIVERIES_TO_SUSPECT = 2
 local MAX_DELIVERIES = 5
 local CANCEL_BATCH = 256
 
--- Returns a Job's fields, the trace, the stop condition where there is no trace, and why the run was stopped.
+-- Returns what a scorer needs for an entry: the Job's fields, the trace, the stop condition to use if there is no
+-- trace, and why the run was stopped. If the rollout no longer awaits scoring, acknowledges the entry and returns nil.
+-- After MAX_DELIVERIES, the trace is dropped and the rollout becomes a ScorerLost error.
 local function describe_entry(run, entry, deliveries)
   local fields = as_table(entry[2])
   if not fields.rollout or state_of(run, fields.rollout) ~= 'completed' then
@@ -24,8 +28,11 @@ local function describe_entry(run, entry, deliveries)
   return {describe_job(run, fields.rollout, entry[1], true), trace, stop, get(run, 'stop') or ''}
 end
 
--- Returns the suspect among the entries, if any, and the entries: first those that a dead scorer left. Suspects go
--- out one at a time, as they do to session workers. `held` counts the scorer's entries by run.
+-- Hands a scorer entries to score (ScorerClient.take), starting with those that a dead scorer left. Returns the id of
+-- the suspect among them, or '', and the entries. `a.held` counts, by run, the entries that the scorer already holds.
+--
+-- A suspect is an entry that several scorers held without publishing a result, so it may be what crashed them. As with
+-- session workers, a scorer gets one suspect at a time.
 function transitions.take_completed(a)
   proceed_when_full()
   local runs, taken, bytes, suspect = open_runs(a.only), {}, 0, ''
@@ -35,10 +42,11 @@ function transitions.take_completed(a)
     a.held[run] = (a.held[run] or 0) + 1
     bytes = bytes + #entry[2] + #entry[1][8]
   end
-  -- A run whose rewards hang can fill a scorer, but not keep the others from a reserved slot each.
+  -- A run whose rewards hang can fill a scorer, so every run has a reserved slot beyond `a.count`.
   local function has_room(run) return bytes < BATCH_BYTES and (#taken < a.count or (a.held[run] or 0) < RESERVED) end
 
-  for _, run in ipairs(leases_are_spared(a.lease) and {} or runs) do
+  -- A scorer's lease expires here: an entry that has been idle for longer than `a.lease` is claimed by this scorer.
+  for _, run in ipairs(in_grace_period(a.lease) and {} or runs) do
     local stream = key(run, 'completed')
     for _, pending in ipairs(call('XPENDING', stream, SCORERS, 'IDLE', a.lease, '-', '+', CLAIM_BATCH)) do
       local suspected = pending[4] >= DELIVERIES_TO_SUSPECT
@@ -50,7 +58,7 @@ function transitions.take_completed(a)
     end
   end
   for _, run in ipairs(runs) do cancel_waiting(run, CANCEL_BATCH) end
-  -- One entry from each run in turn, starting at a different run each time.
+  -- Read one new entry from each run in turn. `a.turn` is random, so that no run is always first.
   local turn = a.turn
   while #runs > 0 do
     local i = turn % #runs + 1
@@ -62,7 +70,8 @@ function transitions.take_completed(a)
   return {suspect, taken}
 end
 
--- With `release`, the entries look long abandoned and never delivered, so that the next scorer takes them at once.
+-- Renews a scorer's leases by resetting its entries' idle time (ScorerClient.renew). With `a.release`, it gives them up
+-- instead: it marks them as long idle and never delivered, so that the next scorer takes them at once.
 function transitions.renew_completed(a)
   proceed_when_full()
   for _, job in ipairs(a.jobs) do
@@ -76,7 +85,8 @@ function transitions.renew_completed(a)
   end
 end
 
--- Only a rollout that may run again needs its task and its history.
+-- Deletes a scored rollout's notes, and its task once the whole group is scored. Only a rollout that may run again
+-- needs them.
 local function forget_scored(run, rollout)
   drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'errors', 'finished')
   local group = group_of(rollout)
@@ -86,6 +96,7 @@ local function forget_scored(run, rollout)
   call('HDEL', key(run, 'tasks'), group)
 end
 
+-- Sets the rollout's final state. For an error or a cancellation, it keeps the notes that `retry` needs.
 local function record_result(run, rollout, result)
   set_state(run, rollout, result.status)
   call(is_settled(run, group_of(rollout)) and 'SREM' or 'SADD', key(run, 'begun'), group_of(rollout))
@@ -94,7 +105,8 @@ local function record_result(run, rollout, result)
   if result.finished then set_note(run, rollout, 'finished', 1) else drop_notes(run, rollout, 'finished') end
 end
 
--- Each seat gets an entry, and nothing comes between them.
+-- Appends one rollout's result to `traces`, as consecutive entries, one for each seat. It does nothing if another
+-- scorer has already acknowledged the entry of `completed`.
 local function publish_result(result)
   local run, rollout, traces, id = result.run, result.rollout, {}, nil
   for i = 1, #result.seats do traces[i] = next_payload() end
@@ -116,6 +128,7 @@ local function publish_result(result)
   record_result(run, rollout, result)
 end
 
+-- Publishes a batch of results, and trims `completed` (ScorerClient.publish).
 function transitions.publish_results(a)
   proceed_when_full()
   local runs = {}

@@ -1,12 +1,18 @@
--- The life of an attempt. Its token is the only key to the rollout: without it a worker can change nothing.
+-- An attempt at a rollout: starting it, renewing its lease, publishing its events, and ending it by a commit, a
+-- hand-back or lease expiry (`expire`). Session workers call the transitions, through SessionClient.
+--
+-- Each attempt gets a random fencing token. A worker can change a rollout only with the current token, so a worker that
+-- has lost its lease cannot disturb the next attempt.
 
 local function holds(job) return note(job.run, job.rollout, 'token') == job.token end
 
+-- Sets the rollout's lease to expire `duration` milliseconds from now.
 local function lease(run, rollout, token, duration)
   call('ZADD', LEASES, now + duration, run .. ':' .. rollout)
   rq.renew(run, rollout, token, now + duration)
 end
 
+-- A pool is the set of running rollouts that count against `limits.max_live`. `held` is RUN:ROLLOUT.
 local function leave_pool(held)
   call('SREM', pool_key(call('HGET', POOLS, held) or ''), held)
   call('HDEL', POOLS, held)
@@ -18,6 +24,7 @@ local function join_pool(held, pool)
   call('HSET', POOLS, held, pool)
 end
 
+-- Starts a new attempt for the worker `a.worker`. Returns {run, rollout, token}.
 local function start(run, rollout, a)
   local attempt = bump_note(run, rollout, 'attempt')
   local token = a.request .. attempt
@@ -34,6 +41,7 @@ local function start(run, rollout, a)
   return {run, rollout, token}
 end
 
+-- Removes the current attempt's lease, pool slot, RQ job and token. The caller sets the rollout's next state.
 local function release(run, rollout)
   call('ZREM', LEASES, run .. ':' .. rollout)
   leave_pool(run .. ':' .. rollout)
@@ -49,7 +57,8 @@ local function keep_error(run, rollout, error)
   set_note(run, rollout, 'errors', (note(run, rollout, 'errors') or '') .. error .. '\n')
 end
 
--- Returns false for a rollout whose group was cancelled meanwhile, which ends instead.
+-- Sets the rollout back to queued and returns true; the caller then puts it in a list or the RQ queue. If its group was
+-- cancelled during the attempt, sends it to the scorer as cancelled instead, and returns false.
 local function requeue(run, rollout, reason)
   if note(run, rollout, 'cancel') then
     complete(run, rollout, '', 'cancelled')
@@ -60,7 +69,8 @@ local function requeue(run, rollout, reason)
   return true
 end
 
--- An attempt whose worker was not heard from within its lease.
+-- Lease expiry: ends an attempt whose worker did not renew its lease in time. It records a WorkerLost error, then
+-- queues the rollout again, or fails it if it has no retries left. `transitions.heartbeat`, in fleet.lua, calls this.
 local function expire(run, rollout)
   local error = cjson.encode({
     type = 'WorkerLost', stage = 'session', attempt = tonumber(note(run, rollout, 'attempt')),
@@ -72,10 +82,12 @@ local function expire(run, rollout)
   bump_note(run, rollout, 'spent')
   if not requeue(run, rollout, error) then return end
   if retries_left(run, rollout) > 0 then return enqueue(run, rollout, 'LPUSH') end
-  -- It may be what killed its workers. Suspects start apart, so that one cannot use up the others' last attempts.
+  -- The next attempt is the last, and this rollout may be what crashed its worker. Each worker starts such suspects one
+  -- at a time, so that another crash does not fail them all.
   call('RPUSH', key(run, 'suspects'), rollout)
 end
 
+-- Starts one suspect (see `expire`) from the first run that has one and has room for it.
 local function take_suspect(a, runs)
   for _, run in ipairs(runs) do
     local rollout = room(run) > 0 and pop_queued(run, 'suspects')
@@ -86,7 +98,11 @@ local function take_suspect(a, runs)
   end
 end
 
--- Starts the queued job if it may start, and otherwise puts it where it belongs.
+-- Starts the RQ job `id` and returns {run, rollout, token}. Returns nil if the job cannot start:
+-- - A job of a run that this worker does not serve stays in the queue.
+-- - Another program's job, or a job of a deleted or replaced run, is marked as failed.
+-- - A job whose rollout is no longer queued is removed.
+-- - A job whose run has no room goes back to the backlog.
 local function take_job(a, id)
   local run, uid, rollout = rq.parse(id)
   if a.only and run ~= a.only then return end
@@ -95,7 +111,7 @@ local function take_job(a, id)
   if state_of(run, rollout) ~= 'queued' then
     call('LREM', rq.queue_key(a.queue), 1, id)
     if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end
-  elseif room(run) <= 0 and room(run, is_owed(run, rollout)) <= 0 then
+  elseif room(run) <= 0 and room(run, is_awaited_by_feed(run, rollout)) <= 0 then
     withdraw(run, rollout)
   else
     local started = start(run, rollout, a)
@@ -113,7 +129,7 @@ local function take_new(a)
     end
   end
   if waiting == 0 and not a.job then return {suspect = '', jobs = {}} end
-  -- The first write takes memory, so that a full Redis starts nothing new.
+  -- This write changes nothing, but a full Redis refuses it, and so no new rollout starts (see `proceed_when_full`).
   call('HINCRBY', FLEET, 'starts', 0)
   if a.job then return {suspect = '', jobs = {take_job(a, a.job)}} end
   local suspect = a.suspect and take_suspect(a, runs) or nil
@@ -129,7 +145,9 @@ local function take_new(a)
   return {suspect = suspect and suspect[2] or '', jobs = jobs}
 end
 
--- Dequeues and starts up to `count` jobs in one step. Returns the suspect among them, if any, and the jobs.
+-- Dequeues and starts up to `a.count` jobs, or only the job `a.job` for a plain `rq worker` (SessionClient.take).
+-- Returns the id of the suspect among them, or '', and the jobs. The result is saved, so that a request that is sent
+-- again after a lost reply gets the same jobs.
 function transitions.take(a)
   local remembered = call('GET', taken_key(a.worker))
   local taken = remembered and cjson.decode(remembered)
@@ -145,7 +163,8 @@ function transitions.take(a)
   return {taken.suspect, jobs}
 end
 
--- Returns, for each job, 'held', 'cancelled' or 'lost'.
+-- Renews the leases of a worker's attempts (SessionClient.renew). Returns, for each job, 'held', 'cancelled' if the
+-- worker should stop the agent, or 'lost' if the job's token is no longer current.
 function transitions.renew(a)
   proceed_when_full()
   local verdicts = {}
@@ -159,6 +178,7 @@ function transitions.renew(a)
   return verdicts
 end
 
+-- Appends the job's events, skipping those already appended. Returns false, and appends none, if its token is stale.
 local function publish(job)
   local token, attempt, last = notes(job.run, job.rollout, 'token', 'attempt', 'seq')
   local held, new = token == job.token, {}
@@ -174,11 +194,13 @@ local function publish(job)
   return held
 end
 
+-- Publishes the events of running attempts (SessionClient.publish).
 function transitions.publish_events(a)
   for _, job in ipairs(a.jobs) do publish(job) end
 end
 
--- Ends an attempt. Returns 'completed', 'retried', or 'fenced' when the token no longer holds the rollout.
+-- Ends an attempt (SessionClient.commit). The trace goes to the scorer, unless the attempt failed with the remedy
+-- 'retry' and the rollout has retries left. Returns 'completed', 'retried', or 'fenced' if the token is stale.
 function transitions.commit(a)
   proceed_when_full()
   local run, rollout, trace = a.run, a.rollout, next_payload()
@@ -189,7 +211,7 @@ function transitions.commit(a)
     bump_note(run, rollout, 'spent')
     keep_error(run, rollout, a.error)
     if not requeue(run, rollout, a.error) then return 'completed' end
-    -- At the back, which gives a failing provider time to recover.
+    -- The retry joins the back of the backlog, which gives a failing provider time to recover.
     call('RPUSH', key(run, 'backlog'), rollout)
     return 'retried'
   end
@@ -204,7 +226,8 @@ function transitions.commit(a)
   return 'completed'
 end
 
--- Gives up an attempt without spending a retry.
+-- Puts a running rollout back at the front of the queue, without using up a retry. A worker that is shutting down calls
+-- this (SessionClient.hand_back).
 function transitions.hand_back(a)
   proceed_when_full()
   if not publish(a) then return end

@@ -1,4 +1,8 @@
--- From `traces` to the disk. One sink holds a run; all read as one consumer, so a new holder inherits what is pending.
+-- Storing: hands entries of `traces` to the sink, which writes them to disk, and marks a run as done. Sinks call the
+-- transitions, through SinkClient.
+--
+-- One sink at a time holds a run. All sinks read under the same consumer name, so a new holder gets the entries that
+-- the previous one did not acknowledge.
 
 local RESCORE_BATCH = 32
 local KEEP_SECONDS = 24 * 3600
@@ -7,10 +11,11 @@ local function is_held_by(a) return get(a.run, 'uid') == a.uid and call('GET', k
 
 local function all_written(run) return has_all_results(run) and call('HLEN', key(run, 'unwritten')) == 0 end
 
--- Changes whenever the summary would.
+-- Returns a version stamp of the run's spec and results. It changes whenever `summary.json` would.
 local function edition(run) return get(run, 'spec_version') .. ' ' .. (get(run, 'traces_last') or '') end
 
--- Trims, and once the run is done and every reader has acknowledged all of it, lets its keys expire.
+-- Trims the run's streams. Once the run is done and every reader has acknowledged everything, it also removes the run
+-- from the open runs and sets its keys to expire.
 local function tidy(run)
   local completed = trim_acknowledged(run, 'completed', 0)
   local traces = trim_acknowledged(run, 'traces', number(run, 'tail_bytes'))
@@ -20,7 +25,8 @@ local function tidy(run)
   end
 end
 
--- Returns, for each run that is not done: name, uid, spec version, holder, home, and the last result written.
+-- Tidies every open run, and lists those that are not done (SinkClient.survey). For each it returns the name, uid, spec
+-- version, holder, home (the location of its folder) and the last result written.
 function transitions.survey(a)
   proceed_when_full()
   local runs = {}
@@ -34,7 +40,9 @@ function transitions.survey(a)
   return runs
 end
 
--- The sink has checked its folder against `seen_home` and `seen_written`; the hold is refused if either has moved on.
+-- Makes this sink the run's holder, if it has none (SinkClient.hold). Returns 1 if this sink holds the run, else 0. The
+-- sink has checked its own folder against `a.seen_home` and `a.seen_written`, so the hold is refused if either value
+-- has changed since.
 function transitions.hold(a)
   proceed_when_full()
   if is_held_by(a) then return 1 end
@@ -43,6 +51,7 @@ function transitions.hold(a)
   return call('SET', key(a.run, 'holder'), a.worker, 'NX', 'PX', a.lease) and 1 or 0
 end
 
+-- Extends a sink's holds on its runs (SinkClient.renew). A lease of 0 releases them.
 function transitions.renew_holds(a)
   proceed_when_full()
   for _, run in ipairs(a.runs) do
@@ -55,18 +64,23 @@ local function wanted_for_rescoring(run)
   return call('SRANDMEMBER', key(run, 'rescore'), RESCORE_BATCH)
 end
 
--- Returns the run's edition if only its summary is missing; the entries; and, once all is written,
--- rollouts to `rescore`.
+-- Gives the run's holder its next work (SinkClient.take). Returns {edition, entries, rollouts}, of which at most one is
+-- not empty:
+-- - entries: the next traces to write.
+-- - rollouts: if there are no entries, the rollouts whose stored traces the sink should pass to `rescore`.
+-- - edition: if every result is written and only the summary is missing, the value to pass to `finish`.
 function transitions.take_traces(a)
   proceed_when_full()
   if not is_held_by(a) then return {'', {}, {}} end
-  -- Only now is the folder known to exist, so that a sink that dies before making it does not strand the run.
+  -- Record the home here and not in `hold`, because only here is the folder known to exist. Otherwise a sink that died
+  -- before creating it would leave a run that no other sink could take over.
   if get(a.run, 'home') ~= a.home then set(a.run, 'home', a.home) end
   local entries = read_traces(a.run, SINK, SINK, '0', a.count)
   if #entries > 0 then return {'', entries, {}} end
   return {all_written(a.run) and edition(a.run) or '', {}, wanted_for_rescoring(a.run)}
 end
 
+-- Sends traces that the sink has read from disk to the scorer again, after a `retry` (SinkClient.rescore).
 function transitions.rescore(a)
   if not is_held_by(a) then return end
   for _, rollout in ipairs(a.rollouts) do
@@ -74,7 +88,7 @@ function transitions.rescore(a)
     if call('SREM', key(a.run, 'rescore'), rollout) == 1 and state_of(a.run, rollout) == 'completed' then
       if trace ~= '' then
         complete(a.run, rollout, trace, '')
-      else -- Someone has deleted its line.
+      else -- The trace was deleted from the file, so run the rollout again.
         set_state(a.run, rollout, 'queued')
         call('RPUSH', key(a.run, 'backlog'), rollout)
       end
@@ -82,6 +96,7 @@ function transitions.rescore(a)
   end
 end
 
+-- Records that the entries are on disk (SinkClient.acknowledge). Returns whether all the run's results are written.
 function transitions.acknowledge(a)
   proceed_when_full()
   if not is_held_by(a) then return end
@@ -98,7 +113,8 @@ function transitions.acknowledge(a)
   return all_written(a.run)
 end
 
--- The summary of this edition is on disk.
+-- Marks the run as done, once the sink has written the summary for `a.edition` (SinkClient.finish). It does nothing if
+-- the run has changed since that edition.
 function transitions.finish(a)
   proceed_when_full()
   if not is_held_by(a) or not all_written(a.run) or edition(a.run) ~= a.edition then return end

@@ -1,5 +1,10 @@
--- Appending to streams, and trimming them by bytes. A mark, "ID BYTES", says how many bytes came before an entry.
+-- Appends to a run's streams, reads `traces` in batches, and trims the streams by size. This file has no transition of
+-- its own.
+--
+-- Redis cannot trim a stream by bytes, so each stream has a list of marks, one about every `mark_bytes`. A mark, "ID
+-- BYTES", records how many bytes were appended before the entry ID.
 
+-- Returns whether the stream id `left` is earlier than `right`.
 local function precedes(left, right)
   local left_ms, left_seq = string.match(left, '(%d+)%-(%d+)')
   local right_ms, right_seq = string.match(right, '(%d+)%-(%d+)')
@@ -10,7 +15,7 @@ end
 local ENTRY_OVERHEAD = 64
 local SINK = 'sink'
 
--- Counts the bytes of the entries from `id` on. Returns whether that one got a mark.
+-- Adds `bytes`, the size of the new entries from `id` on, to the stream's total. Returns whether `id` got a mark.
 local function account(run, stream, id, bytes)
   local total, step = add(run, stream .. '_bytes', bytes), number(run, 'mark_bytes')
   local marked = math.floor(total / step) > math.floor((total - bytes) / step)
@@ -24,7 +29,8 @@ local function append(run, stream, size, ...)
   return id
 end
 
--- Keeps `tail` bytes, and everything from the entry `needed` on. Returns the bytes known to come before `needed`.
+-- Trims the stream, keeping at least its last `tail` bytes and every entry from the id `needed` on. Returns how many
+-- bytes the marks show to come before `needed`, or the stream's total if `needed` is nil.
 local function trim(run, stream, tail, needed)
   local marks, total = key(run, stream .. '-marks'), number(run, stream .. '_bytes')
   local passed, cut, cut_id = 0, nil, nil
@@ -41,7 +47,8 @@ local function trim(run, stream, tail, needed)
   return needed and passed or total
 end
 
--- Trims what every group has acknowledged. Returns whether that is everything.
+-- Trims the entries that every consumer group has acknowledged, apart from the last `tail` bytes. Returns whether every
+-- consumer group has acknowledged the whole stream.
 local function trim_acknowledged(run, stream, tail)
   local last, needed = get(run, stream .. '_last') or '0-0', nil
   for _, flat in ipairs(call('XINFO', 'GROUPS', key(run, stream))) do
@@ -58,6 +65,7 @@ local function trim_acknowledged(run, stream, tail)
   return not needed
 end
 
+-- Returns the consumer groups of `traces` by name, without the sink's. Each is a feed.
 local function feed_groups(run)
   local groups = {}
   for _, flat in ipairs(call('XINFO', 'GROUPS', key(run, 'traces'))) do
@@ -69,8 +77,8 @@ end
 
 local BATCH_BYTES = 16 * 2 ^ 20
 
--- A batch of `traces` for a consumer: what it was given after the id `after` and has not acknowledged, then what is
--- new. Each entry is its id, rollout and trace. The batch never ends between the seats of a rollout.
+-- Reads a batch of `traces` for a consumer: first its unacknowledged entries after the id `after`, then new entries.
+-- Each is returned as {id, rollout, trace}. A batch never ends between the seats of one rollout.
 local function read_traces(run, group, consumer, after, count)
   local entries, bytes, seats_left = {}, 0, 0
   while seats_left > 0 or (#entries < count and bytes < BATCH_BYTES) do
@@ -91,9 +99,11 @@ local function read_traces(run, group, consumer, after, count)
   return entries
 end
 
+-- Returns how many bytes the stream's slowest consumer group has not acknowledged, as of the last trim.
 local function lag(run, stream) return number(run, stream .. '_bytes') - number(run, stream .. '_acknowledged') end
 
--- Each event is its seq, type, turn and data. They are counted several at a time, which halves their cost.
+-- Appends events, each given as {seq, type, turn, data}, and trims the stream. Their bytes are counted several events
+-- at a time, which halves the cost of an event.
 local function append_events(run, rollout, attempt, events)
   local stream, step, first, bytes = key(run, 'events'), number(run, 'mark_bytes'), nil, 0
   for i, event in ipairs(events) do
@@ -107,12 +117,13 @@ local function append_events(run, rollout, attempt, events)
   end
 end
 
--- An event of the rollout's latest attempt, numbered after those that its worker sent.
+-- Appends an event of the script's own to the rollout's latest attempt, numbered after those that its worker sent.
 local function announce(run, rollout, kind, data)
   append_events(run, rollout, note(run, rollout, 'attempt') or 0, {{bump_note(run, rollout, 'seq'), kind, '', data}})
 end
 
--- Hands a rollout to the scorer. Where there is no trace, the scorer writes one with the stop condition `stop`.
+-- Hands a rollout to the scorer, through the `completed` stream. If `trace` is empty, the scorer creates a trace with
+-- the stop condition `stop`.
 local function complete(run, rollout, trace, stop)
   set_state(run, rollout, 'completed')
   local id = append(run, 'completed', #trace, 'rollout', rollout, 'stop', stop, 'trace', trace)

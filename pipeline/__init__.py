@@ -1,4 +1,4 @@
-"""How work and results move. Only this package knows Redis."""
+"""Moves work and results between the stages. Only this package knows how Redis is laid out."""
 
 from typing import TYPE_CHECKING
 

@@ -14,7 +14,7 @@ CLEAN_UP_SECONDS = 60
 
 
 class LoopThread:
-    """An event loop in a thread of its own. Its tasks go on between calls, while the caller computes."""
+    """An event loop in its own thread. Its tasks keep running between calls, while the caller does other work."""
 
     def __init__(self) -> None:
         started: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
@@ -29,7 +29,11 @@ class LoopThread:
         self._loop = started.result()
 
     def call(self, work: Awaitable[T]) -> T:
-        """Wait for the result. Each Ctrl-C cancels the work, and KeyboardInterrupt is raised once it has cleaned up."""
+        """Run the work on the loop and return its result.
+
+        Each Ctrl-C cancels the work. KeyboardInterrupt is raised once the work has cleaned up, or after
+        CLEAN_UP_SECONDS.
+        """
         tasks: list[asyncio.Task[Any] | None] = []
         ended = threading.Event()
 

@@ -1,4 +1,4 @@
-"""Puts a run into Redis. Ids are deterministic, so running it again adds only what is missing."""
+"""The producer: puts a run into Redis. Ids are deterministic, so submitting a run again adds only what is missing."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ class Plan:
     """A run whose every task has been read and checked, with nothing yet enqueued."""
 
     def __init__(self, config: RunConfig, config_dir: Path, fed: bool = False) -> None:
-        """A run that is `fed` gets its tasks later, from a program."""
+        """With `fed`, no tasks are read here: a program submits them later."""
         sources = read_sources(config, config_dir)
         if not fed and not config.taskset.path:
             raise UsageError("taskset.path: this key is required; name the file of tasks")
@@ -66,7 +66,10 @@ class Plan:
         return self.spec.tasks * self.spec.config.rollouts
 
     def continue_from(self, earlier: RunSpec, task_hashes: Iterable[tuple[str, str]], where: str) -> None:
-        """Take over an earlier run's identity, unless its results would not mean the same as ours."""
+        """Adopt an earlier run's uid, so that this plan resumes it.
+
+        Raises UsageError if a task or a setting that affects the score has changed, or if `rollouts` went down.
+        """
         changes = earlier.changed_settings(self.spec)
         for key, digest in task_hashes:
             if self.hashes.get(key) != digest and len(changes) < 10:
@@ -76,7 +79,7 @@ class Plan:
             changes.append(f"rollouts went down from {earlier.config.rollouts} to {self.spec.config.rollouts}")
         if changes:
             listed = "".join(f"\n  {change}" for change in changes)
-            raise UsageError(f"run {earlier.name!r} in {where} cannot go on after these changes; {START_OVER}:{listed}")
+            raise UsageError(f"run {earlier.name!r} in {where} cannot resume with these changes; {START_OVER}:{listed}")
         self.spec.uid = earlier.uid
 
 
@@ -84,11 +87,14 @@ class Plan:
 class Submission:
     added: int
     reused: int
-    """Results that were there already."""
+    """The number of results that already existed."""
 
 
 async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fresh: bool = False) -> Submission:
-    """Add what Redis and the folder lack. A folder that is given must exist, and becomes the run's home."""
+    """Queue the rollouts that neither Redis nor the folder has.
+
+    If a folder is given it must exist, and it becomes the run's home: the place where its results are written.
+    """
     status = await find_run(store, plan.spec.name)
     _refuse_other_kind(status, plan, fresh)
     if folder is None:
@@ -98,12 +104,13 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
         await _open(store, plan, earlier)
         return Submission(await _add_tasks(store, plan, None), status.results if status and earlier else 0)
 
-    # While we hold the lock no sink writes, so what the file lacks is really lacking.
+    # No sink can write while we hold the lock, so a result that is missing from the file is not about to appear in it.
     async with _write_lock(folder):
         stored = folder.find_spec()
         with closing(TraceFile(folder.traces_path, (stored or plan.spec).uid)) as traces:
             traces.catch_up()
-            # A folder with no result has nothing to protect, as after a mistake in the config.
+            # Skip the check for changes if the folder has no results and Redis does not have its run. There is nothing
+            # to keep consistent then, for example after a mistake in the config.
             if stored and (traces.results or (status and status.uid == stored.uid)):
                 hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
                 plan.continue_from(stored, hashes, str(folder.path))
@@ -115,12 +122,12 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
 
 
 async def open_fed(store: Store, plan: Plan, fresh: bool) -> None:
-    """Open a run for groups, or join the one that Redis has under its name."""
+    """Open a run that a program submits groups to, or join the run with that name if Redis has one."""
     status = await find_run(store, plan.spec.name)
     _refuse_other_kind(status, plan, fresh)
     earlier = await _join_redis(store, plan, status, replace=fresh)
     if earlier and earlier.config.rollouts != plan.spec.config.rollouts:
-        raise UsageError(f"run {earlier.name!r} has groups of {earlier.config.rollouts}; keep that, or {START_OVER}")
+        raise UsageError(f"run {earlier.name!r} has rollouts = {earlier.config.rollouts}; keep it, or {START_OVER}")
     await _open(store, plan, earlier)
 
 
@@ -145,7 +152,10 @@ async def _write_lock(folder: RunFolder) -> AsyncIterator[None]:
 
 
 def _is_another_run(status: RunStatus | None, plan: Plan, folder: RunFolder, traces: TraceFile) -> bool:
-    """Whether Redis has a finished namesake to replace. Raises if it has an unfinished one."""
+    """Return whether Redis has a different, finished run with this name, which should be replaced.
+
+    Raises UsageError if that run is unfinished, or if this same run has continued in another folder.
+    """
     if not status:
         return False
     if status.uid == plan.spec.uid:
@@ -163,7 +173,7 @@ def _is_another_run(status: RunStatus | None, plan: Plan, folder: RunFolder, tra
 
 
 async def _join_redis(store: Store, plan: Plan, status: RunStatus | None, replace: bool) -> RunSpec | None:
-    """Continue the run that Redis has under this name, and return its spec; or delete it."""
+    """Continue the run that Redis has under this name and return its spec. With `replace`, delete it instead."""
     if not status:
         return None
     client = ProducerClient(store, status.name, status.uid)
@@ -221,7 +231,7 @@ async def _add_tasks(store: Store, plan: Plan, traces: TraceFile | None) -> int:
     for batch in _batches(plan, traces):
         new = await client.add_tasks(batch, has_folder=traces is not None)
         if new is None:
-            log.warning("Run %s was cancelled or replaced while it was submitted", plan.spec.name)
+            log.warning("Run %s was cancelled or replaced while it was being submitted", plan.spec.name)
             break
         added += new
     return added

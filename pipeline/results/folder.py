@@ -27,6 +27,7 @@ class FolderBusy(UsageError):
 
 
 def _replace(path: Path, text: str) -> None:
+    """Write the file atomically and durably: a crash leaves either the old content or the new."""
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
@@ -44,10 +45,11 @@ class RunFolder:
 
     @property
     def home(self) -> str:
+        """The folder's location as "HOST:PATH", which is how Redis records where a run's results are."""
         return f"{socket.gethostname()}:{self.path.resolve()}"
 
     def find_spec(self) -> RunSpec | None:
-        """None if no run has been stored here."""
+        """Return the stored run's spec, or None if no run has been stored here."""
         if not self.config_path.exists():
             if self.traces_path.exists() and self.traces_path.stat().st_size:
                 raise UsageError(f"{self.path} has traces but no config.json; restore it, or move the folder away")
@@ -55,7 +57,7 @@ class RunFolder:
         try:
             config = json.loads(self.config_path.read_bytes())
             if config["format"] > FOLDER_FORMAT:
-                raise UsageError(f"{self.path} was written by a newer rollstream; upgrade this one")
+                raise UsageError(f"{self.path} was written by a newer version; upgrade rollstream")
             del config["format"]
             sources = {
                 name: (self.path / "rewards" / Path(stored).name).read_text(encoding="utf-8")
@@ -90,19 +92,22 @@ class RunFolder:
         self._write_json("summary.json", tally.summary())
 
     def summarise(self, uid: str) -> None:
-        """For a file that no sink wrote."""
+        """Write `summary.json` for a traces file that was not written by a sink, such as one from `replay`."""
         with closing(TraceFile(self.traces_path, uid)) as traces:
             traces.catch_up()
             self.write_summary(traces)
 
     def move_aside(self) -> Path:
-        """Keep the folder under the first free name of the form RUN.1, which no run can have."""
+        """Rename the folder to the first free name of RUN.1, RUN.2 and so on, and return the new path.
+
+        A run's name cannot contain a dot, so no run will use that folder.
+        """
         names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
         return self.path.rename(next(name for name in names if not name.exists()))
 
     @contextmanager
     def lock(self, name: str = "write") -> Iterator[None]:
-        """Exclusive among processes, and gone with its holder. Raises FolderBusy instead of waiting."""
+        """Hold an exclusive file lock, which is released if the process dies. Raises FolderBusy instead of waiting."""
         with (self.path / f".{name}.lock").open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -115,7 +120,7 @@ class RunFolder:
 
 
 def read_seats(lines: bytes, where: str) -> list[WireTrace]:
-    """One stored rollout, which a user may have edited."""
+    """Parse the lines of one stored rollout. Raises UsageError if they are invalid, as a user may have edited them."""
     try:
         return from_lines(lines)
     except ValidationError as error:
@@ -123,7 +128,7 @@ def read_seats(lines: bytes, where: str) -> list[WireTrace]:
 
 
 def read_episodes(folder: str | Path) -> Iterator[WireEpisode]:
-    """Stream the rollouts of a run's folder. It is safe while the run goes on."""
+    """Yield the rollouts of a run's folder, one at a time. This is safe while the run is still being written."""
     run = RunFolder(Path(folder))
     for outline, lines in read_traces(run.traces_path, run.read_spec().uid, Outline):
         yield WireEpisode.of(read_seats(lines, f"{run.traces_path}, rollout {outline.rollout.id}"))

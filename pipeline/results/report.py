@@ -1,4 +1,4 @@
-"""Reads a run's folder, as a stream, into the figures of `rollstream report`."""
+"""Computes the figures of `rollstream report` from a run's folder, reading one trace at a time."""
 
 import statistics
 from array import array
@@ -49,7 +49,7 @@ class Details(Outline, kw_only=True):
     timing: dict[str, float | _Span] = {}
 
     def spans(self) -> dict[str, _Span]:
-        """Of the phases that happened."""
+        """Return the time span of each phase that happened."""
         return {phase: span for phase, span in self.timing.items() if isinstance(span, _Span) and span.end}
 
 
@@ -151,7 +151,7 @@ class Comparable(Protocol):
 
 
 def compare(first: Comparable, second: Comparable) -> dict[str, Any]:
-    """The second run against the first, paired over the tasks that both have a reward for."""
+    """Compare the second run with the first, task by task, over the tasks that have a reward in both."""
     before, after = first.tally.rewards.means(), second.tally.rewards.means()
     paired = [task for task in before if task in after]
     if not paired:

@@ -1,4 +1,4 @@
-"""Statistics over a run. The task is the unit: its rollouts are not independent of each other."""
+"""Statistics over a run. Each task counts as one sample, because the rollouts of a task are not independent."""
 
 import math
 import statistics
@@ -10,14 +10,14 @@ from ...schemas.trace import Status
 
 
 def estimate(values: Sequence[float]) -> dict[str, float | None]:
-    """The mean and its standard error, each null where there are too few values."""
+    """Return the mean and its standard error. Each is None if there are too few values to compute it."""
     mean = statistics.fmean(values) if values else None
     stderr = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
     return {"mean": mean, "stderr": stderr}
 
 
 def interval(values: Sequence[float]) -> list[float] | None:
-    """Student's 95% confidence interval for the mean."""
+    """Return Student's 95% confidence interval for the mean, or None if there are fewer than two values."""
     mean, stderr = estimate(values).values()
     if mean is None or stderr is None:
         return None
@@ -26,7 +26,7 @@ def interval(values: Sequence[float]) -> list[float] | None:
 
 
 def t_critical(degrees: int) -> float:
-    """The 97.5th percentile of Student's t."""
+    """Return the 97.5th percentile of Student's t distribution."""
     if degrees > 2000:
         z = statistics.NormalDist().inv_cdf(0.975)
         return z + (z**3 + z) / (4 * degrees)
@@ -42,7 +42,7 @@ def t_critical(degrees: int) -> float:
 
 
 def _cosine_integral(power: int, end: float) -> float:
-    """The integral of cos ** power from 0 to `end`, by the reduction formula."""
+    """Return the integral of cos ** power from 0 to `end`, using the reduction formula."""
     sine, cosine = math.sin(end), math.cos(end)
     total = sine if power % 2 else end
     for n in range(2 + power % 2, power + 1, 2):
@@ -51,17 +51,17 @@ def _cosine_integral(power: int, end: float) -> float:
 
 
 def pass_at_k(rollouts: int, passes: int, k: int) -> float:
-    """The chance that any of k rollouts, drawn without replacement, passes."""
+    """Return the chance that at least one of k rollouts, drawn without replacement, passes."""
     return 1 - math.comb(rollouts - passes, k) / math.comb(rollouts, k)
 
 
 def pass_all_k(rollouts: int, passes: int, k: int) -> float:
-    """The chance that all k pass."""
+    """Return the chance that all of k rollouts, drawn without replacement, pass."""
     return math.comb(passes, k) / math.comb(rollouts, k)
 
 
 class ByTask:
-    """Values, averaged by task first."""
+    """Collects values by task, so that each task's values are averaged before the tasks are."""
 
     def __init__(self) -> None:
         self.values: dict[str, list[float]] = defaultdict(list)
@@ -77,7 +77,7 @@ class ByTask:
 
 
 class Tally:
-    """The results of a run, or of a part of one."""
+    """Accumulates the results of a run, or of part of a run, and computes their statistics."""
 
     def __init__(self) -> None:
         self.rewards = ByTask()
@@ -96,7 +96,7 @@ class Tally:
             self._full_marks = full_marks
 
     def summary(self) -> dict[str, Any]:
-        """The content of `summary.json`."""
+        """Return the content of `summary.json`."""
         return {
             "rollouts": self._statuses.total(),
             "scored": self._statuses["scored"],
@@ -118,7 +118,11 @@ class Tally:
         }
 
     def _sizes(self) -> list[int]:
-        """The k to report. A pass is full marks, which has no meaning where rewards go beyond them."""
+        """Return the values of k to report pass@k for.
+
+        A rollout passes if it gets full marks. If full marks are not positive, or a reward exceeds them, passing has no
+        meaning and the list is empty.
+        """
         groups = self.rewards.values.values()
         if self._full_marks <= 0 or max(map(max, groups)) > self._full_marks * (1 + 1e-9):
             return []
@@ -137,7 +141,7 @@ class Tally:
         return result
 
     def _possible_range(self) -> list[float] | None:
-        """The mean if every rollout without a reward had got the worst, and the best."""
+        """Return the mean reward if every errored or cancelled rollout had got the worst reward, and if the best."""
         known = self.rewards.values
         if not known:
             return None

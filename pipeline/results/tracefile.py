@@ -1,4 +1,8 @@
-"""`traces.jsonl`: one whole line for each seat of a rollout, all or none, whoever is killed when."""
+"""Reads and writes `traces.jsonl`, which has one line for each seat of each rollout.
+
+A rollout counts as stored only with all its lines. If a writer is killed part way, readers ignore the incomplete
+rollout and the next writer removes it.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -67,7 +71,10 @@ class Result(NamedTuple):
 def _scan_lines(
     file: BinaryIO, uid: str, shape: type[OutlineT], first_line: int = 1
 ) -> Iterator[tuple[OutlineT | None, bytes]]:
-    """Each line with its outline, or None if it is blank. A last line that a killed writer left torn is not yielded."""
+    """Yield each line with its outline, which is None for a blank line.
+
+    A last line that is incomplete, because its writer was killed, is skipped.
+    """
     decoder = msgspec.json.Decoder(shape)
     for number, line in enumerate(file, first_line):
         try:
@@ -76,7 +83,7 @@ def _scan_lines(
             if not line.endswith(b"\n"):
                 return
             raise UsageError(
-                f"{file.name}, line {number} is not a trace ({error}); mend it, or delete it to run that rollout again"
+                f"{file.name}, line {number} is not a trace ({error}); fix it, or delete it to run that rollout again"
             ) from None
         if outline and outline.version > TRACE_VERSION:
             raise UsageError(f"{file.name}, line {number} has trace version {outline.version}; upgrade rollstream")
@@ -88,7 +95,7 @@ def _scan_lines(
 def scan(
     file: BinaryIO, uid: str, shape: type[OutlineT], first_line: int = 1
 ) -> Iterator[tuple[OutlineT | None, bytes]]:
-    """Each rollout's lines, with its primary seat's outline. A last one that lacks a seat is not yielded."""
+    """Yield each rollout's lines, with its primary seat's outline. A last rollout that lacks a seat is skipped."""
     lines = _scan_lines(file, uid, shape, first_line)
     for outline, text in lines:
         for _ in range(outline.rollout.seats - 1 if outline else 0):
@@ -106,7 +113,7 @@ def _repeated(path: Path, rollout: str) -> UsageError:
 
 
 def read_traces(path: Path, uid: str, shape: type[OutlineT]) -> Iterator[tuple[OutlineT, bytes]]:
-    """Stream a run's traces. It is safe while a sink writes."""
+    """Yield the outline and the lines of each rollout in the file. This is safe while a sink writes."""
     if not path.exists():
         return
     seen: set[str] = set()
@@ -120,7 +127,7 @@ def read_traces(path: Path, uid: str, shape: type[OutlineT]) -> Iterator[tuple[O
 
 
 def sync_folder(path: Path) -> None:
-    """Make a new or renamed file's name as durable as its content."""
+    """Sync a folder to disk, so that a file that was just created or renamed in it survives a crash."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -144,7 +151,7 @@ class TraceFile:
         self._file, self.results, self._size, self._lines = None, {}, 0, 0
 
     def catch_up(self) -> BinaryIO:
-        """Index what others have written, and cut off a torn last line."""
+        """Index what other processes have written, remove an incomplete last rollout, and return the open file."""
         if self._file and not (self._is_current(self._file)):
             self.close()
         if not self._file:
@@ -159,11 +166,12 @@ class TraceFile:
         return self._file
 
     def reaches(self, last_written: str) -> bool:
-        """Whether the file has the result "ROLLOUT REVISION", or one that stands in its place."""
+        """Return whether the file has the result "ROLLOUT REVISION", a later revision of it, or a scored one."""
         rollout, _, revision = last_written.partition(" ")
         return not rollout or not self._lacks(rollout, int(revision))
 
     def _lacks(self, rollout: str, revision: int) -> bool:
+        """Return whether that revision still needs writing. A scored result is final, so it is never replaced."""
         stored = self.results.get(rollout)
         return not stored or (stored.status != "scored" and stored.revision < revision)
 
@@ -172,21 +180,24 @@ class TraceFile:
         return os.pread(self.catch_up().fileno(), result.size, result.start)
 
     def write(self, traces: Sequence[tuple[Outline, bytes]]) -> None:
-        """Store the traces that are news. On return all of them are on disk; on OSError the file is as it was."""
+        """Store the traces that the file lacks, replacing lower revisions.
+
+        On return they are all on disk. After an OSError the file is unchanged.
+        """
         file = self.catch_up()
-        news: dict[str, tuple[Outline, bytes]] = {}
+        missing: dict[str, tuple[Outline, bytes]] = {}
         for outline, line in sorted(traces, key=lambda trace: trace[0].rollout.revision):
             if self._lacks(outline.rollout.id, outline.rollout.revision):
-                news[outline.rollout.id] = (outline, line + b"\n")
-        if news.keys() & self.results.keys():
-            self._rewrite_with(news)
+                missing[outline.rollout.id] = (outline, line + b"\n")
+        if missing.keys() & self.results.keys():
+            self._rewrite_with(missing)
             return
         try:
-            _write_all(file, b"".join(line for _, line in news.values()))
+            _write_all(file, b"".join(line for _, line in missing.values()))
         except OSError:
             file.truncate(self._size)
             raise
-        for outline, line in news.values():
+        for outline, line in missing.values():
             self._index(outline, line)
 
     def _is_current(self, file: BinaryIO) -> bool:
@@ -216,15 +227,15 @@ class TraceFile:
         self._size += len(line)
         self._lines += line.count(b"\n")
 
-    def _rewrite_with(self, news: dict[str, tuple[Outline, bytes]]) -> None:
-        """Replace the file in one step, so that no reader ever sees two lines for a rollout."""
+    def _rewrite_with(self, missing: dict[str, tuple[Outline, bytes]]) -> None:
+        """Rewrite the file with these results and swap it in atomically, so that no reader sees a rollout twice."""
         source, draft = self.catch_up().fileno(), self.path.with_name(f".{self.path.name}.draft")
         try:
             with draft.open("wb") as file:
                 for rollout, result in self.results.items():
-                    if rollout not in news:
+                    if rollout not in missing:
                         file.write(os.pread(source, result.size, result.start))
-                _write_all(file, b"".join(line for _, line in news.values()))
+                _write_all(file, b"".join(line for _, line in missing.values()))
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
@@ -232,7 +243,7 @@ class TraceFile:
 
 
 def _write_all(file: BinaryIO, data: bytes) -> None:
-    # It syncs even with nothing to add: a writer that died may have left lines that are not yet durable.
+    # Sync even if there is no data, because a writer that died may have left lines that are not yet on disk.
     view = memoryview(data)
     while view:
         view = view[file.write(view) :]

@@ -11,7 +11,7 @@ from ...schemas.task import WireTaskData
 
 _NUMBER = re.compile(
     r"""
-    (?P<sign> (?<![\w)]) [-\u2212\u2013] (?:\\?[$€£¥₹])? )?   # after a word or a digit, a dash is no sign
+    (?P<sign> (?<![\w)]) [-\u2212\u2013] (?:\\?[$€£¥₹])? )?   # after a word or a digit, a dash is not a minus sign
     (?P<digits>
         (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)?
         | (?<![\w.]) \.\d+
@@ -20,7 +20,7 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-# How LaTeX and typographers write the separator of thousands.
+# The thousands separators of LaTeX and of typeset text.
 _OTHER_SEPARATORS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3})")
 _SEARCHED_CHARACTERS = 2**20
 
@@ -31,7 +31,10 @@ def numbers_in(text: str) -> list[Decimal]:
 
 
 def last_number(text: str) -> Decimal | None:
-    """The last of `numbers_in`, without reading the others: no number has a space or a newline in it."""
+    """Return the last number in the text, or None.
+
+    A number contains no space or newline, so only the word with the last digit has to be parsed.
+    """
     if not (digit := re.search(r"\d", text[-_SEARCHED_CHARACTERS:][::-1])):
         return None
     end = len(text) - digit.start()
@@ -40,7 +43,7 @@ def last_number(text: str) -> Decimal | None:
 
 
 def expected_number(text: str) -> Decimal:
-    """The last number of a task's answer. Raises ValueError where reading it would be a guess."""
+    """Return the last number in a task's answer. Raises ValueError if it has none, or is ambiguous, as "3/4" is."""
     found = numbers_in(text)
     if not found:
         raise ValueError(f"{text[:60]!r} has no number in it")
@@ -69,6 +72,6 @@ def check_columns(data: WireTaskData, scoring: ScoringConfig) -> None:
 
 
 def accepted_answers(value: Any) -> list[str]:
-    """A column's value as text; a list gives several right answers."""
+    """Return the right answers in a column's value, as text. A list holds several right answers."""
     values = value if isinstance(value, list) else [value]
     return [item if isinstance(item, str) else encode(item).decode() for item in values if item is not None]

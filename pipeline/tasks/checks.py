@@ -1,4 +1,4 @@
-"""Checks that a run's tasks, harness and runtime go together, before anything is enqueued."""
+"""Checks that a run's tasks, harness and runtime are compatible, before anything is enqueued."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def check_fit(config: RunConfig, is_harbor: bool) -> None:
         refuse_mounting(config, Path(taskset.path), "the tasks")
     for role, other in config.env.seats().items():
         if role != PRIMARY and isinstance(other.runtime, ContainerConfig) and other.runtime.dockerfile:
-            raise UsageError(f"env.{role}.runtime.image: only env.agent's is built from a Dockerfile; name an image")
+            raise UsageError(f"env.{role}.runtime.image: only env.agent can use a Dockerfile; name an image")
     if not is_harbor:
         needs_harbor = {
             "the oracle harness": seat.harness.id == "oracle",
@@ -41,7 +41,10 @@ def check_fit(config: RunConfig, is_harbor: bool) -> None:
 
 
 def refuse_mounting(config: RunConfig, path: Path, what: str) -> None:
-    """A box hides a folder that lies within a mount, but cannot hide the mount itself."""
+    """Raise UsageError if `path`, a folder that the agent must not see, is one of `harness.mounts`.
+
+    A box can hide a folder inside a mount, but not the mount itself.
+    """
     seat = config.env.agent
     if (
         seat.runtime.type != "subprocess"
@@ -52,7 +55,10 @@ def refuse_mounting(config: RunConfig, path: Path, what: str) -> None:
 
 
 def name_the_image(config: RunConfig) -> tuple[RunConfig, Tree | None]:
-    """In place of a Dockerfile's path, the name of what it builds; and the files to build that from."""
+    """Return a copy of the config with a Dockerfile's path replaced by its image's name, and the files to build.
+
+    If the config names no Dockerfile, the copy is unchanged and the files are None.
+    """
     config = config.model_copy(deep=True)
     runtime = config.env.agent.runtime
     if not isinstance(runtime, ContainerConfig) or not runtime.dockerfile:

@@ -27,7 +27,10 @@ def _is_task(folder: Path) -> bool:
 
 
 class HarborTaskSet:
-    """Iterating reads the folders anew. A task that we cannot run as Harbor would raises UsageError."""
+    """The tasks in a folder of Harbor tasks.
+
+    Each iteration reads the folders again. A task that cannot be run the way Harbor would run it raises UsageError.
+    """
 
     def __init__(self, config: RunConfig) -> None:
         self._config = config
@@ -36,7 +39,7 @@ class HarborTaskSet:
         return map(self._read, self._folders()[: self._config.taskset.limit])
 
     def from_memory(self, task: object) -> Task:
-        """The task of that name. Raises ValueError."""
+        """Return the task whose folder has that name. Raises ValueError if there is none."""
         by_name = {folder.name: folder for folder in self._folders()}
         if not isinstance(task, str) or task not in by_name:
             raise ValueError(f"name a Harbor task by its folder; {suggest(str(task), by_name)[:500]}")
@@ -62,7 +65,7 @@ class HarborTaskSet:
             raise UsageError(f"{folder}: {error}") from None
 
     def _build(self, folder: Path) -> Task:
-        # As JSON, so that dates become text.
+        # Go through JSON, so that TOML's dates become text.
         settings = Settings.model_validate_json(json.dumps(tomllib.loads(read_text(folder / "task.toml")), default=str))
         _refuse_unsupported(folder, settings)
         self._check_variables(settings)
@@ -75,7 +78,7 @@ class HarborTaskSet:
         data = WireTaskData.from_row(settings.metadata, given)
         check_columns(data, self._config)
         packed = [packing.digest(tree) for tree in (parts.tests, parts.solution, parts.workspace, files)]
-        # Other timeouts may change on a resume.
+        # The hash leaves out the verifier's and the build's timeouts, so that they may change on a resume.
         decisive = parts.model_dump(
             exclude={"folder", "tests", "solution", "workspace", "verifier_seconds", "build_seconds"}
         )
@@ -86,7 +89,10 @@ class HarborTaskSet:
         return Task(info=info, harbor=parts, build=build)
 
     def _image(self, settings: Settings, files: Tree) -> tuple[str | None, Tree | None]:
-        """The task's image, and what to build it from. bwrap has no use for an image, and reads the Dockerfile."""
+        """Return the task's image and the files to build it from.
+
+        bwrap builds no image, but it reads the Dockerfile, so it gets the files whenever the task has a Dockerfile.
+        """
         config, has_dockerfile = self._config, "Dockerfile" in files
         named = config.taskset.image or settings.environment.docker_image
         if config.env.agent.runtime.type == "bwrap":
@@ -117,7 +123,10 @@ class HarborTaskSet:
         )
 
     def _check_variables(self, settings: Settings) -> None:
-        """A task from elsewhere must not help itself to the worker's secrets."""
+        """Raise ValueError if the task needs a worker's variable that `taskset.forward_env` does not list.
+
+        This keeps a third-party task from reading the worker's secrets.
+        """
         tables = [settings.environment, settings.verifier]
         tables += [settings.solution] if self._config.env.agent.harness.id == "oracle" else []
         for value in (value for table in tables for value in table.env.values()):

@@ -1,4 +1,4 @@
-"""A Harbor task's `task.toml`, as far as we read it."""
+"""The parts of a Harbor task's `task.toml` that rollstream reads."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _GIGABYTES = {"G": 1, "M": 2**-10, "K": 2**-20}
 
 
 class _Table(BaseModel):
-    # Harbor passes over keys that it does not know, too.
+    # Unknown keys are allowed, because Harbor ignores them too.
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, defer_build=True)
 
     def has(self, key: str) -> bool:
@@ -60,7 +60,7 @@ class Settings(_Table):
     environment: _Environment = Field(default_factory=_Environment)
 
     def unsupported(self) -> Iterator[str]:
-        """What would make it another task if we passed over it."""
+        """Yield each setting that rollstream does not support, and cannot ignore without changing the task."""
         environment, verifier = self.environment, self.verifier
         if self.has("steps"):
             yield "multi-step tasks ([[steps]])"

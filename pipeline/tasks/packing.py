@@ -1,4 +1,4 @@
-"""Packs a folder, so that it travels with a run."""
+"""Packs a folder into a `Tree`, so that it can be sent to workers with the run."""
 
 import base64
 import hashlib
@@ -18,7 +18,10 @@ BUILT_IMAGES = "localhost/rollstream"
 
 
 def pack(folder: Path, within: Path | None = None) -> Tree:
-    """A link that leaves the folder is followed, if it stays `within`. Raises ValueError and OSError."""
+    """Pack a folder. Raises ValueError and OSError.
+
+    A symlink that points outside the folder is replaced by its target, which must be inside `within`.
+    """
     folder = folder.resolve()
     listed, size = [], 0
     for name, path in _walk(folder, "", folder, (within or folder).resolve()):
@@ -46,7 +49,10 @@ def _walk(folder: Path, prefix: str, top: Path, within: Path) -> Iterator[tuple[
 
 
 def _entry(path: Path, mode: int) -> tuple[int, str]:
-    """Of a mode only what git keeps, so that two clones give the same hash."""
+    """Return a path's mode and packed content.
+
+    The mode is reduced to what git stores, so that two clones of a repository give the same hash.
+    """
     if stat.S_ISDIR(mode):
         return stat.S_IFDIR | 0o755, ""
     if stat.S_ISLNK(mode):
@@ -65,7 +71,7 @@ def _text(data: bytes) -> str:
 
 
 def digest(tree: Tree) -> str:
-    """Of the content, since another zlib may pack it otherwise."""
+    """Return a hash of the unpacked content, because another zlib version may compress the same files differently."""
     listing = {
         os.fsencode(name).hex(): (mode, hashlib.sha256(data).hexdigest()) for name, (mode, data) in unpack(tree).items()
     }
@@ -73,12 +79,12 @@ def digest(tree: Tree) -> str:
 
 
 def image_name(build: Tree) -> str:
-    """By content, so that a host builds it once, and an edit makes another image."""
+    """Name an image by a hash of its build files, so that a host builds it once and an edit gives a new image."""
     return f"{BUILT_IMAGES}:{digest(build)[:24]}"
 
 
 def pack_build(path: Path) -> Tree:
-    """A Dockerfile, or the folder of one; with the files beside it, if it uses any."""
+    """Pack a Dockerfile, given its path or its folder. The files beside it are included only if it uses any."""
     dockerfile = path / "Dockerfile" if path.is_dir() else path
     uses_files = re.search(rb"(?im)^\s*(COPY|ADD)\s|--mount", dockerfile.read_bytes())
     return (pack(dockerfile.parent) if uses_files else {}) | {"Dockerfile": file_entry(dockerfile)}

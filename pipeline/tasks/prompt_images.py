@@ -1,4 +1,4 @@
-"""Reads a task's pictures, so that they travel with it."""
+"""Reads a task's pictures into data URLs, so that they can be sent to workers with the task."""
 
 import base64
 import re
@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 MAX_BYTES = 16 * 2**20
-# What model APIs take. They refuse a picture whose stated type is wrong, as a file's ending often is.
+# The formats that model APIs accept, by their first bytes. The APIs refuse a picture whose stated type is wrong, and a
+# file's extension often is wrong.
 _STARTS = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"(?s)RIFF.{4}WEBP"}
 
 
 def read_images(sources: Iterable[str], folder: Path) -> list[str]:
-    """Data URLs, from paths and data URLs. An empty source is no picture. Raises ValueError."""
+    """Return a data URL for each path or data URL in `sources`, skipping empty ones. Raises ValueError."""
     urls, room = [], MAX_BYTES
     for source in filter(None, map(str.strip, sources)):
         is_url = source.startswith("data:")
@@ -31,5 +32,5 @@ def _read(path: Path, limit: int) -> bytes:
     except OSError as error:
         raise ValueError(
             f"taskset.prompt_images: cannot read {str(path)[:300]} ({error.strerror}); "
-            "give a path from the task file's folder, or a data URL"
+            "give a path relative to the task file's folder, or a data URL"
         ) from None

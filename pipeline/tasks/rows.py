@@ -26,7 +26,7 @@ class BadRow(Exception):
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    """Each row with its line number. Raises BadRow."""
+    """Yield each row with its line number. Raises BadRow."""
     readers = {".jsonl": _json_rows, ".ndjson": _json_rows, ".json": _json_rows, ".csv": _csv_rows, ".tsv": _csv_rows}
     if not path.is_file():
         raise UsageError(f"taskset.path: {path} is not a file; a relative path starts at the config's folder")
@@ -94,7 +94,7 @@ def _array_rows(file: TextIO) -> Iterator[tuple[int, Row]]:
     line, position = 1, 0
 
     def advance(to: int) -> str:
-        """Move to the first character from there on that is not a space, and return it."""
+        """Move to the first non-space character at or after `to`, and return it."""
         nonlocal line, position
         space = _SPACE.match(text, to)
         end = space.end() if space else to
@@ -122,7 +122,7 @@ def _csv_rows(file: TextIO) -> Iterator[tuple[int, Row]]:
     else:
         delimiter = max(",;\t", key=lambda candidate: len(next(csv.reader([first], delimiter=candidate), [])))
         lines = itertools.chain([first], lines)
-    # Spaces after the separator are padding where the header has them, and otherwise part of the text.
+    # If the header has a space after a separator, such spaces are padding in every row. Otherwise they are data.
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in first)
     header: list[str] = []
     line = skipped + 1

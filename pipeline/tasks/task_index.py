@@ -1,4 +1,4 @@
-"""A value for each task's id, in a temporary file, so that memory does not grow with the task set."""
+"""Maps task ids to values in a temporary file, so that memory does not grow with the task set."""
 
 import sqlite3
 import weakref
@@ -10,7 +10,7 @@ T = TypeVar("T", str, int)
 
 class TaskIndex(Mapping[str, T]):
     def __init__(self) -> None:
-        # With no name, SQLite keeps 2 MB in memory and the rest in a file that goes with the process.
+        # With an empty name, SQLite keeps 2 MB in memory and the rest in a temporary file that is deleted on exit.
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute("CREATE TABLE tasks (id PRIMARY KEY, value) WITHOUT ROWID")
         weakref.finalize(self, self._db.close)

@@ -23,7 +23,7 @@ from .task_index import TaskIndex
 
 
 def group_of(task_id: str) -> str:
-    """The id of a task's group: its own id, or where that would not do in a key, a safe form of it."""
+    """Return the id of a task's group: the task's own id or, if that is unsafe in a key, a sanitized form of it."""
     if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", task_id):
         return task_id
     return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', task_id)[:40]}_{hashlib.sha256(task_id.encode()).hexdigest()[:12]}"
@@ -31,7 +31,7 @@ def group_of(task_id: str) -> str:
 
 def _refuse_null(value: Any) -> Any:
     if value is None:
-        raise ValueError("a value that it prints is null; fill it in, or write {{ column or '' }}")
+        raise ValueError("the template prints a value that is null; fill it in, or write {{ column or '' }}")
     return value
 
 
@@ -41,7 +41,7 @@ _JINJA = ImmutableSandboxedEnvironment(
 
 
 class _Template:
-    """Templates from the config, in the shape they have there: one, a list, or a table of them."""
+    """The templates of one config key: a single template, a list or a table. They render to the same shape."""
 
     def __init__(self, key: str, source: str | list[str] | dict[str, str]) -> None:
         self._key = f"taskset.{key}"
@@ -77,7 +77,7 @@ def _text(key: str, value: Any) -> str:
 
 
 def _followups(key: str, value: Any) -> list[str]:
-    # A CSV cell holds either a JSON list or the one follow-up.
+    # A CSV cell holds either a JSON list of follow-ups or a single follow-up.
     if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
         value = _json_cell(key, value)
     return [_text(key, item) for item in (value if isinstance(value, list) else [value]) if item != ""]
@@ -112,7 +112,10 @@ _SHAPING_FIELDS = {"systemprompt": "system_prompt", "followups": "followups", "f
 
 
 class TaskSet:
-    """Iterating reads the file anew, as a stream. A bad row raises UsageError with its line."""
+    """The tasks in a task file.
+
+    Each iteration reads the file again, one row at a time. A bad row raises UsageError with its line number.
+    """
 
     def __init__(self, config: TasksetConfig, scoring: ScoringConfig) -> None:
         self._config = config
@@ -143,14 +146,17 @@ class TaskSet:
             raise UsageError(f"{path} has no tasks")
 
     def _refuse_near_misses(self, row: Row) -> None:
-        """Passing over a column "System prompt" would quietly run another task than the user meant."""
+        """Raise ValueError for a column such as "System prompt", which is probably meant as `system_prompt`.
+
+        Ignoring the column would silently run a different task from the one that the user intended.
+        """
         for column in row:
             key = _SHAPING_FIELDS.get(re.sub(r"[ _-]", "", column).lower())
             if key and key not in row and key not in self._templates:
                 raise ValueError(f'rename the column {column!r} to {key!r}, or set taskset.{key} = "" to leave it out')
 
     def from_memory(self, task: str | Mapping[str, Any]) -> Task:
-        """From a prompt or a row. With no id, it is known by its content. Raises ValueError."""
+        """Build a task from a prompt or a row. If it has no id, a hash of its content is used. Raises ValueError."""
         try:
             text = encode({"prompt": task} if isinstance(task, str) else dict(task))
         except TypeError as error:

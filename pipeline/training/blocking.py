@@ -1,4 +1,4 @@
-"""Runs and feeds for programs that are not async. Each method is that of the async class."""
+"""Blocking versions of AsyncRun and AsyncFeed, for programs that are not async. The async classes document them."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ T = TypeVar("T", AsyncRun, AsyncFeed)
 
 class _Blocking(Generic[T]):
     def __init__(self, inner: T) -> None:
-        """It connects at once, so that `with` is optional, as in a notebook."""
+        """Connect immediately, so that `with` is optional, which suits a notebook."""
         self._inner: T = inner
         self._thread = LoopThread()
         try:
@@ -36,6 +36,8 @@ class _Blocking(Generic[T]):
 
 
 class Feed(_Blocking[AsyncFeed]):
+    """The blocking version of AsyncFeed."""
+
     def __init__(
         self,
         run: str,
@@ -72,11 +74,13 @@ class Feed(_Blocking[AsyncFeed]):
         self._thread.call(self._inner.ack(items))
 
     def close(self) -> None:
-        """Give up the name, as leaving `with` does."""
+        """Release the feed for another reader and disconnect, as leaving the `with` block does."""
         self.__exit__(None)
 
 
 class Run(_Blocking[AsyncRun]):
+    """The blocking version of AsyncRun."""
+
     def __init__(self, config: ConfigSource, *, redis: str | None = None, fresh: bool = False) -> None:
         super().__init__(AsyncRun(config, redis=redis, fresh=fresh))
         self.group_size, self._url = self._inner.group_size, redis

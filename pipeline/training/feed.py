@@ -1,4 +1,4 @@
-"""Reads a run's results under a name, missing none."""
+"""Feeds: named readers that receive every result of a run."""
 
 import asyncio
 import contextlib
@@ -22,17 +22,24 @@ T = TypeVar("T")
 WAIT_MILLISECONDS = 250
 STALL_SECONDS = 10
 _STALLS = {
-    "empty": "nothing is under way; a group whose id the run has seen is not run again",
-    "behind": "no rollout starts while a feed is behind; if it is this one, raise limits.lag_bytes above a batch",
+    "empty": "no rollout is queued or running; submitting a group id that the run has already seen adds nothing",
+    "behind": (
+        "no rollout starts while a feed is behind; "
+        "if this feed is the one, raise limits.lag_bytes above the size of one batch"
+    ),
 }
 
 
 class EntriesGone(UsageError):
-    """The stream no longer begins at the run's first result."""
+    """The run's first results were trimmed from the stream before this feed was created."""
 
 
 class AsyncFeed:
-    """Use it with `async with`. What it gives stays in Redis until `ack`, and comes again to the next reader."""
+    """A named reader of a run's results. Use it with `async with`.
+
+    A result that it returns stays in Redis until `ack`. If it is never acknowledged, the feed's next reader gets it
+    again.
+    """
 
     def __init__(
         self,
@@ -48,11 +55,11 @@ class AsyncFeed:
             raise UsageError("'sink' is the name of rollstream's own reader; choose another")
         self.run, self.name, self.max_staleness = run, name, max_staleness
         self.stale = 0
-        """How many groups, or traces, this reader has withheld."""
+        """How many groups or traces this reader has skipped because they exceeded `max_staleness`."""
         self.missed = 0
-        """With `late_ok`: how many entries were gone before it began."""
+        """With `late_ok`, how many entries had been trimmed before the feed was created."""
         self.ended = False
-        """The run will have no more results, and this reader has given all."""
+        """Whether the run will have no more results, and this reader has returned them all."""
         self._url, self._late_ok, self._lease = redis, late_ok, lease
         self._resources = contextlib.AsyncExitStack()
         self._position = "0"
@@ -70,7 +77,7 @@ class AsyncFeed:
             self._store.patient = True
             self._client = FeedClient(self._store, self.run, uid, self.name, self._lease)
             await self._hold()
-            resources.push_async_callback(self._let_go, asyncio.create_task(self._keep_holding()))
+            resources.push_async_callback(self._release, asyncio.create_task(self._keep_holding()))
             self._resources = resources.pop_all()
         return self
 
@@ -80,7 +87,7 @@ class AsyncFeed:
     async def groups(
         self, count: int = 1, *, policy_version: int | None = None, timeout: float | None = None
     ) -> list[Group]:
-        """That many whole groups; fewer only at the timeout or the run's end."""
+        """Wait for `count` whole groups and return them. Returns fewer only at the timeout or the end of the run."""
 
         def ready() -> list[tuple[Group, list[str], int | None]]:
             while self._unread:
@@ -92,7 +99,10 @@ class AsyncFeed:
     async def traces(
         self, count: int = 1, *, policy_version: int | None = None, timeout: float | None = None
     ) -> list[WireTrace]:
-        """That many traces as they were scored, of every seat; fewer only at the timeout or the run's end."""
+        """Wait for `count` traces, of any seat, and return them in the order they were scored.
+
+        Returns fewer only at the timeout or the end of the run.
+        """
 
         def ready() -> list[tuple[WireTrace, list[str], int | None]]:
             return [(trace, [entry_id], trace.rollout.policy_version) for entry_id, trace in self._unread]
@@ -100,12 +110,12 @@ class AsyncFeed:
         return await self._gather("traces", ready, self._unread, count, policy_version, timeout)
 
     async def ack(self, items: Iterable[Group | WireTrace] | None = None) -> None:
-        """Be done with these, in one step; or, with no argument, with all that was given so far."""
+        """Acknowledge these items atomically or, with no argument, everything that has been returned so far."""
         listed = [items] if isinstance(items, Group | WireTrace) else items
         keys = list(self._given) if listed is None else [id(item) for item in listed]
         if not self._given.keys() >= set(keys):
             raise UsageError(
-                f"ack takes {self._mode or 'items'} that this feed gave, and that are not yet acknowledged"
+                f"ack takes {self._mode or 'items'} that this feed returned, and that are not yet acknowledged"
             )
         await self._client.acknowledge([entry for key in keys for entry in self._given[key][1]])
         for key in keys:
@@ -120,7 +130,10 @@ class AsyncFeed:
         policy_version: int | None,
         timeout: float | None,
     ) -> list[T]:
-        """Items leave the queue only as they are returned, so that a cancelled call loses none."""
+        """Read until `count` items are ready, acknowledging and skipping stale ones, and return them.
+
+        Items leave the queue only as they are returned, so that a cancelled call loses none.
+        """
         if (self._mode or mode) != mode:
             raise UsageError(f"this feed reads {self._mode}; open another, under another name, for {mode}")
         self._mode, deadline, is_over = mode, None if timeout is None else time.monotonic() + timeout, False
@@ -150,7 +163,7 @@ class AsyncFeed:
         return current - version > self.max_staleness
 
     async def _read(self, deadline: float | None) -> bool:
-        """Returns whether there is no use in waiting longer."""
+        """Read one page, and wait briefly if it is empty. Returns True at the end of the run or at the deadline."""
         page = await self._client.read(self._position, self._assembler.open)
         self._newest_version, self.ended = page.newest_version, page.is_last
         for entry_id, line in page.entries:
@@ -174,10 +187,13 @@ class AsyncFeed:
         self._stalled_since = (self._stalled_since or time.monotonic()) if why else None
         if self._stalled_since and time.monotonic() - self._stalled_since > STALL_SECONDS:
             self._stalled_since = time.monotonic() + 30 * STALL_SECONDS
-            log.warning("Feed %s of run %s waits, and %s.", self.name, self.run, _STALLS[why])
+            log.warning("Feed %s of run %s is waiting: %s.", self.name, self.run, _STALLS[why])
 
     async def _hold(self) -> None:
-        """A reader that crashed holds the name until its lease ends. One that lives renews it meanwhile."""
+        """Become the feed's reader, waiting for up to one lease if another reader holds it.
+
+        A crashed reader's lease expires in that time. A live reader renews its lease, and then this raises FeedLost.
+        """
         deadline = None
         while True:
             outcome, amount = await self._client.hold(self._late_ok)
@@ -188,8 +204,8 @@ class AsyncFeed:
                 return
             if outcome == "late":
                 raise EntriesGone(
-                    f"the first {amount} results of run {self.run!r} have left the stream; name {self.name!r} in "
-                    "`feeds` from the start, or pass late_ok=True and find those in the run's folder"
+                    f"the first {amount} results of run {self.run!r} were trimmed from the stream; list {self.name!r} "
+                    "in `feeds` from the start, or pass late_ok=True and read them from the run's folder"
                 )
             deadline = deadline or time.monotonic() + amount / 1000 + 0.5
             if outcome == "gone":
@@ -204,7 +220,7 @@ class AsyncFeed:
                 await asyncio.sleep(self._lease / 4)
                 await self._client.renew()
 
-    async def _let_go(self, keeper: "asyncio.Task[None]") -> None:
+    async def _release(self, keeper: "asyncio.Task[None]") -> None:
         keeper.cancel()
         await asyncio.wait([keeper])
         self._store.patient = False

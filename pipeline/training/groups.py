@@ -1,4 +1,4 @@
-"""Puts a feed's entries together: seats into episodes, and episodes into groups."""
+"""Assembles a feed's entries: the seats of a rollout into an episode, and episodes into groups."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -10,18 +10,21 @@ from ...schemas.trace import WireTrace
 
 @dataclass(eq=False)
 class Group:
-    """The rollouts of one task. Errors and cancellations are members."""
+    """The rollouts of one task, including those that errored or were cancelled."""
 
     id: str
     size: int
     policy_version: int | None
     episodes: list[WireEpisode] = field(default_factory=list)
-    """By index. There are fewer than `size` only where the stream never had the others, or has them no more."""
+    """The episodes, ordered by rollout index.
+
+    There are fewer than `size` only if the others were never in the stream, or have been trimmed from it.
+    """
     entry_ids: list[str] = field(default_factory=list, repr=False)
 
     @property
     def traces(self) -> list[WireTrace]:
-        """Of each episode's primary seat."""
+        """The trace of each episode's primary seat."""
         return [episode.traces[0] for episode in self.episodes]
 
 
@@ -29,7 +32,7 @@ class GroupAssembler:
     def __init__(self) -> None:
         self.open: dict[str, Group] = {}
         self.whole: deque[Group] = deque()
-        """In the order in which they closed, which is the same for whoever reads the entries again."""
+        """The finished groups, in the order they finished. A reader that gets the same entries sees the same order."""
         self._seats: list[WireTrace] = []
 
     def add(self, entry_id: str, trace: WireTrace) -> None:

@@ -1,4 +1,4 @@
-"""Checks the user's reward functions before a program opens a run, so that a mistake costs no rollout."""
+"""Checks the user's reward functions before a program opens a run, so that a mistake wastes no rollouts."""
 
 import json
 import logging
@@ -11,14 +11,15 @@ from ...schemas.job import RunSpec
 
 log = logging.getLogger(__name__)
 
-# The scorer's own code does the check. It runs as a program, which keeps the workers out of the trainer's process.
+# The scorer's own code does the check. It runs in a subprocess, so that the trainer's process does not import
+# `workers/`.
 CHECK_PROGRAM = "rollstream.workers.scorer.check"
 
 
 def check_rewards(spec: RunSpec) -> None:
     """Raise UsageError for a function that does not load, or does not take its `args`.
 
-    A module that is not installed here only draws a warning, since the scorers may be on other machines.
+    A module that is not installed here causes only a warning, since the scorers may be on other machines.
     """
     if not any(":" in function.fn for function in spec.config.functions().values()):
         return

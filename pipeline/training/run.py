@@ -1,4 +1,4 @@
-"""A run that a program feeds with groups, for as long as it likes."""
+"""A fed run: one to which a program, such as a trainer, submits groups for as long as it needs."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,11 @@ from .reward_check import check_rewards
 
 
 class AsyncRun:
-    """Use it with `async with`. Leaving by an exception keeps the run open, for the program's next start."""
+    """A run that this program submits groups to. Use it with `async with`.
+
+    Leaving the block closes the run. After an exception the run stays open, so that the program can continue it when it
+    restarts.
+    """
 
     def __init__(self, config: ConfigSource, *, redis: str | None = None, fresh: bool = False) -> None:
         self._plan = producer.Plan.load(config, fed=True)
@@ -46,7 +50,10 @@ class AsyncRun:
     async def submit(
         self, task: str | Mapping[str, Any], *, group: str | None = None, policy_version: int | None = None
     ) -> str:
-        """Add `rollouts` rollouts of a prompt or a row, and return the group's id. A known id adds nothing."""
+        """Submit a prompt or a row as one group of `rollouts` rollouts, and return the group's id.
+
+        If the run has already seen that id, nothing is added.
+        """
         group = uuid.uuid4().hex if group is None else check_name(group, "a group's id")
         if policy_version is not None and type(policy_version) is not int:
             raise UsageError(f"policy_version must be an int, such as the trainer's step, not {policy_version!r}")
@@ -65,18 +72,21 @@ class AsyncRun:
         await self._client.cancel_group(check_name(group, "a group's id"))
 
     async def close(self, *, wait: bool = False) -> None:
-        """Take no more groups. Those submitted still run; `wait` returns when all their results are on disk."""
+        """Stop accepting groups.
+
+        Those already submitted still run. With `wait`, return only when all their results are on disk.
+        """
         await self._client.close()
         while wait and not (await get_run(self._store, self.name)).done:
             await asyncio.sleep(0.1)
 
     async def status(self) -> dict[str, Any]:
-        """The counts of `rollstream status --json`."""
+        """Return the counts that `rollstream status --json` prints."""
         return (await get_run(self._store, self.name)).counts()
 
     def feed(self, name: str, **options: Any) -> AsyncFeed:
         return AsyncFeed(self.name, name, redis=self._url, **options)
 
     async def drop_feed(self, name: str) -> None:
-        """Stop keeping results for a reader that is gone for good."""
+        """Delete a feed whose reader will not come back, so that the run stops keeping results for it."""
         await drop_feed(self._store, self.name, name)

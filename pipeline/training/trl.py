@@ -1,4 +1,4 @@
-"""Gives TRL's GRPOTrainer its rollouts. It imports neither TRL nor torch."""
+"""Supplies rollouts to TRL's GRPOTrainer. This module imports neither TRL nor torch."""
 
 import logging
 import uuid
@@ -15,28 +15,32 @@ log = logging.getLogger(__name__)
 REWARD_KEY = "rollstream_reward"
 
 
-def _as_it_is(prompt: Any) -> str:
+def _require_text(prompt: Any) -> str:
     if not isinstance(prompt, str):
-        raise UsageError("the dataset's prompts are not text; pass task_of, to make a prompt or a row of each")
+        raise UsageError("the dataset's prompts are not text; pass task_of to convert each to a prompt or a row")
     return prompt
 
 
 class TrlRollouts:
-    """Pass it as `rollout_func`, and its `reward` as `reward_funcs`. `task_of` gives a dataset prompt's row."""
+    """A rollout function for GRPOTrainer.
 
-    def __init__(self, run: Run, feed: Feed, task_of: Callable[[Any], str | Mapping[str, Any]] = _as_it_is) -> None:
+    Pass the instance as `rollout_func`, and its `reward` method as `reward_funcs`. `task_of` converts one of the
+    dataset's prompts to the prompt or row to submit.
+    """
+
+    def __init__(self, run: Run, feed: Feed, task_of: Callable[[Any], str | Mapping[str, Any]] = _require_text) -> None:
         self._run, self._feed, self._task_of = run, feed, task_of
         self.traces: list[WireTrace] = []
-        """Those of the last batch, one for each row."""
+        """The traces of the last batch, one for each row."""
 
     def __call__(self, prompts: Sequence[Any], trainer: Any) -> dict[str, list[Any]]:
-        # The trainer has taken its step on the batch before.
+        # The trainer has finished its step on the previous batch, so that batch can be acknowledged.
         self._feed.ack()
         size, step = self._run.group_size, trainer.state.global_step
         runs = [prompts[start : start + size] for start in range(0, len(prompts), size)]
         if trainer.accelerator.num_processes > 1 or any(list(run) != [run[0]] * size for run in runs):
             raise UsageError(f"train in one process, with num_generations equal to the run's rollouts, which is {size}")
-        # With new ids, since a trainer that went back to a checkpoint has other weights at the same step.
+        # The ids have a random part, because a trainer restored from a checkpoint repeats steps with other weights.
         batch = f"step{step}-{uuid.uuid4().hex[:8]}"
         ids = [
             self._run.submit(self._task_of(run[0]), group=f"{batch}-{number}", policy_version=step)
@@ -47,14 +51,17 @@ class TrlRollouts:
         return self._rows(trainer.processing_class.eos_token_id)
 
     def reward(self, **columns: Any) -> list[float | None]:
-        """None, for a rollout that cannot be trained on, keeps it out of its group's baseline."""
+        """Return the batch's rewards.
+
+        A rollout that cannot be trained on gets None, which keeps it out of its group's baseline.
+        """
         return columns[REWARD_KEY]
 
     def _wait_for(self, ids: list[str]) -> dict[str, list[WireTrace]]:
         found: dict[str, list[WireTrace]] = {}
         while missing := set(ids) - found.keys():
             if not (groups := self._feed.groups(len(missing))):
-                raise UsageError(f"run {self._run.name!r} ended before the batch did")
+                raise UsageError(f"run {self._run.name!r} ended before the batch was complete")
             found |= {group.id: group.traces for group in groups}
         return found
 
@@ -69,7 +76,10 @@ class TrlRollouts:
 
 
 def _row(trace: WireTrace, filler: int) -> dict[str, Any]:
-    """A row is one sequence, so of a rollout that branched we take the one with most sampled tokens."""
+    """Build TRL's row for a trace.
+
+    A row holds one sequence, so if the rollout branched, the branch with the most sampled tokens is used.
+    """
     samples = trace.samples() if trace.reward is not None else []
     sample = max(samples, key=lambda it: sum(it.mask), default=Sample([filler] * 2, [False] * 2, [0.0] * 2))
     start = sample.mask.index(True) if samples else 1

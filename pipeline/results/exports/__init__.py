@@ -1,1 +1,1 @@
-"""A run's traces in other programs' formats. Each module has `write(episodes, path)`, which returns a count."""
+"""Exports a run's traces to other formats. Each format's module has `write(episodes, path)`, which returns a count."""

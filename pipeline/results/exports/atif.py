@@ -24,7 +24,7 @@ def _present(**fields: Any) -> Json:
 
 
 def _part(part: Json, folder: Path) -> Json:
-    """ATIF names a picture by a path."""
+    """Convert one part of a message. ATIF refers to a picture by path, so an inline picture is saved in `folder`."""
     if part["type"] == "text":
         return part
     if not (picture := _PICTURE.fullmatch(url := part["image_url"]["url"])):
@@ -60,7 +60,7 @@ def _steps(trace: WireTrace, folder: Path) -> list[Json]:
     for node in main_path(trace):
         message = trace.nodes[node].message
         if message.role == "tool" and steps:
-            # A result sits in the step of its call.
+            # ATIF puts a tool's result in the same step as the tool call.
             known = any(call["tool_call_id"] == message.tool_call_id for call in steps[-1].get("tool_calls", []))
             result = _present(source_call_id=message.tool_call_id if known else None, content=_content(message, folder))
             steps[-1].setdefault("observation", {"results": []})["results"].append(result)

@@ -1,4 +1,4 @@
-"""The one conversation that stands for a trace, where a format has no branches."""
+"""Helpers shared by the exports, including choosing one branch of a trace for formats that cannot hold a tree."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from ....schemas.trace import WireTrace
 
 
 def main_path(trace: WireTrace) -> list[int]:
-    """The nodes up to the message that became the last reply, or else up to the model's last."""
+    """Return the nodes of the main branch: the path to the message that became the last reply.
+
+    If no message matches that reply, the path ends at the model's last message, or failing that at the last node.
+    """
     sampled = [index for index, node in enumerate(trace.nodes) if node.sampled]
     reply = trace.last_reply.strip()
     replies = [index for index in sampled if reply and str(trace.nodes[index].message.content).strip() == reply]
@@ -16,7 +19,7 @@ def main_path(trace: WireTrace) -> list[int]:
 
 
 def named_arguments(call: ToolCall) -> dict[str, Any] | None:
-    """None where the model wrote anything but a JSON object."""
+    """Return the call's arguments as a dict, or None if the model did not write a JSON object."""
     try:
         arguments = decode(call.arguments)
     except ValueError:

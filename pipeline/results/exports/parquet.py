@@ -50,7 +50,7 @@ def _row(trace: WireTrace) -> dict[str, Any]:
 
 
 def write(episodes: Iterable[WireEpisode], path: Path) -> int:
-    """It reads the episodes twice, since the columns must be known first."""
+    """Write the table and return its row count. `episodes` is iterated twice, first to find the columns."""
     try:
         import pyarrow
         import pyarrow.parquet

@@ -1,4 +1,4 @@
-"""Episodes that verifiers loads, one a line."""
+"""Episodes in the format that the verifiers library loads, one per line."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +11,7 @@ _KNOWN_RUNTIMES = ("subprocess", "docker", "podman")
 
 
 def _with_a_known_runtime(trace: dict[str, Any]) -> None:
-    """verifiers refuses any other, so that becomes `subprocess`, and the real one goes in `info`."""
+    """Replace a runtime that verifiers would refuse with `subprocess`, and keep the real one in `info`."""
     seat = trace["agent"]
     box = seat.get("runtime") or seat["config"]["runtime"]
     if {box["type"], seat["config"]["runtime"]["type"]}.issubset(_KNOWN_RUNTIMES):

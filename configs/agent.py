@@ -1,6 +1,7 @@
-"""A seat: one agent, its model and where it runs.
+"""The config of a seat: one agent, its model and where it runs.
 
-verifiers refuses unknown keys in this table, so a new knob of a seat goes under `harness`.
+The verifiers library, which can load our traces, refuses unknown keys in this table. A new setting for a seat therefore
+goes under `harness`.
 """
 
 import difflib
@@ -15,7 +16,7 @@ from .resume import MayChange
 from .runtime import RuntimeConfig, SubprocessConfig, WireRuntimeConfig, narrow_runtime
 
 SCRIPTED_URL = "builtin:scripted"
-"""In place of an endpoint, selects the scripted model of the demo."""
+"""The `base_url` that selects the demo's scripted model instead of a real endpoint."""
 
 
 def check_url(url: str) -> str:
@@ -23,7 +24,7 @@ def check_url(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("give the endpoint's full URL, such as http://127.0.0.1:8000/v1")
     if "@" in parts.netloc or parts.query:
-        raise ValueError("the URL is recorded, so it takes no credentials or query; name the key in api_key_var")
+        raise ValueError("the URL is recorded, so it must have no credentials or query; use api_key_var for the key")
     return url
 
 
@@ -37,7 +38,7 @@ class ClientConfig(Config):
 
 
 class SamplingConfig(Loose):
-    """Laid over every request. Providers have their own parameters, so unknown keys pass through."""
+    """Parameters that override those of every model request. Unknown keys pass through, as providers have their own."""
 
     temperature: Omitted[Annotated[float, Field(ge=0)]] = None
     top_p: Omitted[Annotated[float, Field(ge=0, le=1)]] = None
@@ -50,19 +51,21 @@ class SamplingConfig(Loose):
             raise ValueError(f"{min(taken)!r} is not a sampling parameter; remove it")
         for key in self.model_extra or {}:
             if near := difflib.get_close_matches(key, type(self).model_fields, n=1, cutoff=0.88):
-                raise ValueError(f"{key!r} would be sent to the provider as it is; did you mean {near[0]!r}?")
+                raise ValueError(
+                    f"{key!r} looks misspelled, and would be sent to the provider; did you mean {near[0]!r}?"
+                )
         return self
 
 
 class TimeoutConfig(Config):
     setup: MayChange[Seconds] = 120
-    """To boot the box, set up the task and open the session."""
+    """The time allowed to boot the box, set up the task and open the session."""
     rollout: Seconds = 1800
-    """The agent's own time, over all turns."""
+    """The time allowed for the agent's own work, over all turns."""
     finalize: MayChange[Seconds] = 600
-    """For the verify command."""
+    """The time allowed for the verify command."""
     scoring: MayChange[Seconds] = 600
-    """For each reward."""
+    """The time allowed for each reward function."""
 
 
 class RetryConfig(Config):
@@ -76,7 +79,7 @@ class AgentConfig(Config):
     client: MayChange[Omitted[ClientConfig]] = None
     sampling: SamplingConfig = SamplingConfig()
     max_turns: Omitted[PositiveInt] = None
-    """Model calls, as verifiers counts turns."""
+    """The limit on model calls. The name follows verifiers, which counts each model call as a turn."""
     max_input_tokens: Omitted[PositiveInt] = None
     max_output_tokens: Omitted[PositiveInt] = None
     max_total_tokens: Omitted[PositiveInt] = None

@@ -1,4 +1,4 @@
-"""What every config model shares."""
+"""The base classes and field types that all config models share."""
 
 import re
 from functools import partial
@@ -70,6 +70,6 @@ class Config(BaseModel):
 
 
 class Loose(Config):
-    """A table that keeps keys it does not know, in `model_extra`."""
+    """A table that accepts unknown keys, and keeps them in `model_extra`."""
 
     model_config = ConfigDict(extra="allow")

@@ -1,4 +1,4 @@
-"""The seats of a rollout, and the flow between them."""
+"""The config of an env: the seats of a rollout, and the flow (the function that decides which seat acts when)."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -19,9 +19,11 @@ def _check_model(agent: AgentConfig) -> AgentConfig:
     if agent.model and not agent.client:
         raise ValueError('a model needs an endpoint; set client = { base_url = "http://127.0.0.1:8000/v1" }')
     if not agent.model and isinstance(agent.harness, PresetConfig):
-        raise ValueError(f"{harness} is run on your endpoint; set `model` and `client.base_url`")
+        raise ValueError(f"{harness} needs a model and an endpoint; set `model` and `client.base_url`")
     if not agent.model and (agent.client or harness in ("bash", "chat")):
-        raise ValueError("set `model`: a client needs one, and so do the harnesses bash (the default) and chat")
+        raise ValueError(
+            "set `model`: it is required with a `client`, and by the harnesses bash (the default) and chat"
+        )
     is_trained = agent.client and agent.client.type == "train"
     if is_trained and isinstance(agent.harness, PresetConfig) and (api := api_of(harness)) != CHAT_API:
         raise ValueError(f"{harness} speaks the {api} API, which gives no token ids; train another agent")
@@ -40,7 +42,7 @@ class _Env(Config):
 
     @property
     def file(self) -> str | None:
-        """The path of the file that defines the flow, if it travels with the run."""
+        """The path of the file that defines the flow, or None if `id` names no file. The file is sent with the run."""
         module = (self.id or "").rpartition(":")[0]
         return module if module.endswith(".py") else None
 
@@ -75,19 +77,19 @@ class AgenticJudgeConfig(EnvConfig):
     weight: float = 1.0
 
     @model_validator(mode="after")
-    def _needs_a_box_to_lend(self) -> Self:
+    def _check_shared_box(self) -> Self:
         if self.agent.runtime.type == "subprocess":
             raise ValueError(
                 "a judge runs commands in the solver's box, among files that the solver wrote, so that box must be "
                 "a sandbox; set env.agent.runtime.type to bwrap, docker or podman"
             )
         if self.judge.runtime.type not in ("subprocess", self.agent.runtime.type):
-            raise ValueError("the judge borrows the solver's box; remove env.judge.runtime")
+            raise ValueError("the judge runs in the solver's box; remove env.judge.runtime")
         return self
 
 
 class FlowConfig(EnvConfig):
-    """A flow of the user's own. Every other table is a seat."""
+    """The config of a custom flow. Every table other than `args` is a seat."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[Name, Seat] = Field(init=False)  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -96,6 +98,8 @@ class FlowConfig(EnvConfig):
 
 
 class WireEnvConfig(_Env, Loose):
+    """Any env's config, read without plugins."""
+
     model_config = Loose.model_config
 
     agent: WireAgentConfig
@@ -109,7 +113,7 @@ class WireEnvConfig(_Env, Loose):
         return {PRIMARY: self.agent} | {role: WireAgentConfig.model_validate(table) for role, table in others.items()}
 
     def arguments(self) -> dict[str, Any]:
-        """For the flow."""
+        """Return the keyword arguments for the flow: `args` if present, or else every extra key that is not a table."""
         extra = self.model_extra or {}
         return extra["args"] if "args" in extra else {key: it for key, it in extra.items() if not isinstance(it, dict)}
 

@@ -10,7 +10,7 @@ class UsageError(Exception):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint for a word that is not among the choices."""
+    """Return a hint for a word that is not among the choices: the nearest choice, or else the whole list."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"did you mean {nearest[0]!r}?"
@@ -18,7 +18,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def describe(errors: Iterable[Mapping[str, Any]]) -> str:
-    """Pydantic's errors, one a line, each under its dotted key."""
+    """Format pydantic's errors, one a line, each prefixed with its dotted key."""
     lines = []
     for error in errors:
         message = "this key is required" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")

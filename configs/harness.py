@@ -1,4 +1,4 @@
-"""Which program is the agent."""
+"""The config of a harness, which selects the program that acts as the agent."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -16,14 +16,14 @@ class EndOfTurn(Config):
     match: dict[str, Any] = {}
     """Fields that the event must have, with these values."""
     unless: Omitted[dict[str, Any]] = None
-    """Fields of an event that says that no such event will follow."""
+    """Fields of an event which says that no end-of-turn event will follow. Such an event also ends the wait."""
 
 
 class MetadataConfig(Config):
     grace: Annotated[float, Field(ge=0)] = 1.0
     """The longest that a turn stays open for updates after the prompt's response."""
     settle: Annotated[float, Field(ge=0)] = 0.05
-    """The silence that ends that wait, once the turn has metadata."""
+    """Once the turn has metadata, the wait ends after this many seconds without an update."""
     end_of_turn: Omitted[EndOfTurn] = None
     max_bytes: Annotated[int, Field(gt=0)] = 16 * 2**20
 
@@ -32,7 +32,7 @@ Decision = Literal["allow", "deny"]
 
 
 class PermissionsConfig(Config):
-    """The answer to an agent that asks for permission, by ACP's kind of tool."""
+    """How to answer an agent that asks for permission to use a tool, for each of ACP's tool kinds."""
 
     default: Decision = "allow"
     read: Omitted[Decision] = None
@@ -62,7 +62,7 @@ class HarnessConfig(Config):
     id: str
     env: dict[VariableName, str] = {}
     forward_env: MayChange[list[VariableName]] = []
-    """Passed on from the worker's environment. The values are never recorded."""
+    """Variables to pass to the agent from the worker's environment. Their values are never recorded."""
     mounts: list[str] = []
     """Host paths that an isolating runtime shows to the agent, read-only."""
     metadata: MetadataConfig = MetadataConfig()
@@ -79,14 +79,14 @@ class CommandHarnessConfig(HarnessConfig):
     command: Annotated[list[str], Field(min_length=1)]
 
     @model_validator(mode="after")
-    def _cannot_ask(self) -> Self:
+    def _refuse_permissions(self) -> Self:
         if self.permissions:
             raise ValueError("a one-shot program cannot ask for permission; remove permissions")
         return self
 
 
 class PunctualMetadataConfig(MetadataConfig):
-    """For an agent that is known to send nothing late."""
+    """Metadata settings for an agent that is known to send nothing after its response, so `grace` defaults to 0."""
 
     grace: Annotated[float, Field(ge=0)] = 0
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, modules: dict[str, str]) -> Callable[[str], Any]:
-    """A module's `__getattr__`. `modules` maps each name to the relative module that defines it."""
+    """Return a `__getattr__` for the package. `modules` maps each name to the relative module that defines it."""
 
     def load(name: str) -> Any:
         if name not in modules:

@@ -30,7 +30,7 @@ class _ScoringSeat(Config):
 
 
 def find_config(source: str | Path) -> Path:
-    """The absolute path of a config file, or of the shipped example of that name."""
+    """Return the absolute path of a config file, or of the shipped example with that name."""
     examples = {path.stem: path for path in sorted(EXAMPLES.glob("*.toml"))}
     if Path(source).is_file():
         return Path(source).resolve()
@@ -48,12 +48,15 @@ def load_config(source: str | Path, overrides: Mapping[str, str] | None = None) 
 
 
 def load_source(source: ConfigSource, overrides: Mapping[str, str] | None = None) -> tuple[RunConfig, Path]:
-    """The config, and the folder that its paths start at. For a dict or a RunConfig that is the current directory."""
+    """Return the config and the folder that its relative paths start from.
+
+    For a dict or a RunConfig, that folder is the current directory.
+    """
     if isinstance(source, str | Path):
         return load_config(source, overrides), find_config(source).parent
     if isinstance(source, RunConfig):
         if overrides:
-            raise UsageError("overrides apply to a file or a dict; set the fields of a RunConfig itself")
+            raise UsageError("overrides apply only to a file or a dict; with a RunConfig, set its fields directly")
         return source, Path.cwd()
     return _load(
         json.loads(json.dumps(dict(source), default=str)), overrides or {}, Path.cwd() / "(config)"
@@ -62,8 +65,9 @@ def load_source(source: ConfigSource, overrides: Mapping[str, str] | None = None
 
 def _load(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> RunConfig:
     def locate(key: str, given: str) -> Path:
-        """A path on the command line starts at the current directory, and one in the file at its folder."""
-        given = os.path.expanduser(given.replace(CONFIG_DIR, str(path.parent)))  # noqa: PTH111  # never raises
+        """Resolve a path: from the current directory if it is an override, or else from the config file's folder."""
+        # Unlike Path.expanduser, os.path.expanduser does not raise for an unknown user.
+        given = os.path.expanduser(given.replace(CONFIG_DIR, str(path.parent)))  # noqa: PTH111
         return ((Path.cwd() if key in overrides else path.parent) / given).resolve()
 
     taskset = table["taskset"] if isinstance(table.get("taskset"), dict) else {}
@@ -85,7 +89,10 @@ def _with_harbor_defaults(table: dict[str, Any], taskset: dict[str, Any], overri
 
 
 def load_seat(source: str, overrides: Mapping[str, str], fixed: Mapping[str, Any]) -> RunConfig:
-    """A run that has only a seat: a config's, or that of a harness's id. `fixed` replaces keys of the seat."""
+    """Load a run config that has only a seat.
+
+    `source` is a config, whose `env.agent` is used, or the id of a harness. `fixed` replaces keys of that seat.
+    """
     is_id = not Path(source).is_file() and not source.endswith(".toml") and not (EXAMPLES / f"{source}.toml").exists()
     path = Path.cwd() / source if is_id else find_config(source)
     table = (
@@ -99,7 +106,10 @@ def load_seat(source: str, overrides: Mapping[str, str], fixed: Mapping[str, Any
 
 
 def load_scoring(source: str | Path) -> tuple[ScoringConfig, float | None]:
-    """The rewards, the metrics and any scoring timeout. The rest of the file needs no plugin, and may be absent."""
+    """Load only a config's rewards and metrics, and its scoring timeout if it sets one.
+
+    The rest of the file may be absent, and its plugins need not be installed.
+    """
     path = find_config(source)
     table = _read_table(path)
     seat = _validate(_ScoringSeat, {"env": table.get("env") or {"agent": {}}}, {}, path).env.agent
@@ -109,7 +119,7 @@ def load_scoring(source: str | Path) -> tuple[ScoringConfig, float | None]:
 
 
 def read_reward_sources(scoring: ScoringConfig, config_dir: Path) -> dict[str, str]:
-    """The text of each reward file, by its path as the config gives it."""
+    """Return the text of each reward file, keyed by its path as written in the config."""
     return {
         function.file: read_text(config_dir / function.file, f"{key}.fn: ")
         for key, function in scoring.functions().items()
@@ -118,7 +128,7 @@ def read_reward_sources(scoring: ScoringConfig, config_dir: Path) -> dict[str, s
 
 
 def read_sources(config: RunConfig, config_dir: Path) -> dict[str, str]:
-    """Those of the rewards and of the flow."""
+    """Return the text of each reward file and of the flow's file, keyed by its path as written in the config."""
     flow = {file: read_text(config_dir / file, "env.id: ")} if (file := config.env.file) else {}
     return read_reward_sources(config, config_dir) | flow
 
@@ -148,7 +158,7 @@ def _read_table(path: Path) -> dict[str, Any]:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
-    # The config travels as JSON, so TOML's dates become text here, once.
+    # The config is stored and sent as JSON, which has no dates, so convert TOML's dates to text here.
     return json.loads(json.dumps(table, default=str))
 
 
@@ -159,7 +169,7 @@ def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[st
         return model.model_validate(replace_text(table, CONFIG_DIR, str(path.parent)))
     except ValidationError as error:
         errors = error.errors()
-    # `--name 2024` reads as a number; where text is wanted, take it as typed.
+    # An override such as `--name 2024` is parsed as a number. If the field needs text, retry with the value as typed.
     textual = {dotted_key(error) for error in errors if error["type"] == "string_type"} & set(overrides)
     if not textual:
         raise UsageError(f"{path}:\n  {describe(errors)}")

@@ -1,4 +1,4 @@
-"""The real agents that rollstream knows how to launch."""
+"""The configs of presets: harnesses for third-party agents that rollstream knows how to launch."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -12,17 +12,17 @@ PRIME_AGENT_NAMESPACE = "ai.primeintellect.prime-agent"
 
 class PresetConfig(HarnessConfig):
     asks_before: ClassVar[tuple[str, ...]] = ()
-    """Of "execute" and "edit", the kinds of tool that the agent can be made to ask for every time."""
+    """The tool kinds, out of "execute" and "edit", for which the agent can be made to ask permission every time."""
 
     metadata: PunctualMetadataConfig = PunctualMetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
     program: Omitted[Annotated[str, Field(min_length=1)]] = None
-    """A copy of the user's own, in place of the installed one."""
+    """The user's own copy of the agent's program, to run instead of the one that rollstream installed."""
     args: list[str] = []
     settings: dict[str, Any] = {}
-    """Laid over the agent's own config, as we write it."""
+    """Values that are merged over the config that rollstream writes for the agent."""
 
     @model_validator(mode="after")
-    def _policy_can_be_kept(self) -> Self:
+    def _check_permissions_enforceable(self) -> Self:
         for kind in ("execute", "edit"):
             if self.permissions and not self.permissions.allows(kind) and kind not in self.asks_before:
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""Every harness, preset, runtime and env by its name: those built in, and those that plugins register."""
+"""Looks up harnesses, presets, runtimes and envs by name, both built-in ones and those that plugins register."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,14 +20,22 @@ CHAT_API = "chat completions"
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """Both parts are named as text and imported on use, so that reading a config or a trace imports no worker."""
+    """A built-in harness, runtime or env.
+
+    Its config model and its code are named as text and imported on first use, so that reading a config or a trace
+    imports nothing from `workers/`.
+    """
 
     config: str
     """The config model, as "module:Class" under `configs/`."""
     code: str
     """The harness class, runtime class or flow function, as "module:name" under `workers/`."""
     reserved: bool = False
-    """No plugin can take the name. A plugin may take any other, so that it survives a later built-in of its name."""
+    """Whether plugins are barred from using this name.
+
+    Otherwise a plugin overrides the built-in, so that the plugin keeps working if a later release adds a built-in with
+    its name.
+    """
     api: str = CHAT_API
     """The model API that a harness speaks."""
 
@@ -36,7 +44,7 @@ class BuiltIn:
 
     def load(self) -> Any:
         code = _import("workers", self.code)
-        # A plugin's class declares this itself. Ours get it from the table, so that it is written once.
+        # A plugin's class declares `config_type` itself. A built-in gets it from BUILT_IN, so it is written only once.
         code.config_type = self.config_type()
         return code
 
@@ -98,7 +106,10 @@ def plugin_names(kind: Kind) -> list[str]:
 
 
 def find_plugin(kind: Kind, name: str) -> Any:
-    """The class or flow that a plugin registers under the name, or None for a built-in. Raises ValueError."""
+    """Return the class or flow that a plugin registers under the name, or None if the name is a built-in's.
+
+    Raises ValueError if the name is unknown or the plugin fails to load.
+    """
     # Listing entry points is slow, and a reserved name does not need it.
     installed = {} if _is_reserved(kind, name) else _entry_points(kind)
     if name not in installed:
@@ -115,16 +126,16 @@ def find_plugin(kind: Kind, name: str) -> Any:
 
 
 def find_code(kind: Kind, name: str) -> Any:
-    """The harness class, runtime class or flow of that name. Raises ValueError."""
+    """Return the harness class, runtime class or flow with that name. Raises ValueError."""
     return find_plugin(kind, name) or BUILT_IN[kind][name].load()
 
 
 def find_config_type(kind: Kind, name: str) -> Any:
-    """The config model of a harness or a runtime. Raises ValueError."""
+    """Return the config model of a harness or a runtime. Raises ValueError."""
     plugin = find_plugin(kind, name)
     return plugin.config_type if plugin else BUILT_IN[kind][name].config_type()
 
 
 def api_of(harness_id: str) -> str:
-    """The model API that a preset speaks. Any other harness is taken to speak chat completions."""
+    """Return the model API that a preset uses. Any other harness is assumed to use chat completions."""
     return PRESETS[harness_id].api if harness_id in PRESETS else CHAT_API

@@ -1,4 +1,4 @@
-"""Marks the settings that may differ when a run is resumed. Every other setting decides a score, and is fixed."""
+"""Marks the settings that may differ when a run is resumed. All others affect the score, and must stay the same."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -8,11 +8,14 @@ T = TypeVar("T")
 
 MAY_CHANGE = "may change on a resume"
 MayChange = Annotated[T, MAY_CHANGE]
-"""Wraps the type of a field, as in `retries: MayChange[int]`. On a table it covers every key."""
+"""Wraps the type of a field, as in `retries: MayChange[int]`. If the field is a table, all its keys may change."""
 
 
 def fixed_settings(model: type[BaseModel], table: dict[str, Any]) -> dict[str, Any]:
-    """The dumped table without the keys that its model marks. A key that the model lacks, as a plugin's, is kept."""
+    """Return a dumped table without the keys that its model marks as `MayChange`.
+
+    A key that the model does not declare, such as a plugin's, is kept.
+    """
     fixed = {}
     for key, value in table.items():
         field = model.model_fields.get(key)

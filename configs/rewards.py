@@ -25,7 +25,7 @@ class NoArgs(Config):
 
 class VerifyArgs(Config):
     key: Omitted[str] = None
-    """Which number of a Harbor task's `reward.json`."""
+    """The key to read from a Harbor task's `reward.json`."""
 
 
 class FieldArgs(Config):
@@ -73,12 +73,12 @@ class JudgeArgs(Config):
     rubric: list[Annotated[Criterion, BeforeValidator(_criterion_table)]] = []
     sampling: SamplingConfig = SamplingConfig()
     concurrency: MayChange[PositiveInt] = 16
-    """Requests in flight from one scorer."""
+    """The most requests that one scorer has in flight at once."""
     retries: MayChange[Annotated[int, Field(ge=0)]] = 4
     timeout: MayChange[Seconds] = 120
 
     @model_validator(mode="after")
-    def _needs_a_standard(self) -> Self:
+    def _needs_field_or_rubric(self) -> Self:
         if not self.field and not self.rubric:
             raise ValueError("a judge needs `field` (the column with the reference answer), `rubric`, or both")
         return self
@@ -132,13 +132,13 @@ class MetricConfig(Config):
 
     @property
     def file(self) -> str | None:
-        """The path of the file that defines the function, if it travels with the run."""
+        """The path of the file that defines the function, or None if `fn` names no file. It is sent with the run."""
         module = self.fn.rpartition(":")[0]
         return module if module.endswith(".py") else None
 
     @property
     def column(self) -> str | None:
-        """The column that a built-in reads from every task."""
+        """The task column that a built-in function reads, or None if it reads none or is not built in."""
         return self.args.get("field") if self.fn in BUILT_IN_ARGS else None
 
 
@@ -151,6 +151,6 @@ class ScoringConfig(Config):
     metrics: dict[str, MetricConfig] = {}
 
     def functions(self) -> dict[str, MetricConfig]:
-        """Rewards and metrics, by their key in the config."""
+        """Return the rewards and metrics by their dotted key in the config, such as "rewards.correct"."""
         rewards = {f"rewards.{name}": reward for name, reward in self.rewards.items()}
         return rewards | {f"metrics.{name}": metric for name, metric in self.metrics.items()}

@@ -1,4 +1,4 @@
-"""A whole run."""
+"""The config of a whole run."""
 
 from typing import Annotated, Self
 
@@ -13,32 +13,32 @@ from .taskset import TasksetConfig
 
 class LimitsConfig(Config):
     max_live: Omitted[PositiveInt] = None
-    """Live sessions over the whole fleet."""
+    """The most sessions that may be live at once, over all workers."""
     pool: Omitted[Name] = None
     """Runs in one pool count each other's sessions against `max_live`."""
     lag_bytes: PositiveInt = 64 * 2**20
-    """Intake waits while the scorer, the sink or a feed is further behind than this."""
+    """New rollouts are paused while the scorer, the sink or a feed is more than this many bytes behind."""
     tail_bytes: PositiveInt = 8 * 2**20
-    """How much of the events and of the acknowledged traces stays for late readers."""
+    """How many bytes of events, and of acknowledged traces, Redis keeps for readers that start late."""
 
     @model_validator(mode="after")
     def _pool_needs_a_cap(self) -> Self:
         if self.pool and not self.max_live:
-            raise ValueError("a pool shares a cap; set max_live too")
+            raise ValueError("the runs in a pool share the max_live cap; set max_live too")
         return self
 
 
 class GatewayConfig(Config):
     timeout: Seconds = 600
-    """Of provider silence."""
+    """How long the provider may send nothing before the call fails."""
     retries: Annotated[int, Field(ge=0)] = 4
-    """For each model call that meets a 429, a 5xx or a network error."""
+    """How often to retry a model call after a 429, a 5xx or a network error."""
 
 
 class _Run(ScoringConfig):
     name: MayChange[Name]
     rollouts: MayChange[Annotated[int, Field(gt=0, le=10_000)]] = 1
-    """A resume may raise it. The producer refuses a lower number."""
+    """Rollouts per task. A resumed run may raise this number, but the producer refuses to lower it."""
     concurrency: MayChange[PositiveInt] = 32
     queue: MayChange[Name] = "rollouts"
     feeds: MayChange[list[Name]] = []
@@ -48,7 +48,7 @@ class _Run(ScoringConfig):
 
     @field_validator("feeds")
     @classmethod
-    def _sink_is_taken(cls, feeds: list[str]) -> list[str]:
+    def _refuse_feed_named_sink(cls, feeds: list[str]) -> list[str]:
         if "sink" in feeds:
             raise ValueError("'sink' is the name of rollstream's own reader; choose another")
         return feeds
@@ -65,9 +65,9 @@ class RunConfig(_Run):
     env: Annotated[SerializeAsAny[EnvConfig], BeforeValidator(narrow_env)]
 
     @model_validator(mode="after")
-    def _judges_name_is_taken(self) -> Self:
+    def _refuse_reward_named_judge(self) -> Self:
         if self.env.id == "agentic-judge" and "judge" in self.rewards:
-            raise ValueError("agentic-judge gives the reward `judge` itself; rename rewards.judge")
+            raise ValueError("agentic-judge adds its own reward named `judge`; rename rewards.judge")
         return self
 
 
@@ -77,7 +77,7 @@ class WireRunConfig(_Run):
     env: WireEnvConfig
 
     def secret_variables(self) -> dict[str, str]:
-        """The variables that a session worker reads secrets from, each with the config's key that names it."""
+        """Return the variables that a session worker reads secrets from, each with the config key that names it."""
         named, servers = [], self.taskset.mcp_servers or {}
         for role, seat in self.env.seats().items():
             named.append((seat.client and seat.client.api_key_var, f"env.{role}.client.api_key_var"))

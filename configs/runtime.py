@@ -1,4 +1,4 @@
-"""Where programs run."""
+"""The config of a runtime, which selects where a rollout's programs run."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -24,28 +24,29 @@ Amount = Annotated[float, Field(gt=0)]
 
 class BwrapConfig(RuntimeConfig):
     misplaced: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("image", "cpu", "memory"), "bwrap uses the host's programs, and sets no limits; use docker or podman for that"
+        ("image", "cpu", "memory"),
+        "bwrap uses the host's programs and sets no resource limits; remove this key, or use docker or podman",
     )
 
     type: str = "bwrap"
     workdir: Omitted[AbsolutePath] = None
     network: bool = False
-    """Share the host's, its loopback included."""
+    """Whether the box shares the host's network, including its loopback interface."""
 
 
 class ContainerConfig(RuntimeConfig):
-    """What is unset is left to the task."""
+    """The config of docker and podman. A key that is unset takes the task's value, if the task has one."""
 
     type: str = "docker"
     image: Omitted[Annotated[str, Field(min_length=1)]] = None
-    """A name; or the path of a Dockerfile, which starts with "/" or "."."""
+    """An image's name, or the path of a Dockerfile. A value that starts with "/" or "." is a path."""
     workdir: Omitted[AbsolutePath] = None
     cpu: Omitted[Amount] = None
     memory: Omitted[Amount] = None
-    """In GiB."""
+    """The memory limit, in GiB."""
     network: Omitted[bool] = None
 
-    # verifiers refuses a record with a key that it does not know, and its word for the network is `allow`.
+    # `network` is serialized as `allow`, because verifiers uses that name and refuses a record with an unknown key.
     @model_serializer(mode="wrap")
     def _write_allow(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
         table = write(self)

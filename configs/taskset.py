@@ -1,4 +1,4 @@
-"""Where the tasks come from, and what is done in the box around the agent's work."""
+"""The config of a task set: where the tasks come from, and what runs in the box before and after the agent."""
 
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
@@ -34,9 +34,9 @@ class VerifyConfig(Config):
     command: Annotated[str, Field(min_length=1)]
     """A shell command. It is never templated: row text reaches it through `files`."""
     files: dict[str, str] = {}
-    """Templates, written only after the agent has gone."""
+    """Templates for files, by path. They are written only after the agent has exited."""
     keep_processes: bool = False
-    """Leave running what the agent started, such as a server."""
+    """Whether processes that the agent started, such as a server, keep running during the verify command."""
 
 
 class McpServerConfig(Config):
@@ -62,7 +62,7 @@ class TasksetConfig(Config):
     """The keys that produce tasks may change on a resume, because the producer compares the tasks themselves."""
 
     path: MayChange[str] = ""
-    """Empty where a program submits the tasks."""
+    """The task file, or the folder of Harbor tasks. Empty if a program submits the tasks."""
     limit: MayChange[Omitted[PositiveInt]] = None
     # Jinja templates over the row. Each defaults to the column of its name.
     id: MayChange[Omitted[str]] = None
@@ -72,14 +72,17 @@ class TasksetConfig(Config):
     files: MayChange[Omitted[dict[str, str]]] = None
     image: MayChange[Omitted[str]] = None
     prompt_images: MayChange[Omitted[Texts]] = None
-    """Templates with no default: each gives a picture's path, from the task file's folder, or a data URL."""
+    """Templates that each give a picture, as a data URL or a path relative to the task file's folder.
+
+    Unlike the templates above, this one does not default to a column.
+    """
 
     forward_env: MayChange[Omitted[list[VariableName]]] = None
-    """The worker's variables that Harbor tasks may read."""
+    """The worker's environment variables that Harbor tasks may read."""
     mcp_servers: Omitted[dict[Name, McpServerConfig]] = None
     setup: Texts = []
     """Shell commands that run before the agent starts. They are never templated."""
     verify: Omitted[VerifyConfig] = None
     artifacts: Annotated[list[Annotated[str, AfterValidator(_check_glob)]], BeforeValidator(_listed)] = []
     artifact_max_bytes: Annotated[int, Field(gt=0, le=32 * 2**20)] = 2**20
-    """For all of a rollout's artifacts together."""
+    """The limit on the total size of one rollout's artifacts."""

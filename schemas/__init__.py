@@ -1,4 +1,4 @@
-"""The records."""
+"""The records that rollstream writes and reads: traces, episodes and their parts."""
 
 from ..configs.agent import AgentConfig, WireAgentConfig
 from ..configs.harness import WireHarnessConfig

@@ -1,4 +1,7 @@
-"""JSON for text that we do not control. Agents cut characters in half and print NaN, yet the result must load."""
+"""JSON encoding and decoding for text that we do not control.
+
+Agents emit NaN and unpaired UTF-16 surrogates (half of a character), and the JSON that we write must still load.
+"""
 
 import json
 from collections.abc import Callable
@@ -7,11 +10,11 @@ from typing import Any
 import msgspec
 
 split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-"""An object's members, unparsed. Raises ValueError."""
+"""Split a JSON object into its members, leaving their values unparsed. Raises ValueError."""
 
 
 def decode(data: bytes | str) -> Any:
-    """Parse JSON, with NaN and the infinities as null. Raises ValueError."""
+    """Parse JSON, reading NaN and the infinities as None. Raises ValueError."""
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError):
@@ -26,7 +29,7 @@ def decode(data: bytes | str) -> Any:
 
 
 def encode(value: Any) -> bytes:
-    """Compact UTF-8 JSON. Halves of a character are joined where they meet, and replaced where they do not."""
+    """Return compact UTF-8 JSON. Surrogate pairs are joined, and unpaired surrogates are replaced."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
@@ -34,11 +37,12 @@ def encode(value: Any) -> bytes:
 
 
 def whole_characters(text: str) -> str:
+    """Join surrogate pairs into characters, and replace unpaired surrogates with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def dig(value: Any, *path: str) -> Any:
-    """What lies at the path in nested objects, or None."""
+    """Return the value at that path of keys in nested dicts, or None if there is none."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value

@@ -1,4 +1,4 @@
-"""One rollout with all of its seats."""
+"""The episode: one rollout, with the traces of all its seats."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, Self
@@ -27,7 +27,10 @@ class RunReference(Reference):
 
 
 class Episode(Record, Generic[TraceT]):
-    """By default the strict read, as for `Trace`. The shape is that of verifiers' episodes."""
+    """One rollout with the traces of all its seats, in the format of verifiers' episodes.
+
+    As with `Trace`, loading one needs the plugins that it names. `WireEpisode` does not.
+    """
 
     id: str
     env: Reference = Field(default_factory=lambda: Reference(id=DEFAULT_ENV))
@@ -38,11 +41,11 @@ class Episode(Record, Generic[TraceT]):
     is_timeout: bool = False
     errors: list[Error] = []
     traces: list[TraceT] = []
-    """The primary seat's comes first."""
+    """One trace for each seat. The primary seat's trace is first."""
 
     @classmethod
     def of(cls, traces: Sequence[TraceT | dict[str, Any]]) -> Self:
-        """From the lines of one rollout, in their order."""
+        """Build an episode from the traces of one rollout, in their stored order (the primary seat's first)."""
         read = cls.model_validate({"id": "", "task": {}, "traces": list(traces)}).traces
         primary, rollout = read[0], read[0].rollout
         return cls(
@@ -69,4 +72,4 @@ class Episode(Record, Generic[TraceT]):
 
 
 class WireEpisode(Episode[WireTrace]):
-    """The loose read: any record, with no plugin."""
+    """An episode that loads any record, without needing the plugins that it names."""

@@ -16,7 +16,7 @@ EventType = Literal[
 
 
 class Event(NamedTuple):
-    """What a session worker adds to the rollout and the attempt, which Redis knows from the fencing token."""
+    """An event as a session worker sends it. Redis adds the rollout and the attempt of the job that it belongs to."""
 
     seq: int
     type: EventType

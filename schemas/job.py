@@ -17,7 +17,7 @@ from .task import Task, Tree
 from .trace import AgentInfo, RolloutInfo, RuntimeInfo, WireTrace
 
 Remedy = Literal["retry", "none", "stop"]
-"""What a failed attempt calls for: another attempt, nothing, or an end to the run if all fail like this."""
+"""What to do after a failed attempt: retry it, do nothing, or stop the run if every rollout fails this way."""
 
 
 class RunSpec(Record):
@@ -27,10 +27,10 @@ class RunSpec(Record):
     config: WireRunConfig
     config_dir: str
     sources: dict[str, str] = {}
-    """The text of each reward file, and of a flow's."""
+    """The text of each reward file and of the flow's file, by path."""
     tasks: int = 0
     build: Omitted[Tree] = None
-    """What the runtime's image is built from."""
+    """The files that the runtime's image is built from."""
 
     @property
     def name(self) -> str:
@@ -38,11 +38,14 @@ class RunSpec(Record):
 
     @cached_property
     def strict_seats(self) -> dict[str, AgentConfig]:
-        """By role. It needs their plugins, and raises ValidationError without them."""
+        """The seats by role, validated with their plugins' config models. Raises ValidationError if one is missing."""
         return {role: AgentConfig.model_validate(seat) for role, seat in self.config.env.seats().items()}
 
     def changed_settings(self, newer: "RunSpec") -> list[str]:
-        """The changes to what decides a score. Results from before and after one do not belong in the same run."""
+        """Describe each change to a setting that affects the score.
+
+        Results from before and after such a change do not belong in the same run.
+        """
         old, new = (score_settings(spec.config, spec.config_dir, spec.sources) for spec in (self, newer))
         return describe_changes(old, new)
 
@@ -78,14 +81,14 @@ class Job:
     attempt: int
     revision: int
     token: str
-    """Proof of holding the attempt: the fencing token for a session worker, the entry's id for a scorer."""
+    """Proves that the worker holds the job: the fencing token for a session worker, the entry's id for a scorer."""
     task: bytes
     errors: bytes
     """The errors of earlier attempts, one JSON object a line."""
 
     @classmethod
     def first(cls, spec: RunSpec, rollout: str) -> "Job":
-        """For a rollout that never passes through Redis."""
+        """Return the first attempt at a rollout that runs without Redis."""
         return cls(spec.name, spec.uid, 1, rollout, attempt=1, revision=1, token="", task=b"", errors=b"")
 
     def earlier_errors(self) -> list[Error]:

@@ -24,12 +24,15 @@ _DATA: dict[EventType, dict[str, Any]] = {
 }
 
 
-def _having(properties: dict[str, Any]) -> dict[str, Any]:
+def _object_with(properties: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 def _event() -> dict[str, Any]:
-    count, cut = {"type": "string", "pattern": "^[0-9]+$"}, _having({"truncated": {"type": "integer"}, "start": _TEXT})
+    count, cut = (
+        {"type": "string", "pattern": "^[0-9]+$"},
+        _object_with({"truncated": {"type": "integer"}, "start": _TEXT}),
+    )
     fields = {"type": {"enum": list(get_args(EventType))}, "rollout": _TEXT, "attempt": count, "seq": count}
     fields |= {
         "turn": {"type": "string", "pattern": "^[0-9]*$"},
@@ -38,20 +41,20 @@ def _event() -> dict[str, Any]:
     by_type = [
         {
             "if": {"properties": {"type": {"const": kind}}},
-            "then": {"properties": {"data": {"contentSchema": {"anyOf": [_having(_DATA[kind]), cut]}}}},
+            "then": {"properties": {"data": {"contentSchema": {"anyOf": [_object_with(_DATA[kind]), cut]}}}},
         }
         for kind in get_args(EventType)
     ]
     return {
         "title": "Event",
         "description": "The fields of an entry of the events stream.",
-        **_having(fields),
+        **_object_with(fields),
         "allOf": by_type,
     }
 
 
 def build() -> dict[str, str]:
-    """By file name."""
+    """Return the text of each schema, by file name."""
     schemas = {"trace": WireTrace.model_json_schema(), "episode": WireEpisode.model_json_schema(), "event": _event()}
     return {f"{name}.schema.json": json.dumps(_DIALECT | schema, indent=1) + "\n" for name, schema in schemas.items()}
 

@@ -11,7 +11,7 @@ from .record import Record
 
 
 class Span(Record):
-    """Unix times; zeros for a phase that did not happen."""
+    """A start and an end, as Unix times. Both are 0 for a phase that did not happen."""
 
     start: float = 0.0
     end: float = 0.0
@@ -53,7 +53,7 @@ def image_part(url: str) -> dict[str, Any]:
 
 
 def with_images(text: str, urls: Sequence[str]) -> str | list[dict[str, Any]]:
-    """A message's content."""
+    """Return a message's content: the plain text, or a list of parts if there are images."""
     return [text_part(text), *map(image_part, urls)] if urls else text
 
 
@@ -63,14 +63,15 @@ class Node(Record):
     """Whether the model wrote the message."""
     message: Message
     token_ids: list[int] = Field(default_factory=list, exclude_if=not_)
-    """What the node adds to its path: all that the server put before the model's tokens, then those."""
+    """The tokens that this node adds to its path: the prompt tokens that are new, then the tokens that were sampled."""
     mask: list[bool] = Field(default_factory=list, exclude_if=not_)
+    """For each of `token_ids`, whether the model sampled it."""
     logprobs: list[float] = Field(default_factory=list, exclude_if=not_)
-    """One for each true in the mask."""
+    """One log probability for each sampled token."""
 
 
 class Sample(NamedTuple):
-    """Three lists of one length. A token that the model did not sample has the logprob 0."""
+    """A training sequence, as three lists of equal length. A token that the model did not sample has the logprob 0."""
 
     token_ids: list[int]
     mask: list[bool]
@@ -78,7 +79,7 @@ class Sample(NamedTuple):
 
 
 class WeightVersion(Record):
-    """The server's name for the weights that gave a call's tokens from `start` up to `end`."""
+    """The server's name for the model weights that produced a call's tokens from `start` up to `end`."""
 
     version: str
     start: int
@@ -87,7 +88,7 @@ class WeightVersion(Record):
 
 class Usage(Record):
     prompt_tokens: int
-    """Without the cached ones."""
+    """Input tokens, not counting cached ones."""
     completion_tokens: int
     cached_input_tokens: Omitted[int] = None
     reasoning_tokens: Omitted[int] = None

@@ -1,9 +1,9 @@
-"""The base of the records."""
+"""The base class of the records."""
 
 from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
-    """Keeps the fields that it does not know, so that a record survives a reader older than its writer."""
+    """A model that keeps unknown fields, so that an older reader does not drop what a newer writer added."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)

@@ -1,4 +1,4 @@
-"""Compares two runs by the settings that decide a score. `configs/resume.py` marks those that do not."""
+"""Compares two runs by the settings that affect a score. `configs/resume.py` marks the settings that do not."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +14,16 @@ from ..configs.taskset import McpServerConfig
 
 
 def score_settings(config: WireRunConfig, config_dir: str, sources: Mapping[str, str]) -> dict[str, Any]:
-    """The settings by dotted key. A file of user code counts by its text, not its path, so a project can be moved."""
+    """Return the settings that affect a score, by dotted key.
+
+    A file of user code is represented by its text and not its path, so that a project can be moved.
+    """
     settings = fixed_settings(WireRunConfig, replace_text(config.model_dump(), config_dir, CONFIG_DIR))
     env, taskset = settings.pop("env"), settings.pop("taskset")
     env |= {role: fixed_settings(AgentConfig, env[role]) for role in config.env.seats()}
     if file := config.env.file:
         env["id"], env["source"] = env["id"].rpartition(":")[2], sources.get(file)
-    # An HTTP server has no fixed key, yet adding or removing one is a change.
+    # Every key of an HTTP server may change, but adding or removing the server is a change, so keep a placeholder.
     taskset["mcp_servers"] = {
         name: fixed_settings(McpServerConfig, server) if "command" in server else "HTTP"
         for name, server in taskset.get("mcp_servers", {}).items()
@@ -36,7 +39,7 @@ def score_settings(config: WireRunConfig, config_dir: str, sources: Mapping[str,
 
 
 def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """One line for each key whose value differs."""
+    """Return one line of text for each key whose value differs."""
     return [
         f"{key.removesuffix('.source')}: its file was {_file_change(old.get(key), new.get(key))}"
         if key.endswith(".source")

@@ -12,7 +12,8 @@ from ..configs.base import Omitted
 from ..configs.errors import suggest
 from .record import Record
 
-# verifiers gives these keys of `task.data` a type, and refuses a record that breaks it.
+# verifiers requires these keys of `task.data` to have particular types, and refuses a record where they do not. A
+# column with such a name is moved to `columns`, unless it is text and the key is one of _TEXT_KEYS.
 _TEXT_KEYS = {"name", "description", "workdir", "agent_user"}
 _OTHER_KEYS = {
     *("idx", "skills", "network_allow", "network_block"),
@@ -21,7 +22,7 @@ _OTHER_KEYS = {
 
 
 class WireTaskData(Record):
-    """What the agent is given, beside the row's own columns. `data["column"]` reads a column."""
+    """The task's input for the agent, together with the columns of its row. `data["column"]` reads a column."""
 
     id: Omitted[str] = None
     prompt: Any = ""
@@ -30,11 +31,11 @@ class WireTaskData(Record):
     files: dict[str, str] = Field(default_factory=dict, exclude_if=not_)
     image: Omitted[str] = None
     columns: dict[str, Any] = Field(default_factory=dict, exclude_if=not_)
-    """The row's values for columns whose names are taken."""
+    """The row's columns whose names clash with a field above, or with a key that verifiers reserves."""
 
     @classmethod
     def from_row(cls, row: dict[str, Any], given: dict[str, Any]) -> "WireTaskData":
-        """Join a row and what was made from it, losing no column."""
+        """Combine a row with `given`, the fields that were made from it. Columns that clash move to `columns`."""
         plain, displaced = {}, {}
         for name, value in row.items():
             if name in cls.model_fields:
@@ -47,7 +48,7 @@ class WireTaskData(Record):
         return cls.model_validate({**plain, **given, "columns": displaced})
 
     def row(self) -> dict[str, Any]:
-        """Every column by its own name, over what was made from the row."""
+        """Return the columns under their original names, plus the fields made from them. A column wins a clash."""
         data = self.model_dump()
         displaced = data.pop("columns", {})
         return data | displaced
@@ -74,18 +75,18 @@ class TaskInfo(Record):
 
 
 Tree = dict[str, tuple[int, str]]
-"""A folder on its way: by path, a mode and the content, compressed and in base64."""
+"""A packed folder. It maps each path to its file mode and its content, which is compressed and then base64-encoded."""
 
 
 def unpack(tree: Tree) -> dict[str, tuple[int, bytes]]:
-    """The mode and the content of each path."""
+    """Return the mode and the decoded content of each path."""
     return {
         name: (mode, zlib.decompress(base64.b64decode(text)) if text else b"") for name, (mode, text) in tree.items()
     }
 
 
 VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}", re.DOTALL)
-"""A value in a Harbor task's `env` that stands for one of the worker's variables."""
+"""Matches `${NAME}` or `${NAME:-default}`, with which a Harbor task's `env` refers to a variable of the worker."""
 
 
 class Healthcheck(Record):
@@ -98,14 +99,14 @@ class Healthcheck(Record):
 
 
 class HarborParts(Record):
-    """What a Harbor task has beyond its prompt and its image. A timeout that is None is the seat's."""
+    """The parts of a Harbor task other than its prompt and image. Where a timeout is None, the seat's applies."""
 
     folder: str
-    """Where it really lies on the producer's host, so that a box there can hide it."""
+    """The task folder's resolved path on the producer's host, so that a box on that host can hide it from the agent."""
     tests: Tree
     solution: Tree
     workspace: Tree
-    """Its `environment` folder, where that holds no Dockerfile."""
+    """The files of the task's `environment` folder. Empty if that folder has a Dockerfile."""
     agent_seconds: float | None
     verifier_seconds: float | None
     build_seconds: float
@@ -124,10 +125,10 @@ class HarborParts(Record):
 class Task(Record):
     info: TaskInfo
     hidden_files: dict[str, str] = {}
-    """Written for the verify command. They never enter the trace."""
+    """Files that are written for the verify command. They are never recorded in the trace."""
     images: list[str] = Field(default_factory=list, exclude_if=not_)
     """The first prompt's pictures, as data URLs."""
     build: Omitted[Tree] = None
-    """What its image is built from."""
+    """The files that the task's image is built from."""
     harbor: Omitted[HarborParts] = None
     policy_version: Omitted[int] = None

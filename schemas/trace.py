@@ -23,7 +23,7 @@ Status = Literal["scored", "error", "cancelled"]
 
 
 class MissingAcpMeta(RuntimeError):
-    """The agent reported nothing on a matter, which is not the same as reporting a failure."""
+    """The agent did not send the metadata that was asked for. This differs from the agent reporting a failure."""
 
 
 def status_of(ok: bool, stop_condition: str | None) -> Status:
@@ -45,7 +45,7 @@ class RolloutInfo(Record):
 
 
 class RuntimeInfo(Record):
-    """The box: the runtime's resolved config, and which resource it was."""
+    """The box that the seat ran in: the runtime's resolved config, and the box's id."""
 
     type: str
     id: Omitted[str] = None
@@ -64,7 +64,7 @@ class Turn(Record):
     reply: str = ""
     stop_reason: str | None = None
     meta: dict[str, list[int]] = Field(default_factory=dict, exclude_if=not_)
-    """For each namespace, indexes into `info.acp_meta`."""
+    """For each namespace, the indexes in `info.acp_meta` of this turn's events."""
 
 
 class Reward(Record):
@@ -82,14 +82,18 @@ class Timing(Record):
 
 
 class Trace(Record, Generic[AgentConfigT]):
-    """By default the strict read: the harness and the runtime get their own config types, which needs their plugins."""
+    """The record of one seat in one rollout.
+
+    By default the harness and the runtime are validated with their own config types, so their plugins must be
+    installed. `WireTrace` needs no plugin.
+    """
 
     version: int = TRACE_VERSION
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     ok: bool = False
     """Whether the work was judged."""
     is_completed: bool = False
-    """Whether the agent's work came to an end that can be judged."""
+    """Whether the agent's work ended in a way that can be judged."""
     is_timeout: bool = False
     stop_condition: str | None = None
     rollout: RolloutInfo = Field(default_factory=RolloutInfo)
@@ -97,7 +101,7 @@ class Trace(Record, Generic[AgentConfigT]):
     agent: AgentInfo[AgentConfigT]
     turns: list[Turn] = []
     root_reply: Omitted[str] = None
-    """The last reply again, where verifiers looks for it."""
+    """A copy of the last reply, in the field where verifiers looks for it."""
     tools: list[dict[str, Any]] = []
     nodes: list[Node] = []
     calls: list[ModelCall] = []
@@ -105,10 +109,10 @@ class Trace(Record, Generic[AgentConfigT]):
     rewards: dict[str, Reward] = {}
     metrics: dict[str, float] = {}
     extra_usage: list[Usage] = []
-    """What judges used."""
+    """The tokens that judge rewards used."""
     info: dict[str, Any] = {}
     errors: list[Error] = []
-    """Oldest first, those of earlier attempts included."""
+    """The errors, oldest first, including those of earlier attempts."""
     timing: Timing = Field(default_factory=Timing)
 
     @field_validator("version")
@@ -132,7 +136,7 @@ class Trace(Record, Generic[AgentConfigT]):
 
     @property
     def usage(self) -> Usage:
-        """The sum over the agent's model calls."""
+        """The total usage of the agent's model calls."""
         counted = [call.usage for call in self.calls if call.usage]
         return Usage(
             prompt_tokens=sum(usage.prompt_tokens for usage in counted),
@@ -142,7 +146,7 @@ class Trace(Record, Generic[AgentConfigT]):
         )
 
     def path(self, node: int | None) -> list[int]:
-        """The indexes from the root to that node."""
+        """Return the indexes of the nodes from the root to that node."""
         path = []
         while node is not None:
             path.append(node)
@@ -150,7 +154,10 @@ class Trace(Record, Generic[AgentConfigT]):
         return path[::-1]
 
     def samples(self) -> list[Sample]:
-        """One for each branch that has sampled tokens; none for a seat that is not trainable, or an error."""
+        """Return a training sample for each branch of the conversation that has sampled tokens.
+
+        The list is empty if the seat is not trainable or the rollout was not scored.
+        """
         if not self.agent.trainable or not self.ok:
             return []
         parents, samples = {node.parent for node in self.nodes}, []
@@ -162,7 +169,10 @@ class Trace(Record, Generic[AgentConfigT]):
         return samples
 
     def meta(self, namespace: str, turn: int | None = None) -> list[Any]:
-        """A namespace's events in wire order: all of them, or those of `turns[turn]`."""
+        """Return a namespace's events in the order received: all of them, or only those of `turns[turn]`.
+
+        Raises MissingAcpMeta if there are none.
+        """
         events = self.info.get("acp_meta", {}).get(namespace, [])
         if turn is not None:
             reached = -len(self.turns) <= turn < len(self.turns)
@@ -176,7 +186,7 @@ class Trace(Record, Generic[AgentConfigT]):
         return list(events)
 
     def drop_tokens(self, reason: str) -> None:
-        """Mark a trace that has tokens as unfit for training."""
+        """Remove the trace's tokens and, if it had any, mark it as unfit for training."""
         for node in (node for node in self.nodes if node.token_ids):
             node.token_ids, node.mask, node.logprobs = [], [], []
             self.mark_unfit(reason)
@@ -190,16 +200,16 @@ class Trace(Record, Generic[AgentConfigT]):
         self.errors.append(Error(type="Cancelled", message=reason, stage="session"))
 
     def to_json(self) -> bytes:
-        """One line of `traces.jsonl`, without its newline."""
+        """Return the trace as one line of `traces.jsonl`, without the newline."""
         return encode(self.model_dump())
 
 
 class WireTrace(Trace[WireAgentConfig]):
-    """The loose read: any record, with no plugin."""
+    """A trace that loads any record, without needing the plugins that it names."""
 
 
 def to_lines(seats: Sequence[WireTrace]) -> bytes:
-    """One rollout, as it travels and is stored: a line for each seat, the primary's first."""
+    """Serialize one rollout as it is sent and stored: one JSON line for each seat, with the primary seat first."""
     return b"\n".join(trace.to_json() for trace in seats)
 
 

@@ -1,4 +1,4 @@
-"""An MCP server with one tool, on the official SDK. Run it with a port's number to serve HTTP instead of stdio."""
+"""An MCP server with one tool, built on the official SDK. Pass a port number to serve HTTP instead of stdio."""
 
 import sys
 

@@ -10,13 +10,26 @@ MAX_MESSAGE_CHARACTERS = 8000
 
 
 class Failure(Exception):
+    """An expected way for an attempt to fail. The trace records its class name and message, with no traceback.
+
+    A harness or runtime raises the subclass that fits, or defines its own. The message should name the cause and the
+    remedy. A failed attempt has no reward. Any other exception is recorded too, with its traceback.
+    """
+
     remedy: ClassVar[Remedy] = "none"
+    """What happens to the rollout after this failure.
+
+    - "retry": it runs again, up to `retries.max_retries` times.
+    - "none": it ends as an error.
+    - "stop": it ends as an error, and the run stops early if its first rollouts all fail with this remedy.
+    """
 
     def __init__(self, message: str, status_code: int | None = None, body: str = "") -> None:
         super().__init__(message)
         self.status_code = status_code
+        """The HTTP status, if the failure came from an HTTP response."""
         self.body = body
-        """The provider's own answer, which the agent may know how to act on."""
+        """The body of the provider's error response. The gateway forwards it, since the agent may act on it."""
 
 
 class BoxError(Failure):
@@ -42,7 +55,7 @@ class AgentCrashed(Failure):
 
 
 class AgentDidNotStart(Failure):
-    """It crashed before it was given a task, as when its script's path is wrong."""
+    """The agent crashed before it was given a task, for example because the path of its script is wrong."""
 
     remedy = "stop"
 
@@ -52,17 +65,17 @@ class ProtocolError(Failure):
 
 
 class LimitExceeded(Failure):
-    """The agent sent more than we record."""
+    """The agent's output, its metadata or its conversation with the model exceeded a size limit."""
 
 
 class ProviderUnavailable(Failure):
-    """A 429, a 5xx, a network error or silence."""
+    """The model's provider answered 429 or 5xx, could not be reached, timed out or sent a broken answer."""
 
     remedy = "retry"
 
 
 class ProviderDenied(Failure):
-    """A bad key or an unknown model."""
+    """The provider refused the key, has no quota left for it, or does not know the model or the URL."""
 
     remedy = "stop"
 
@@ -72,7 +85,7 @@ class ProviderRejected(Failure):
 
 
 class NoTokenIds(Failure):
-    """The seat is to be trained, and its server or its agent's API gives no token ids."""
+    """The seat has `client.type = "train"`, but its model server or its agent's API gives no token ids."""
 
     remedy = "stop"
 
@@ -88,19 +101,19 @@ class ToolServerUnavailable(Failure):
 
 
 class ToolServerDenied(Failure):
-    """An MCP server does not start, or has another address or key."""
+    """An MCP server does not start, or its configured URL or key is wrong."""
 
     remedy = "stop"
 
 
 class Unsupported(Failure):
-    """The agent or the box cannot take this task."""
+    """The task needs a feature that the agent or the box does not support."""
 
     remedy = "stop"
 
 
 class FlowError(Failure):
-    """The flow between the seats did not come to an end that can be judged."""
+    """The flow, which gives the seats their turns, did not reach a result that can be judged."""
 
 
 class RewardError(Failure):
@@ -108,12 +121,12 @@ class RewardError(Failure):
 
 
 def as_error(problem: BaseException, stage: Literal["session", "scoring"] | None = None) -> Error:
-    """An exception's record. Only an unforeseen one needs its traceback."""
-    foreseen = isinstance(problem, Failure)
+    """Return the trace's record of an exception. It has a traceback only if the exception is not a Failure."""
+    expected = isinstance(problem, Failure)
     return Error(
         type=type(problem).__name__,
         message=str(problem)[:MAX_MESSAGE_CHARACTERS],
         stage=stage,
-        status_code=problem.status_code if foreseen else None,
-        traceback=None if foreseen else "".join(traceback.format_exception(problem))[-MAX_MESSAGE_CHARACTERS:],
+        status_code=problem.status_code if expected else None,
+        traceback=None if expected else "".join(traceback.format_exception(problem))[-MAX_MESSAGE_CHARACTERS:],
     )

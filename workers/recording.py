@@ -1,4 +1,4 @@
-"""What the parts of a rollout record into: an outlet for events, and a bound on what is kept."""
+"""What the parts of a rollout use to record it: an interface for publishing events, and a limit on recorded size."""
 
 from typing import Any, Protocol
 
@@ -6,22 +6,24 @@ from ..schemas.event import EventType
 from .failures import LimitExceeded
 
 MAX_RECORDED_BYTES = 64 * 2**20
-# What one more object costs in memory, so that a flood of tiny ones meets the limit too.
+# Added to each item's size for its memory overhead, so that very many tiny items also reach the limit.
 ITEM_OVERHEAD_BYTES = 64
 
 
 class Events(Protocol):
+    """Publishes the events of one attempt."""
+
     turn: int | None
-    """The open turn's index, which later events carry."""
+    """The index of the open turn, or None between turns. Each event is published with the current value."""
 
     def emit(self, kind: EventType, data: Any) -> None: ...
 
     def emit_text(self, update_kind: str, text: str) -> None:
-        """An `update` that is a chunk of text, which may be merged with its neighbours."""
+        """Publish a chunk of text as an `update` event. Consecutive chunks may be merged into one event."""
 
 
 class NoEvents:
-    """Events that nobody follows."""
+    """Discards all events, for a rollout that runs without Redis."""
 
     turn: int | None = None
 
@@ -33,7 +35,7 @@ class NoEvents:
 
 
 class SeatEvents:
-    """One seat's share of an attempt's events. Each counts its own turns."""
+    """Publishes one seat's events with that seat's turn index. Each event except `update` also names the seat."""
 
     def __init__(self, events: Events, role: str) -> None:
         self.turn: int | None = None
@@ -49,11 +51,14 @@ class SeatEvents:
 
 
 class SizeLimit:
-    def __init__(self, what: str, limit: int = MAX_RECORDED_BYTES, remedy: str = "make the agent say less") -> None:
-        self._complaint = f"{what} passed the limit of {limit:,} bytes for one rollout; {remedy}"
+    """Counts the bytes that a rollout records of one kind of data."""
+
+    def __init__(self, what: str, limit: int = MAX_RECORDED_BYTES, remedy: str = "reduce the agent's output") -> None:
+        self._message = f"{what} passed the limit of {limit:,} bytes for one rollout; {remedy}"
         self._left = limit
 
     def spend(self, size: int) -> None:
+        """Count one item of `size` bytes. Raises LimitExceeded once the total is over the limit."""
         self._left -= size + ITEM_OVERHEAD_BYTES
         if self._left < 0:
-            raise LimitExceeded(self._complaint)
+            raise LimitExceeded(self._message)

@@ -15,31 +15,38 @@ MIN_SECRET_CHARACTERS = 8
 
 
 def read_variable(name: str, named_in: str) -> str:
+    """Return an environment variable that the config key `named_in` names. Raises NotInstalled if unset or empty."""
     if not os.environ.get(name):
         raise NotInstalled(f"the environment variable {name}, named in {named_in}, is not set; export it")
     return os.environ[name]
 
 
 def read_key(name: str | None) -> str | None:
-    # A key that was read from a file often brings its newline along.
+    """Return the API key in the environment variable `name`, or None if the config names no variable."""
+    # A key that was read from a file often ends with a newline.
     return read_variable(name, "api_key_var").strip() if name else None
 
 
 def head(text: str, size: int) -> str:
-    """The start of a text, without a word that was cut in half: half a secret would escape redaction."""
+    """Return at most the first `size` characters of a text.
+
+    The last word of a shortened text is dropped. It could be half of a secret, which redaction would not recognise.
+    """
     return text if len(text) <= size else re.sub(r"(?<!\S)\S{1,300}\Z", "", text[:size])
 
 
 def tail(text: str, size: int) -> str:
-    """The same for the end of a text."""
+    """Return at most the last `size` characters of a text. Like `head`, drop a word that may be half of a secret."""
     return text if len(text) <= size else re.sub(r"\A\S{1,300}(?!\S)", "", text[-size:])
 
 
 class Redactor:
+    """Finds known secrets in text and JSON, and replaces them with REDACTED."""
+
     def __init__(self, secrets: Iterable[str | None] = ()) -> None:
         self._secrets: list[str] = []
         self._encoded: list[bytes] = []
-        self._passing: set[bytes] = set()
+        self._short_lived: set[bytes] = set()
         self.add(secrets)
 
     def add(self, secrets: Iterable[str | None]) -> None:
@@ -47,13 +54,14 @@ class Redactor:
         self._secrets = sorted({*self._secrets, *found}, key=len, reverse=True)
         self._encoded = [encode(secret)[1:-1] for secret in self._secrets]
 
-    def add_passing(self, secret: str) -> None:
-        """One that is worth nothing once the rollout is over."""
-        self._passing.add(encode(secret)[1:-1])
+    def add_short_lived(self, secret: str) -> None:
+        """Add a secret that stops working when the rollout ends, such as its key for the gateway."""
+        self._short_lived.add(encode(secret)[1:-1])
         self.add([secret])
 
-    def finds_lasting(self, json: bytes) -> bool:
-        return any(secret in json for secret in self._encoded if secret not in self._passing)
+    def finds_long_lived(self, json: bytes) -> bool:
+        """Return whether the JSON contains a secret that still works after the rollout has ended."""
+        return any(secret in json for secret in self._encoded if secret not in self._short_lived)
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
@@ -61,6 +69,7 @@ class Redactor:
         return text
 
     def base64(self, text: str) -> str:
+        """Redact the data that a base64 text encodes, and return it encoded again."""
         data = base64.b64decode(text).decode(errors="surrogateescape")
         return base64.b64encode(self.text(data).encode(errors="surrogateescape")).decode()
 
@@ -68,18 +77,21 @@ class Redactor:
         return any(secret in json for secret in self._encoded)
 
     def encode(self, value: Any) -> bytes:
-        """JSON without the secrets."""
+        """Return the value as JSON, with the secrets redacted."""
         json = encode(value)
         return encode(map_text(value, self.text)) if self.finds(json) else json
 
-    def passable(self, data: bytes) -> tuple[bytes, bytes]:
-        """Of a stream's bytes: what may go on, without the secrets, and what must wait for more."""
+    def redact_stream(self, data: bytes) -> tuple[bytes, bytes]:
+        """Redact part of a stream. Return the bytes that are safe to send, and the bytes to hold back.
+
+        The held bytes could be the start of a secret. Pass them in again in front of the next chunk.
+        """
         text = self.text(data.decode("latin-1"))
         cut = len(text) - self.unfinished(text)
         return text[:cut].encode("latin-1"), text[cut:].encode("latin-1")
 
     def unfinished(self, text: str) -> int:
-        """How many characters at the end of a streamed text could be the start of a secret."""
+        """Return how many characters at the end of a streamed text could be the start of a secret."""
         longest = 0
         for secret in self._secrets:
             start = text.find(secret[0], max(0, len(text) - len(secret) + 1))

@@ -1,4 +1,4 @@
-"""Loads a user's function, from an installed module or from a file that travelled with the run."""
+"""Loads a user's function, from an installed module or from a file whose text is stored with the run."""
 
 import hashlib
 import importlib
@@ -13,7 +13,8 @@ from typing import Any
 def _module_from_source(path: str, source: str) -> types.ModuleType:
     module = types.ModuleType(f"rollstream_user_{hashlib.sha256(source.encode()).hexdigest()[:12]}")
     module.__file__ = path
-    # Dataclasses look their module up by name, and tracebacks look for lines that may not be on this machine.
+    # Register the module, because dataclasses look it up by name. Cache the source lines for tracebacks, because the
+    # file may not exist on this machine.
     sys.modules[module.__name__] = module
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     exec(compile(source, path, "exec"), module.__dict__)
@@ -21,6 +22,9 @@ def _module_from_source(path: str, source: str) -> types.ModuleType:
 
 
 def load_function(name: str, file: tuple[str, str] | None) -> Any:
-    """Of "WHERE:FUNCTION", given a file's path and text. None if there is no such function."""
+    """Return the function that "WHERE:FUNCTION" names, or None if the module has no such function.
+
+    `file` is the path and the text of a source file to load. If it is None, WHERE is imported as a module.
+    """
     where, _, function = name.rpartition(":")
     return getattr(_module_from_source(*file) if file else importlib.import_module(where), function, None)

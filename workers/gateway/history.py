@@ -1,4 +1,4 @@
-"""Reads a route's requests. Each mostly repeats the one before it, so only what is new is parsed."""
+"""Parses a route's requests. Each request mostly repeats the previous one, so only the new part is parsed."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from .apis.base import Api, Json
 
 
 def common_length(old: list[Any], new: Sequence[Any]) -> int:
-    # Lists compare the same objects at no cost.
+    """Return the length of the common prefix of two lists."""
+    # Try the usual case first. It is fast, because list comparison skips items that are the same object.
     if new[: len(old)] == old:
         return len(old)
     return next((index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), len(new))
@@ -21,13 +22,13 @@ def common_length(old: list[Any], new: Sequence[Any]) -> int:
 class History:
     def __init__(self) -> None:
         self._fields: dict[str, tuple[bytes, Any]] = {}
-        """The latest request's, as they came and as they were parsed."""
+        """Each top-level field of the latest request, as raw JSON and as its parsed value."""
         self._api: Api | None = None
         self._pieces: list[Any] = []
         self._read: list[list[Message]] = []
 
     def decode(self, body: bytes) -> Any:
-        """Like `decode`. The values are shared between requests, and must not be changed."""
+        """Parse a request's body. The values are shared between requests, so the caller must not change them."""
         try:
             self._fields = {name: self._parse(name, bytes(raw)) for name, raw in split_object(body).items()}
         except (ValueError, RecursionError):
@@ -39,20 +40,21 @@ class History:
         earlier, value = self._fields.get(name, (b"", None))
         if raw == earlier:
             return earlier, value
+        # If the field is the previous list with more items at the end, parse only those items.
         grew = isinstance(value, list) and value and raw[len(earlier) - 1 : len(earlier)] == b","
         if grew and raw.startswith(memoryview(earlier)[:-1]):
             return raw, value + msgspec.json.decode(b"[" + raw[len(earlier) :])
         return raw, msgspec.json.decode(raw)
 
     def encode(self, request: Json) -> bytes:
-        """Like `encode`. What is as it came in the latest request is only copied."""
+        """Encode a request as JSON. A field that is unchanged since `decode` is copied from its raw JSON."""
         unchanged = {
             name: msgspec.Raw(raw) for name, (raw, value) in self._fields.items() if request.get(name) is value
         }
         return encode({name: unchanged.get(name, value) for name, value in request.items()})
 
     def read(self, api: Api, request: Json) -> list[Message]:
-        """Like `api.read_prompt`. A message that is repeated is the same object."""
+        """Return the same as `api.read_prompt`, reusing the Message objects of the previous request's prefix."""
         pieces = api.split_prompt(request)
         kept = common_length(self._pieces, pieces) if api is self._api else 0
         self._read[kept:] = list(map(api.read_piece, pieces[kept:]))

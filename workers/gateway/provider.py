@@ -1,4 +1,9 @@
-"""Requests to a model's endpoint, with backoff, and what its failures mean."""
+"""Sends requests to a model's provider, retries them, and turns error responses into Failures.
+
+This is where a 429 is retried. `Provider._post_with_backoff` retries a 408, 409, 429, 5xx or network error up to
+`gateway.retries` times, with exponential backoff that respects Retry-After. It then raises ProviderUnavailable. If that
+fails the turn (see `turn_outcome.py`), the whole rollout runs again, up to `retries.max_retries` times.
+"""
 
 import asyncio
 import contextlib
@@ -30,17 +35,18 @@ _CONTEXT_EXCEEDED = re.compile(
 )
 _DENIED = re.compile(r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model", re.IGNORECASE)
 
-OnSetback = Callable[[Failure], None]
+OnRetry = Callable[[Failure], None]
 
 
 def new_http_session() -> aiohttp.ClientSession:
-    # Concurrency is bounded by the number of sessions, and no rollout's cookies may reach another's request.
+    # No connection limit, because the number of sessions already bounds concurrency. No cookies, because rollouts share
+    # this client and one rollout's cookies must not be sent with another's request.
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
 
 @cache
 def proxy_for(base_url: str) -> str | None:
-    # aiohttp's own `trust_env` looks this up in a thread for every request.
+    # Cached here, because aiohttp's `trust_env` would look the proxy up in a thread for every request.
     url = urlsplit(base_url)
     if url.hostname in ("127.0.0.1", "localhost", "::1") or urllib.request.proxy_bypass(url.netloc):
         return None
@@ -48,6 +54,7 @@ def proxy_for(base_url: str) -> str | None:
 
 
 def classify(status: int, body: str) -> Failure:
+    """Return the Failure for an error response. Only ProviderUnavailable is retried."""
     message = f"the provider answered {status}: {head(body.strip(), 2000)}"
     if status in (401, 402, 403, 404) or (status < 500 and _DENIED.search(body)):
         return ProviderDenied(f"{message} (check the key, the model's name and the base_url)", status, body)
@@ -59,6 +66,7 @@ def classify(status: int, body: str) -> Failure:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds to wait that the Retry-After header asks for, or None if it is missing or invalid."""
     value = headers.get("Retry-After", "")
     with contextlib.suppress(ValueError):
         return max(0.0, float(value))
@@ -69,16 +77,19 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 @dataclass(frozen=True)
 class Provider:
+    """The client for one seat's model endpoint."""
+
     http: aiohttp.ClientSession
     base_url: str
     key: str | None = field(repr=False)
     silence: float
+    """The longest wait for the provider's next bytes, in seconds."""
     retries: int
     headers: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def secret(self) -> str | None:
-        """The key, unless it is a placeholder such as "anything", which a model may well say."""
+        """The key to redact, or None if it is a placeholder such as "anything", which a model might also write."""
         return None if re.fullmatch(r"[A-Za-z]{0,15}", self.key or "") else self.key
 
     def without_key(self, data: bytes) -> bytes:
@@ -87,10 +98,13 @@ class Provider:
 
     @contextlib.asynccontextmanager
     async def post(
-        self, path: str, body: bytes, on_setback: OnSetback = lambda _: None, headers: Mapping[str, str] = {}
+        self, path: str, body: bytes, on_retry: OnRetry = lambda _: None, headers: Mapping[str, str] = {}
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful response, for `chunks` or `read`. Raises a Failure. `on_setback` hears of each retry."""
-        response = await self._post_with_backoff(path, body, headers, on_setback)
+        """Send a request, with retries, and yield the 200 response for `chunks` or `read`. Raises a Failure.
+
+        Before each retry, `on_retry` is called with the failure that caused it.
+        """
+        response = await self._post_with_backoff(path, body, headers, on_retry)
         try:
             yield response
         finally:
@@ -111,7 +125,7 @@ class Provider:
         return b"".join([chunk async for chunk in self.chunks(response)])
 
     async def _post_with_backoff(
-        self, path: str, body: bytes, headers: Mapping[str, str], on_setback: OnSetback
+        self, path: str, body: bytes, headers: Mapping[str, str], on_retry: OnRetry
     ) -> aiohttp.ClientResponse:
         attempt = 0
         while True:
@@ -126,10 +140,10 @@ class Provider:
                         text = (await self.read(response))[:MAX_ERROR_BYTES].decode(errors="replace")
                 raise classify(response.status, Redactor([self.secret]).text(text))
             except ProviderUnavailable as failure:
-                # Silence has already cost the whole timeout, so it is not tried again here.
+                # A read timeout is not retried here, because it has already taken the whole of `gateway.timeout`.
                 if attempt >= self.retries or isinstance(failure.__cause__, aiohttp.SocketTimeoutError):
                     raise
-                on_setback(failure)
+                on_retry(failure)
             await asyncio.sleep(min(delay, MAX_BACKOFF_SECONDS))
             attempt += 1
 
@@ -146,6 +160,7 @@ class Provider:
 
     @contextlib.contextmanager
     def _network(self) -> Iterator[None]:
+        """Turn a timeout or a connection error into ProviderUnavailable."""
         try:
             yield
         except aiohttp.SocketTimeoutError as error:

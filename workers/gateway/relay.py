@@ -1,4 +1,4 @@
-"""Passes one model call on, and its answer back."""
+"""Forwards one model call from the agent to the provider, and returns the answer to the agent."""
 
 import contextlib
 import time
@@ -18,18 +18,20 @@ COUNT_TOKENS_PATH = "/messages/count_tokens"
 
 
 def _error_body(message: str) -> bytes:
-    """In a shape that the clients of all three APIs read."""
+    """Return an error as JSON in a shape that the clients of all three APIs understand."""
     return encode({"type": "error", "message": message, "error": {"message": message, "type": "rollstream_gateway"}})
 
 
 def refusal(status: int, message: str, body: str = "") -> web.Response:
-    # We have already backed off and retried, and the official clients heed this header.
+    """Return an error response for the agent. `body`, the provider's own error, is sent if there is one."""
+    # This header stops the official SDKs from retrying, since the gateway has already retried.
     headers = {"x-should-retry": "false"}
     content = body.encode() or _error_body(message)
     return web.Response(status=status, body=content, content_type="application/json", headers=headers)
 
 
 async def relay_call(api: Api, route: Route, request: web.Request) -> web.StreamResponse:
+    """Forward a model call and record it on the route. A failure is recorded, and sent to the agent as an error."""
     if budget := route.check_budget():
         return refusal(400, f"the rollout has used up its {budget}")
     if route.trains and not isinstance(api, ChatApi):
@@ -50,29 +52,30 @@ async def relay_call(api: Api, route: Route, request: web.Request) -> web.Stream
     path = api.path + ("?beta=true" if request.query.get("beta") == "true" else "")
     try:
         async with provider.post(
-            path, body, call.set_back, api.upstream_headers(request.headers, provider.key)
+            path, body, call.note_retry, api.upstream_headers(request.headers, provider.key)
         ) as upstream:
             route.answered(call)
             if upstream.content_type == "text/event-stream" and not route.trains:
                 return await _relay_stream(route, call, upstream, request)
             answer = provider.without_key(await provider.read(upstream))
-        content_type, answer = await _read_whole(route, call, asked, body, answer)
+        content_type, answer = await _read_whole_answer(route, call, asked, body, answer)
         route.end(call)
         return web.Response(body=answer, content_type=content_type)
     except Failure as failure:
-        route.end(call, tokens.blame_server(failure) if route.trains else _name_the_api(api, failure))
+        route.end(call, tokens.explain_rejection(failure) if route.trains else _explain_missing_api(api, failure))
         return refusal(failure.status_code or 502, str(failure), failure.body)
     finally:
         route.abandon(call)
 
 
-async def _read_whole(route: Route, call: Call, asked: Json, sent: bytes, answer: bytes) -> tuple[str, bytes]:
-    """The content type and the body for the agent."""
+async def _read_whole_answer(route: Route, call: Call, asked: Json, sent: bytes, answer: bytes) -> tuple[str, bytes]:
+    """Parse an answer that was not streamed. Return the content type and the body to send to the agent."""
     if not route.trains:
         call.answer.add_body(answer)
         return "application/json", answer
     try:
-        # Until it has its tokens, the call must not look whole to an agent that hangs up.
+        # Validate the body on a temporary Answer, and fill `call.answer` only once the tokens are read. Otherwise, if
+        # the agent disconnected in between, the call would be recorded as a success without tokens.
         call.api.answer_type(asked).add_body(answer)
         call.tokens = await tokens.read_tokens(route.provider, sent, read := decode(answer))
         call.answer.add_body(answer)
@@ -81,7 +84,8 @@ async def _read_whole(route: Route, call: Call, asked: Json, sent: bytes, answer
         raise NoTokenIds(f"the provider's token ids cannot be read ({type(error).__name__}); {tokens.REMEDY}") from None
 
 
-def _name_the_api(api: Api, failure: Failure) -> Failure:
+def _explain_missing_api(api: Api, failure: Failure) -> Failure:
+    """If the status suggests that the endpoint does not serve this API, return a failure that says so."""
     if failure.status_code not in (404, 405, 501) or isinstance(api, ChatApi):
         return failure
     problem = f"{failure}. This agent speaks {api.name}, so the endpoint must serve POST {api.path}"
@@ -91,22 +95,22 @@ def _name_the_api(api: Api, failure: Failure) -> Failure:
 async def _relay_stream(
     route: Route, call: Call, upstream: aiohttp.ClientResponse, request: web.Request
 ) -> web.StreamResponse:
-    """Pass the events on as they come. The call is on record before the agent sees its end."""
+    """Forward a stream's events as they arrive. The call is recorded before the agent receives the last one."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    passing: list[bytes] = []
+    unsent: list[bytes] = []
 
     def read(line: bytes) -> None:
-        passing.append(line := route.provider.without_key(line))
+        unsent.append(line := route.provider.without_key(line))
         if line.startswith(b"data:") and (data := line[5:].strip()):
-            # A ping says that the connection lives, not that the model does.
+            # A ping does not count as activity: it shows that the connection is open, not that the model is working.
             call.last_heard = call.last_heard if len(data) < 20 and b'"ping"' in data else time.time()
             if not call.answer.add_event(data):
-                passing.pop()
+                unsent.pop()
             if call.answer.is_over:
                 route.end(call)
 
-    async def pass_on() -> None:
-        lines, passing[:] = b"".join(line + b"\n" for line in passing), []
+    async def flush() -> None:
+        lines, unsent[:] = b"".join(line + b"\n" for line in unsent), []
         await response.write(lines)
 
     with contextlib.suppress(ConnectionError):
@@ -117,11 +121,11 @@ async def _relay_stream(
                 *lines, partial = (partial + chunk).split(b"\n")
                 for line in lines:
                     read(line)
-                    # The first event does not wait for those that came with it.
+                    # Send the first event at once, before parsing the rest of its chunk.
                     if not began and not line.strip():
                         began = True
-                        await pass_on()
-                await pass_on()
+                        await flush()
+                await flush()
             for line in (partial, b"") if partial else ():
                 read(line)
             if not call.ended and not call.answer.raw_finish_reason:
@@ -129,16 +133,20 @@ async def _relay_stream(
             route.end(call)
         except Failure as failure:
             route.end(call, failure)
-            # The provider's own error goes on as it came, since the agent may know how to act on it.
-            if not (failure.body and passing):
-                passing[-1:] = [b"", b"event: error", b"data: " + _error_body(str(failure))]
-            passing.append(b"")
-        await pass_on()
+            # Forward the provider's own error event unchanged, since the agent may act on it. For any other failure,
+            # send an error event of ours.
+            if not (failure.body and unsent):
+                unsent[-1:] = [b"", b"event: error", b"data: " + _error_body(str(failure))]
+            unsent.append(b"")
+        await flush()
     return response
 
 
 async def relay_token_count(route: Route, request: web.Request) -> web.Response:
-    """It samples nothing, so it is not recorded, and an agent can do without it."""
+    """Forward a request to count tokens.
+
+    It is not recorded, because it samples nothing. Its failure does not fail the turn, because agents work without it.
+    """
     provider = route.provider
     try:
         body = encode(decode(await request.read()) | {"model": route.model})

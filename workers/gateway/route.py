@@ -1,4 +1,4 @@
-"""One rollout's way to its model, and the record of its calls."""
+"""A route connects one seat to its model. It enforces the seat's budgets and records the calls."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,10 @@ from .provider import Provider
 from .sequences import Sequences
 from .tokens import Tokens, training_request
 from .tree import MessageTree
-from .turn_outcome import Asking, TurnOutcome
+from .turn_outcome import CallInfo, TurnOutcome
 
-FLOWING_SECONDS = 2
+STREAMING_SECONDS = 2
+"""An answer counts as still streaming if its last event arrived within this time."""
 _ABOUT_MAX_TOKENS = re.compile(r"max_(completion_|output_)?tokens|in the completion")
 
 
@@ -30,7 +31,7 @@ def new_secret() -> str:
 
 
 class Call:
-    """A call under way."""
+    """A model call that is in progress."""
 
     def __init__(self, api: Api, request: Json, messages: list[Message], parent: int | None) -> None:
         self.api = api
@@ -42,16 +43,17 @@ class Call:
         self.answer = api.answer_type(request)
         self.handler = asyncio.current_task()
         self.ended = False
-        self.setback: Failure | None = None
-        """The failure that we are backing off from."""
+        self.retried_failure: Failure | None = None
+        """The failure after which the gateway is retrying this call, if it is."""
 
-    def set_back(self, failure: Failure) -> None:
-        self.setback = failure
+    def note_retry(self, failure: Failure) -> None:
+        self.retried_failure = failure
 
 
 class Route:
     def __init__(self, agent: AgentConfig, provider: Provider, events: Events) -> None:
         self.secret = new_secret()
+        """The API key that the agent is given. The gateway finds the route by it."""
         self.model = agent.model or ""
         self.provider = provider
         self.calls: list[ModelCall] = []
@@ -59,9 +61,9 @@ class Route:
         self.outcome = TurnOutcome()
         self.trains = bool(agent.client and agent.client.type == "train")
         self.flaw: str | None = None
-        """Why the tokens are unfit for training."""
+        """Why the recorded tokens are unfit for training, if they are."""
         self.spent_budget: str | None = None
-        """The config's key for the budget that made us refuse a call."""
+        """The config key of the budget for which a call was refused, such as "max_turns"."""
         self._agent = agent
         self._sampling = agent.sampling.model_dump()
         self._events = events
@@ -70,12 +72,13 @@ class Route:
         self.history = History()
         self._sequences = Sequences(self.tree)
         self._earlier_answers: dict[str | None, tuple[int | None, object]] = {}
+        """The node and the `instructions` of each answer, by the id that `previous_response_id` may name."""
         self._used: Counter[str] = Counter()
         self._under_way: set[Call] = set()
         self._backoff_seconds = 0.0
 
     def environment(self, origin: str) -> dict[str, str]:
-        """For an agent that finds the gateway at that origin."""
+        """Return the environment variables that point an agent at this route, given the gateway's origin."""
         addresses = {"OPENAI": f"{origin}/v1", "ANTHROPIC": origin}
         return {
             f"{vendor}_{name}": value
@@ -84,41 +87,43 @@ class Route:
         }
 
     def check_budget(self) -> str | None:
-        """The budget that allows no further call, if any."""
+        """Return the config key of a budget that is used up, or None if another call is allowed."""
         for budget, used in self._used.items():
             if (cap := getattr(self._agent, budget)) and used >= cap:
                 self.spent_budget = budget
         return self.spent_budget
 
     def upstream_body(self, api: Api, request: Json) -> bytes:
-        """The agent's request under the seat's model and sampling."""
+        """Return the body to send to the provider: the agent's request with the seat's model and sampling."""
         body = api.with_sampling(request, self._sampling) | {"model": self.model}
         return self.history.encode(training_request(body) if self.trains else body)
 
     def begin(self, api: Api, request: Json) -> Call:
-        """Raises one of MALFORMED for a request that is not of that API."""
+        """Start recording a call. Raises LimitExceeded, or one of MALFORMED if the request does not fit the API."""
         messages = self.history.read(api, request)
         earlier, instructions = self._earlier_answers.get(request.get("previous_response_id"), (None, None))
-        # A path that is continued already holds them.
+        # If the request continues an earlier response with the same instructions, the tree already has that system
+        # message.
         messages = messages[1:] if instructions and instructions == request.get("instructions") else messages
         with self._within_size_limit():
             for tool in api.read_tools(request):
                 if tool["name"] not in self.tools:
                     self._size_limit.spend(len(encode(tool)))
                     self.tools[tool["name"]] = tool
-            # In training only the answer's ids tell where the messages belong.
+            # In training, the messages are added to the tree later, because their place depends on the token ids that
+            # come with the answer.
             call = Call(api, request, messages, None if self.trains else self.tree.add_prompt(messages, earlier))
         self._under_way.add(call)
         return call
 
     def answered(self, call: Call) -> None:
-        """The provider has begun a successful response."""
-        if call.setback:
-            call.setback = None
+        """Note that the provider has begun a successful response, and count the time that retries took."""
+        if call.retried_failure:
+            call.retried_failure = None
             self._backoff_seconds += time.time() - call.started
 
     def end(self, call: Call, failure: Failure | None = None) -> None:
-        """Record the call, once."""
+        """Record the call as finished, or as failed with `failure`. Does nothing if the call has already ended."""
         if call.ended:
             return
         call.ended = True
@@ -134,7 +139,7 @@ class Route:
         with contextlib.suppress(LimitExceeded), self._within_size_limit():
             self._size_limit.spend(1024 + len(str(failure)))
             if failure:
-                self.outcome.fail(self._blame_config(failure), call.offered_tools, call.messages)
+                self.outcome.fail(self._explain_context_error(failure), call.offered_tools, call.messages)
             else:
                 self._record_answer(call, record)
         if usage := call.answer.usage:
@@ -156,25 +161,36 @@ class Route:
         record.finish_reason = call.answer.finish_reason()
         if call.answer.id:
             self._earlier_answers[call.answer.id] = record.node, call.instructions
-        self.outcome.succeed(Asking(call.started, call.offered_tools, call.messages), said)
+        self.outcome.succeed(CallInfo(call.started, call.offered_tools, call.messages), said)
         self._used["max_turns"] += 1
 
-    def _blame_config(self, failure: Failure) -> Failure:
-        """A first call with no room for its `max_tokens` is not an agent that used up its context."""
+    def _explain_context_error(self, failure: Failure) -> Failure:
+        """Turn a context error into ProviderRejected if `max_tokens` leaves no room for the first call.
+
+        That is a mistake in the config. It must not be scored as an agent that used up its context window.
+        """
         unanswered = not self._used["max_turns"]
         if isinstance(failure, ContextExceeded) and unanswered and _ABOUT_MAX_TOKENS.search(failure.body):
             return ProviderRejected(f"{failure} (lower sampling.max_tokens)", failure.status_code)
         return failure
 
     def abandon(self, call: Call) -> None:
-        """The agent hung up. That was its own choice only if the model's answer was flowing, or whole."""
+        """End a call that the agent stopped waiting for. Does nothing if the call has already ended.
+
+        If the answer was complete or still streaming, the agent chose to stop, and the call counts as a success.
+        Otherwise the agent gave up on the provider, and the call counts as the provider's failure.
+        """
         quiet = time.time() - call.last_heard
-        flowing = call.answer.raw_finish_reason or (call.answer.has_content and quiet < FLOWING_SECONDS)
-        silence = ProviderUnavailable(f"the call was dropped after {quiet:.1f} s without a word from the provider")
-        self.end(call, None if flowing else call.setback or silence)
+        was_answering = call.answer.raw_finish_reason or (call.answer.has_content and quiet < STREAMING_SECONDS)
+        silence = ProviderUnavailable(f"the call was dropped after {quiet:.1f} s with no data from the provider")
+        self.end(call, None if was_answering else call.retried_failure or silence)
 
     def end_turn(self, started: float, reply: str) -> None:
-        """An agent that ends its turn while it still waits for the turn's first answer has given up on the model."""
+        """Update the outcome at the end of a turn that began at the time `started`.
+
+        A call that is still waiting for the turn's first answer counts as failed, because the agent gave up on the
+        model.
+        """
         for call in list(self._under_way):
             waiting = call.started >= started and not call.answer.has_content
             if waiting and not self.outcome.was_answered(call.offered_tools):
@@ -182,11 +198,15 @@ class Route:
         self.outcome.end_turn(reply)
 
     def time_out(self, budget: float) -> None:
-        """At the rollout's timeout: it is the provider's failure, if that and not the agent is what took the time."""
+        """Record a provider failure if the provider, and not the agent, caused the rollout's timeout.
+
+        That is so if a call is being retried, if retries and the current wait took over half of the `budget` seconds,
+        or if a call is waiting and the model has never answered.
+        """
         lost = self._backoff_seconds + max((time.time() - call.last_heard for call in self._under_way), default=0)
         heard = any(call.answer.has_content for call in self._under_way) or self._used["max_turns"]
-        if setback := next((call.setback for call in self._under_way if call.setback), None):
-            self.outcome.fail(setback, offered_tools=True)
+        if retried_failure := next((call.retried_failure for call in self._under_way if call.retried_failure), None):
+            self.outcome.fail(retried_failure, offered_tools=True)
         elif lost > budget / 2 or (self._under_way and not heard):
             problem = f"the time ran out, with {lost:.1f} s lost to the provider's silence or failures"
             self.outcome.fail(ProviderUnavailable(problem), offered_tools=True)

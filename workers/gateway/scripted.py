@@ -15,15 +15,15 @@ from ...schemas.encoding import dig
 from ...schemas.messages import Message, ToolCall, Usage
 from .apis.base import Api, Json, as_text, assistant
 
-# A request's pattern, and the command that the rule runs for it.
+# Each rule is a pattern to find in the prompt, and the shell command to run for it.
 RULES = {
     r"How many lines does (\S+) have": "wc -l < {0}",
     r"How many words are in (\S+?)\?": "wc -w < {0}",
     r"Append the line '(\w+)' to (\S+)\. How many lines": "echo {0} >> {1} && wc -l < {1}",
     r"Add up the numbers in (\S+)\.": "awk '{{ sum += $1 }} END {{ print sum }}' {0}",
-    # Wrong where the numbers differ in length: it sorts them as text.
+    # Wrong on purpose if the numbers differ in length, because it sorts them as text.
     r"What is the largest number in (\S+?)\?": "sort {0} | tail -n 1",
-    # Wrong where equal lines are apart: it does not sort first.
+    # Wrong on purpose if equal lines are not adjacent, because it does not sort first.
     r"How many different lines are in (\S+?)\?": "uniq {0} | wc -l",
     r"How many lines of (\S+) mention (\w+)": "grep -c {1} {0}",
     r"Go into the folder (\w+)": "cd {0} && ls",
@@ -35,12 +35,13 @@ RULES = {
 }
 
 STALL = "Think about this until you are cancelled"
+"""A prompt that contains this text is never answered, for checking that an agent can be cancelled."""
 NO_RULE = "I am the scripted demo model, and have no rule for this."
 _SHELL_NAMES = ("bash", "exec_command", "shell", "terminal", "exec", "run_shell_command", "ipython")
 
 
 def shell_call(tools: list[Json], command: str, call_id: str) -> ToolCall | None:
-    """A call of whatever an agent's shell tool is."""
+    """Return a call that runs the command with the agent's shell tool, or None if no tool looks like one."""
     for tool in sorted(tools, key=lambda tool: tool["name"].lower() not in _SHELL_NAMES):
         schema = dig(tool, "parameters", "properties") or {}
         if parameter := next((name for name in ("command", "cmd", "code") if name in schema), None):
@@ -53,7 +54,10 @@ def shell_call(tools: list[Json], command: str, call_id: str) -> ToolCall | None
 
 
 def _since_last_answer(messages: list[Message]) -> list[Message]:
-    """Agents wrap a prompt in reminders, and put more after it."""
+    """Return the messages after the model's last one, newest first.
+
+    The last message alone is not enough, because agents add reminders and other messages around a prompt.
+    """
     return list(itertools.takewhile(lambda message: message.role != "assistant", reversed(messages)))
 
 
@@ -61,11 +65,12 @@ def _text(messages: list[Message], role: str) -> str:
     return "\n".join(as_text(message.content or "") for message in messages if message.role == role)
 
 
-def next_move(messages: list[Message], tools: list[Json]) -> str | ToolCall | None:
-    news, call_id = _since_last_answer(messages), f"call_{len(messages)}"
-    if any(message.role == "tool" for message in news):
-        return f"The result is {' '.join(_text(news, 'tool').split())}."
-    prompt = _text(news, "user")
+def next_action(messages: list[Message], tools: list[Json]) -> str | ToolCall | None:
+    """Return the model's next text or tool call, or None if no rule applies."""
+    recent, call_id = _since_last_answer(messages), f"call_{len(messages)}"
+    if any(message.role == "tool" for message in recent):
+        return f"The result is {' '.join(_text(recent, 'tool').split())}."
+    prompt = _text(recent, "user")
     if matches := [match for pattern in RULES if (match := re.search(pattern, prompt))]:
         first = min(matches, key=re.Match.start)
         return shell_call(tools, RULES[first.re.pattern].format(*first.groups()), call_id)
@@ -82,9 +87,9 @@ async def answer(api: Api, request: web.Request) -> web.Response:
     messages = api.read_prompt(asked)
     if STALL in _text(_since_last_answer(messages), "user"):
         await asyncio.Event().wait()
-    move = next_move(messages, api.read_tools(asked)) or NO_RULE
-    said = assistant([], [], [move]) if isinstance(move, ToolCall) else assistant([move], [], [])
-    # Words stand in for tokens.
+    action = next_action(messages, api.read_tools(asked)) or NO_RULE
+    said = assistant([], [], [action]) if isinstance(action, ToolCall) else assistant([action], [], [])
+    # The usage counts words, since there is no tokenizer.
     usage = Usage(prompt_tokens=len(str(messages).split()), completion_tokens=len(str(said).split()))
     content_type, body = api.write_answer(asked, said, usage)
     return web.Response(body=body, content_type=content_type)

@@ -1,4 +1,4 @@
-"""The gateway's HTTP server: one for all of a worker's rollouts, told apart by their secrets."""
+"""The gateway's HTTP server. One server handles all of a worker's rollouts, and finds each route by its secret."""
 
 import asyncio
 import contextlib
@@ -50,11 +50,11 @@ class Gateway:
         await self._resources.aclose()
 
     async def loopback(self) -> str:
-        """Our origin, for a box on the host's network. No port is open until one asks."""
+        """Return the gateway's origin, for a box on the host's network. The first call opens the port."""
         return await self._origin_of(self._runner)
 
     async def serve(self, connection: socket.socket) -> None:
-        """Take over one connection, from a box that has no way to the host's loopback."""
+        """Serve one accepted connection, from a box that cannot reach the host's loopback interface."""
         assert self._runner.server
         await asyncio.get_running_loop().connect_accepted_socket(self._runner.server, connection)
 
@@ -112,6 +112,8 @@ class Gateway:
             model = {"id": route.model, "object": "model", "created": 0, "owned_by": "rollstream"}
             return web.json_response({"object": "list", "data": [model]})
         message = f"the gateway serves POST {', '.join(APIS)}, not {request.method} {request.path[:100]}"
+        # A model call to a path that we do not serve counts as a failed call. Any other unknown request only gets a
+        # 404.
         if request.method == "POST" and request.path.rstrip("/").endswith(
             ("/messages", "/responses", "/completions", "/compact")
         ):

@@ -11,8 +11,9 @@ from ..failures import Failure, NoTokenIds, ProviderDenied, ProviderRejected
 from .apis.base import Json
 from .provider import Provider
 
-# The one request that vLLM, SGLang and llama.cpp all take. Each passes over the keys that it does not know.
-ASKING = {"stream": False, "logprobs": True, "return_token_ids": True, "return_weight_versions": True}
+# Added to each request in training. vLLM, SGLang and llama.cpp all accept these keys, and each ignores the ones that it
+# does not know.
+TRAINING_PARAMS = {"stream": False, "logprobs": True, "return_token_ids": True, "return_weight_versions": True}
 REMEDY = 'serve the model with vLLM, SGLang or llama.cpp, or set client.type = "eval"'
 _ABOUT_OUR_KEYS = re.compile(r"return_token_ids|return_weight_versions|logprobs")
 
@@ -25,7 +26,7 @@ class Tokens:
     weight_versions: list[WeightVersion] | None
 
     def flaw(self, usage: Usage | None) -> str | None:
-        """Why a trainer could not trust them."""
+        """Return why these tokens are unfit for training, or None if they are consistent with the usage and valid."""
         counts = {"token ids": len(self.completion), "logprobs": len(self.logprobs)}
         if len({*counts.values(), usage.completion_tokens if usage else len(self.completion)}) > 1:
             told = ", ".join(f"{count} {what}" for what, count in counts.items())
@@ -39,22 +40,26 @@ class Tokens:
 
 
 def training_request(request: Json) -> Json:
-    return {key: value for key, value in request.items() if key != "stream_options"} | ASKING
+    return {key: value for key, value in request.items() if key != "stream_options"} | TRAINING_PARAMS
 
 
-def blame_server(failure: Failure) -> Failure:
-    """A server that refuses what we added to the request will refuse it every time."""
+def explain_rejection(failure: Failure) -> Failure:
+    """Turn a rejection of TRAINING_PARAMS into NoTokenIds, because the server will reject them every time."""
     if type(failure) is ProviderRejected and _ABOUT_OUR_KEYS.search(failure.body):
         return NoTokenIds(f"{failure}. It gives no token ids; {REMEDY}", failure.status_code)
     return failure
 
 
 def _ids(*candidates: Any) -> list[int] | None:
+    """Return the first candidate that is a list of integers, or None."""
     return next((it for it in candidates if isinstance(it, list) and all(type(token) is int for token in it)), None)
 
 
 async def read_tokens(provider: Provider, request: bytes, answer: Json) -> Tokens:
-    """Raises a Failure, and one of MALFORMED."""
+    """Return the token ids and logprobs of a chat completion.
+
+    Raises a Failure if the server gives none, and one of MALFORMED if the answer has the wrong shape.
+    """
     choice = answer["choices"][0]
     entries = dig(choice, "logprobs", "content") or []
     completion = _ids(choice.get("token_ids"), choice.get("response_token_ids"))
@@ -72,7 +77,10 @@ async def read_tokens(provider: Provider, request: bytes, answer: Json) -> Token
 
 
 async def _ask_llama_cpp(provider: Provider, request: bytes) -> list[int] | None:
-    """It leaves the prompt's ids out of its answer, and will do again what it did to get them."""
+    """Return the prompt's token ids from a llama.cpp server, or None if the server refuses these endpoints.
+
+    llama.cpp leaves those ids out of its answer, so we ask it to apply its chat template and tokenise the prompt again.
+    """
     server = replace(provider, base_url=provider.base_url.removesuffix("/v1"))
 
     async def post(path: str, body: bytes) -> Json:
@@ -81,14 +89,14 @@ async def _ask_llama_cpp(provider: Provider, request: bytes) -> list[int] | None
 
     try:
         text = (await post("/apply-template", request))["prompt"]
-        asked = {"model": decode(request)["model"], "content": text, "add_special": True, "parse_special": True}
-        return _ids((await post("/tokenize", encode(asked)))["tokens"])
+        to_tokenize = {"model": decode(request)["model"], "content": text, "add_special": True, "parse_special": True}
+        return _ids((await post("/tokenize", encode(to_tokenize)))["tokens"])
     except ProviderDenied:
         return None
 
 
 def without_tokens(answer: Json, request: Json) -> Json:
-    """The completion that the agent would have got, had we not asked for token ids."""
+    """Return the completion without the fields that TRAINING_PARAMS added, as the agent expects it."""
     ours = {"prompt_token_ids", "token_ids", "response_token_ids", "weight_versions"}
     ours |= set() if request.get("logprobs") else {"logprobs"}
     choices = [{key: value for key, value in choice.items() if key not in ours} for choice in answer["choices"]]

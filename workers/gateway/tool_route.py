@@ -1,4 +1,7 @@
-"""One rollout's way to the task's HTTP MCP servers. We hold their keys, and a closed box reaches them through us."""
+"""A tool route forwards one seat's requests to the task's HTTP MCP servers.
+
+The gateway adds the servers' keys, so the agent never sees them. A box with no network can also reach them this way.
+"""
 
 import asyncio
 import contextlib
@@ -19,14 +22,14 @@ from .route import new_secret
 PREFIX = "/mcp/"
 CONNECT_SECONDS = 30
 _OPENING = re.compile(rb'"method"\s*:\s*"(initialize|tools/list)"')
-_PASSED_HEADERS = ("accept", "content-type", "last-event-id", "mcp-")
+_FORWARDED_HEADERS = ("accept", "content-type", "last-event-id", "mcp-")
 
 
-def _passed(headers: Mapping[str, str]) -> dict[str, str]:
+def _forwarded_headers(headers: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in headers.items()
-        if name.lower().startswith(_PASSED_HEADERS) and name.lower() != "accept-encoding"
+        if name.lower().startswith(_FORWARDED_HEADERS) and name.lower() != "accept-encoding"
     }
 
 
@@ -39,17 +42,22 @@ class ToolRoute:
         self._failures: dict[str, Failure] = {}
         self._handlers: set[asyncio.Task[object]] = set()
         self._awaited: dict[object, tuple[str, float]] = {}
-        """By handler: the server that has not begun to answer a POST, and since when."""
+        """For each handler whose POST has no answer yet: the server's name, and when the wait began."""
 
     @property
     def failure(self) -> Failure | None:
-        """Of a server's last request. An agent carries on without a tool that is down, and would be judged for it."""
+        """The failure of a server whose last POST failed, or None.
+
+        It fails the rollout. Otherwise the agent would continue without that server's tools, and be scored as if it had
+        them.
+        """
         return next(iter(self._failures.values()), None)
 
     def url(self, origin: str, name: str) -> str:
         return f"{origin}{PREFIX}{self.secret}/{name}"
 
     def time_out(self, budget: float) -> None:
+        """At the rollout's timeout, record a failure for each server whose current wait took over half the budget."""
         for name, since in self._awaited.values():
             if (silence := time.monotonic() - since) > budget / 2:
                 self._failures[name] = ToolServerUnavailable(f"the MCP server {name!r} was silent for {silence:.1f} s")
@@ -65,7 +73,7 @@ class ToolRoute:
         assert handler
         self._handlers.add(handler)
         body = await request.read()
-        # Without an answer to these, the agent has none of the server's tools.
+        # If `initialize` or `tools/list` gets no answer, the agent has none of the server's tools.
         is_opening = bool(_OPENING.search(body[:4096]))
         if request.method == "POST":
             self._awaited[handler] = name, time.monotonic()
@@ -73,11 +81,13 @@ class ToolRoute:
             return await self._relay(name, request, body, is_opening)
         except asyncio.CancelledError:
             if is_opening and handler in self._awaited:
-                self._note(name, request, ToolServerUnavailable(f"the MCP server {name!r} did not answer in time"))
+                self._record_outcome(
+                    name, request, ToolServerUnavailable(f"the MCP server {name!r} did not answer in time")
+                )
             raise
         except (aiohttp.ClientError, TimeoutError) as error:
             problem = f"the connection to the MCP server {name!r} at {self._urls[name]} failed ({type(error).__name__})"
-            self._note(name, request, ToolServerUnavailable(problem))
+            self._record_outcome(name, request, ToolServerUnavailable(problem))
             return refusal(502, problem)
         finally:
             self._handlers.discard(handler)
@@ -89,26 +99,28 @@ class ToolRoute:
             request.method,
             url,
             data=body or None,
-            headers=_passed(request.headers) | ({"Authorization": f"Bearer {key}"} if key else {}),
+            headers=_forwarded_headers(request.headers) | ({"Authorization": f"Bearer {key}"} if key else {}),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             proxy=proxy_for(url),
             allow_redirects=False,
         ) as upstream:
-            self._note(name, request, _failure_of(name, upstream, "Mcp-Session-Id" in request.headers, is_opening))
-            response = web.StreamResponse(status=upstream.status, headers=_passed(upstream.headers))
+            self._record_outcome(
+                name, request, _failure_of(name, upstream, "Mcp-Session-Id" in request.headers, is_opening)
+            )
+            response = web.StreamResponse(status=upstream.status, headers=_forwarded_headers(upstream.headers))
             redactor, held = Redactor([key]), b""
             with contextlib.suppress(ConnectionResetError):
                 await response.prepare(request)
                 async for chunk in upstream.content.iter_any():
                     if b"jsonrpc" in chunk:
                         self._awaited.pop(asyncio.current_task(), None)
-                    ready, held = redactor.passable(held + chunk)
+                    ready, held = redactor.redact_stream(held + chunk)
                     await response.write(ready)
                 await response.write(held)
             return response
 
-    def _note(self, name: str, request: web.Request, failure: Failure | None) -> None:
-        # GET and DELETE are optional for a server, and no tool call rests on them.
+    def _record_outcome(self, name: str, request: web.Request, failure: Failure | None) -> None:
+        # Only a POST sets or clears a failure. Servers need not support GET or DELETE, and tool calls use neither.
         if request.method == "POST" and failure:
             self._failures[name] = failure
         elif request.method == "POST":

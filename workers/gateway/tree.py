@@ -18,7 +18,10 @@ def _canonical(arguments: str) -> Hashable:
 
 
 def _identity(message: Message) -> Hashable:
-    """Agents echo a message without its reasoning, trimmed, or with its arguments written anew."""
+    """Return a key by which a message is recognised when the agent sends it back in a later request.
+
+    The key ignores what agents change: they drop the reasoning, trim the text and encode tool arguments differently.
+    """
     content = encode(message.content) if isinstance(message.content, list) else message.content or ""
     calls = tuple((call.id, call.name, _canonical(call.arguments)) for call in message.tool_calls or [])
     return message.role, content.strip() if message.role == "assistant" else content, calls, message.tool_call_id
@@ -31,10 +34,10 @@ class MessageTree:
         self._size_limit = size_limit
         self._prompt: list[Message] = []
         self._path: list[int | None] = [None]
-        """Where the latest prompt began, then the node of each of its messages."""
+        """The parent node of the latest prompt, followed by the node of each of its messages."""
 
     def add_prompt(self, messages: list[Message], parent: int | None) -> int | None:
-        """Like `add`, but quick over what it shares with the prompt before it."""
+        """Like `add`, but faster: skip the messages that this prompt shares with the start of the previous one."""
         kept = common_length(self._prompt, messages) if parent == self._path[0] else 0
         path = self._path[: kept + 1] if kept else [parent]
         for message in messages[kept:]:
@@ -43,7 +46,7 @@ class MessageTree:
         return path[-1]
 
     def add(self, messages: Iterable[Message], parent: int | None = None, sampled: bool = False) -> int | None:
-        """Follow or extend a path, and return its last node."""
+        """Add the messages as a path under `parent`, reusing nodes that exist. Return the index of the last node."""
         for message in messages:
             key = (parent, _identity(message))
             if key not in self._indexes:
@@ -53,7 +56,7 @@ class MessageTree:
         return parent
 
     def append(self, node: Node) -> int:
-        """A node that no later path finds by its message."""
+        """Store a node and return its index. `add` never reuses a node that was stored directly with this method."""
         self._size_limit.spend(len(encode(node.model_dump())) + 512)
         self.nodes.append(node)
         return len(self.nodes) - 1

@@ -1,7 +1,7 @@
-"""Decides whether the model failed the agent. Agents often say `end_turn` regardless.
+"""Decides whether a failed model call fails the turn. Agents often report `end_turn` even after a failed call.
 
-Beside the calls that do the work, agents make side calls, such as for a title. Those offer no tools, which is how we
-tell them apart in an agent that has any.
+Besides the main calls that do the work, agents make side calls, for example to generate a title. Side calls offer the
+model no tools, which is how we tell them from main calls when the agent has tools.
 """
 
 import time
@@ -12,76 +12,93 @@ from ...schemas.messages import Message
 from ..failures import ContextExceeded, Failure, LimitExceeded
 
 
-class Asking(NamedTuple):
+class CallInfo(NamedTuple):
+    """The facts about a call that decide which failures its success clears."""
+
     started: float
     offered_tools: bool
     prompt: object
-    """Equal for calls with the same messages."""
+    """The call's messages. They are only compared, to recognise a retry of a failed call."""
 
 
 @dataclass(frozen=True)
 class _Success:
-    asking: Asking
+    call: CallInfo
     text: str
     called_tool: bool
 
-    def gave(self, reply: str) -> bool:
+    def is_source_of(self, reply: str) -> bool:
+        """Return whether the agent's reply ends with this answer's text, and the answer called no tool."""
         return not self.called_tool and bool(self.text.strip()) and reply.rstrip().endswith(self.text.strip())
 
 
-class _Unmended(NamedTuple):
+class _UnclearedFailure(NamedTuple):
     failure: Failure
     at: float
     prompt: object
 
 
 class TurnOutcome:
+    """Tracks a route's failed calls, and clears each failure that a later success makes up for."""
+
     def __init__(self) -> None:
-        self._overflow: Failure | None = None
-        self._unmended: dict[bool, _Unmended] = {}
-        """The latest failure of calls with tools, and of calls without."""
+        self._limit_failure: Failure | None = None
+        self._uncleared: dict[bool, _UnclearedFailure] = {}
+        """The latest uncleared failure of a call that offered tools (True), and of one that did not (False)."""
         self._successes: list[_Success] = []
 
     @property
     def failure(self) -> Failure | None:
-        main, side = self._unmended.get(True), self._unmended.get(False)
-        # A full context is the agent's own doing only if its try at compacting was not failed by the provider.
+        """The failure that fails the turn, or None. A size limit comes first, then a main call, then a side call."""
+        main, side = self._uncleared.get(True), self._uncleared.get(False)
+        # A full context window counts as a spent budget. But if a side call failed afterwards, the provider may have
+        # failed the agent's attempt to compact the context, so report that failure instead.
         if main and side and isinstance(main.failure, ContextExceeded) and side.at >= main.at:
             main = side
         latest = main or side
-        return self._overflow or (latest.failure if latest else None)
+        return self._limit_failure or (latest.failure if latest else None)
 
     def fail(self, failure: Failure, offered_tools: bool = False, prompt: object = None) -> None:
-        # A later call may succeed, but it cannot bring back what we could not record.
+        # A size limit is never cleared: a later success cannot restore what we failed to record.
         if isinstance(failure, LimitExceeded):
-            self._overflow = self._overflow or failure
-        self._unmended[offered_tools] = _Unmended(failure, time.time(), prompt)
+            self._limit_failure = self._limit_failure or failure
+        self._uncleared[offered_tools] = _UnclearedFailure(failure, time.time(), prompt)
 
-    def succeed(self, asking: Asking, said: Message) -> None:
-        """A call mends only a failure from before it began; one without tools, only a side call or its own prompt."""
-        self._successes.append(_Success(asking._replace(prompt=None), str(said.content or ""), bool(said.tool_calls)))
-        for with_tools, failed in list(self._unmended.items()):
-            if asking.started >= failed.at and (asking.offered_tools >= with_tools or asking.prompt == failed.prompt):
-                del self._unmended[with_tools]
+    def succeed(self, call: CallInfo, said: Message) -> None:
+        """Record a successful call, and clear the failures that it makes up for.
+
+        A success clears only failures that happened before it started. If it offered no tools, it clears only failed
+        calls that also offered none, or that had the same messages.
+        """
+        self._successes.append(_Success(call._replace(prompt=None), str(said.content or ""), bool(said.tool_calls)))
+        for with_tools, failed in list(self._uncleared.items()):
+            if call.started >= failed.at and (call.offered_tools >= with_tools or call.prompt == failed.prompt):
+                del self._uncleared[with_tools]
 
     def was_answered(self, offered_tools: bool) -> bool:
-        """Whether a call of that standing succeeded in this turn."""
-        return any(success.asking.offered_tools >= offered_tools for success in self._successes)
+        """Return whether a call succeeded in this turn. With `offered_tools`, only calls with tools count."""
+        return any(success.call.offered_tools >= offered_tools for success in self._successes)
 
-    def is_the_models(self, reply: str) -> bool:
-        return any(success.gave(reply) for success in self._successes)
+    def is_from_model(self, reply: str) -> bool:
+        """Return whether the agent's reply is the text of one of the model's answers in this turn."""
+        return any(success.is_source_of(reply) for success in self._successes)
 
     @property
-    def last_words(self) -> str | None:
-        """The text of this turn's last answer to a call with tools."""
-        return next((success.text for success in reversed(self._successes) if success.asking.offered_tools), None)
+    def last_main_answer(self) -> str | None:
+        """The text of the model's last answer in this turn to a call with tools, or None if there is none."""
+        return next((success.text for success in reversed(self._successes) if success.call.offered_tools), None)
 
     def end_turn(self, reply: str) -> None:
-        """The call whose text is the reply was no side call, whatever it offered, unless work went on after it."""
+        """Clear the failures that the turn's reply makes up for, and forget the turn's successes.
+
+        The call whose text became the reply counts as a main call even if it offered no tools, unless a later answer
+        called a tool. It clears every failure from before it started. If it offered tools, it also clears a later side
+        call's failure.
+        """
         for success in reversed(self._successes):
             if success.called_tool:
                 break
-            for with_tools, failed in list(self._unmended.items()) if success.gave(reply) else ():
-                if success.asking.started >= failed.at or success.asking.offered_tools > with_tools:
-                    del self._unmended[with_tools]
+            for with_tools, failed in list(self._uncleared.items()) if success.is_source_of(reply) else ():
+                if success.call.started >= failed.at or success.call.offered_tools > with_tools:
+                    del self._uncleared[with_tools]
         self._successes.clear()

@@ -1,4 +1,4 @@
-"""What an agent may reach from its box: its model, the task's MCP servers, and the variables that it is handed."""
+"""What an agent can reach from its box: its model, the task's MCP servers, and its environment variables."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ from .stdio_servers import describe_stdio_server
 
 
 class Access:
+    """One seat's routes through the gateway. It opens and closes them, and reports their failures and records."""
+
     def __init__(self, config: WireRunConfig, gateway: Gateway, events: Events, redactor: Redactor) -> None:
         self.route: Route | None = None
         self._config, self._gateway, self._events, self._redactor = config, gateway, events, redactor
@@ -34,18 +36,18 @@ class Access:
         self._only_relays = agent.harness.only_relays
         if agent.config.model:
             self.route = await self._gateway.open_route(agent.config, self._config.gateway, self._events, session_id)
-            self._redactor.add_passing(self.route.secret)
+            self._redactor.add_short_lived(self.route.secret)
             self._redactor.add([self.route.provider.secret])
         if any(server.url for server in self._servers.values()):
             self._tools = self._gateway.open_tool_route(self._servers)
-            self._redactor.add_passing(self._tools.secret)
+            self._redactor.add_short_lived(self._tools.secret)
             self._redactor.add(self._tools.keys.values())
 
     async def environment(self, box: Runtime) -> dict[str, str]:
         return self._env | (self.route.environment(await box.reach(self._gateway)) if self.route else {})
 
     async def mcp_servers(self, box: Runtime) -> list[dict[str, Any]]:
-        """As ACP's `session/new` takes them."""
+        """Return the task's MCP servers in the form that ACP's `session/new` takes."""
         servers = []
         for name, server in self._servers.items():
             if server.url and self._tools:
@@ -56,11 +58,15 @@ class Access:
         return servers
 
     def correct_reply(self, turn: Turn) -> None:
-        """An agent's notice, such as "API Error: 400" for a spent budget, must not be judged as its answer."""
-        if not self.route or not self._only_relays or (outcome := self.route.outcome).is_the_models(turn.reply):
+        """Replace a reply that is the agent's own notice with the model's last answer, so that the answer is judged.
+
+        An agent with `Harness.only_relays` may reply with a notice such as "API Error: 400" when a budget or the
+        context window runs out, or when the model's last answer is empty.
+        """
+        if not self.route or not self._only_relays or (outcome := self.route.outcome).is_from_model(turn.reply):
             return
-        if self.route.spent_budget or isinstance(outcome.failure, ContextExceeded) or outcome.last_words == "":
-            turn.reply = outcome.last_words or ""
+        if self.route.spent_budget or isinstance(outcome.failure, ContextExceeded) or outcome.last_main_answer == "":
+            turn.reply = outcome.last_main_answer or ""
 
     def end_turn(self, started: float, reply: str) -> None:
         if self.route:
@@ -77,7 +83,7 @@ class Access:
             raise self._tools.failure
 
     def spent_budget(self) -> str | None:
-        """The budget that ran out at the gateway, if any. Raises the failure of the model or of a server."""
+        """Return the budget that ran out at the gateway, or None. Raises any failure of the model or an MCP server."""
         self.raise_tool_failure()
         if not self.route:
             return None
@@ -88,13 +94,14 @@ class Access:
         return self.route.spent_budget
 
     def record(self, trace: WireTrace) -> None:
+        """If the gateway saw model calls, store them in the trace, with their messages and tools."""
         if not (route := self.route) or not route.calls:
             return
         trace.nodes, trace.calls, trace.tools = route.tree.nodes, route.calls, list(route.tools.values())
         if route.flaw:
             trace.mark_unfit(route.flaw)
-        # Ids cannot be redacted.
-        if route.trains and self._redactor.finds_lasting(
+        # Token ids cannot be redacted, so drop them if the text that they encode contains a secret.
+        if route.trains and self._redactor.finds_long_lived(
             encode([trace.tools, *(node.message.model_dump() for node in trace.nodes)])
         ):
             trace.drop_tokens("its tokens would spell out a secret")

@@ -1,4 +1,4 @@
-"""A seat's config, made into the harness and the runtime that it names."""
+"""Builds the harness and the runtime that a seat's config names."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..runtimes.base import BoxPlan, Needs, Runtime
 
 
 class BaseAgent:
-    """What a rollout needs of an agent. The exported `Agent`, in `local/solo.py`, adds running one alone."""
+    """A seat's harness and runtime. The exported `Agent`, in `local/solo.py`, adds methods to run one on its own."""
 
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
@@ -27,19 +27,22 @@ class BaseAgent:
         return self.config.runtime
 
     def new_box(self, plan: BoxPlan | None = None) -> Runtime:
+        """Return a box of this seat's runtime, not yet started. The default plan has only this agent's needs."""
         box = self._runtime(self.runtime_config)
         box.plan = plan or BoxPlan(self.needs())
         return box
 
     def needs(self) -> Needs:
+        """Return what the agent needs of the host in its box: the config's `mounts` and the harness's own needs."""
         return Needs(mounts=tuple(self.config.harness.mounts)) + self.harness.needs()
 
     def check_host(self) -> None:
-        """Raises NotInstalled."""
+        """Raise NotInstalled if this host cannot run the harness or the runtime."""
         self.harness.check_host()
         self.new_box().check_host()
 
     def warning(self, role: str) -> str | None:
+        """Return a warning if the agent would run commands without a sandbox, and otherwise None."""
         if self.config.runtime.type != "subprocess" or not self.harness.executes_code:
             return None
         return (
@@ -48,18 +51,22 @@ class BaseAgent:
         )
 
     def check_task(self, task: Task, taskset: TasksetConfig) -> None:
-        """A harness that passed over part of a task would be judged on another one."""
+        """Raise Unsupported if the harness cannot give the agent the task's images or MCP servers.
+
+        Ignoring them instead would score the agent on a different task.
+        """
         if task.images and not self.harness.takes_images:
             raise Unsupported(f"the {self.config.harness.id} harness takes no images; remove taskset.prompt_images")
         if taskset.mcp_servers and not self.harness.takes_mcp_servers:
             raise Unsupported(f"the {self.config.harness.id} harness takes no MCP servers; remove taskset.mcp_servers")
 
     def forwarded_env(self) -> dict[str, str]:
+        """Return the worker's variables that `forward_env` names. Raises NotInstalled if one is not set."""
         return {name: read_variable(name, "forward_env") for name in self.config.harness.forward_env}
 
 
 def agents_of(env: WireEnvConfig) -> dict[str, BaseAgent]:
-    """By role. A judge that borrows the solver's box is given that runtime."""
+    """Return each seat's agent, by role. The judge of `agentic-judge` gets the runtime of the box it borrows."""
     seats = env.seats()
     if env.id == "agentic-judge":
         seats["judge"].runtime = env.agent.runtime

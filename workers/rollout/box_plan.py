@@ -1,4 +1,4 @@
-"""What a rollout asks of its box, gathered from the task, the task set and the harness."""
+"""Builds the BoxPlan for a seat's box from the task, the task set and the harness."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,8 @@ def plan_box(spec: RunSpec, taskset: TasksetConfig, task: Task, needs: Needs, is
     sources = [str(Path(spec.config_dir, name)) for name in spec.sources]
     plan = BoxPlan(
         needs=needs,
-        # `rollstream run` hides its own folder, wherever that is. A fleet's sink is most likely in one of these.
+        # Hide the task set, the reward and flow sources, and the two likeliest folders for a separate sink's results.
+        # `rollstream run` also hides its own output folder, wherever that is.
         hidden=[*filter(None, [taskset.path]), *sources, f"{spec.config_dir}/runs", "runs"],
         image=image,
         build=task.build or (spec.build if is_primary and not image else None),

@@ -19,7 +19,7 @@ def is_built_in(env: WireEnvConfig) -> bool:
 
 
 def find_flow(spec: RunSpec) -> Flow:
-    """Raises NotInstalled if the flow cannot be loaded, or does not take the config's arguments."""
+    """Return the run's flow. Raises NotInstalled if it cannot be loaded, or does not take the config's arguments."""
     env = spec.config.env
     name = env.id or DEFAULT_ENV
     if is_built_in(env):
@@ -28,7 +28,7 @@ def find_flow(spec: RunSpec) -> Flow:
         source = (str(Path(spec.config_dir, env.file)), spec.sources[env.file]) if env.file else None
         flow = load_function(name, source) if ":" in name else find_code("env", name)
         if not inspect.iscoroutinefunction(flow):
-            raise TypeError("it is no async function")
+            raise TypeError("it is not an async function")
         inspect.signature(flow).bind(None, **env.arguments())
     except Exception as error:
         problem = head(f"{type(error).__name__}: {error}", 1000)

@@ -13,18 +13,22 @@ DONE = "[DONE]"
 _SCORE = re.compile(r"^\W*SCORE\W*?:[\s*_`]*(0(?:\.\d+)?|1(?:\.0+)?)[\s*_`.]*\Z", re.IGNORECASE | re.MULTILINE)
 
 
-async def _play_task(rollout: Rollout, seat: Seat) -> None:
+async def _give_prompts(rollout: Rollout, seat: Seat) -> None:
+    """Give the seat the task's prompt and then each follow-up, until one of its budgets runs out."""
     for prompt in (rollout.task.prompt, *rollout.task.followups):
         if not seat.spent:
             await seat.turn(prompt)
 
 
 async def single_agent(rollout: Rollout) -> None:
-    await _play_task(rollout, await rollout.open(PRIMARY))
+    await _give_prompts(rollout, await rollout.open(PRIMARY))
 
 
 async def user_sim(rollout: Rollout, persona: str, max_rounds: int) -> None:
-    """The task's prompt is the user's situation. The agent learns of it only what the user says."""
+    """Let a simulated user talk to the agent.
+
+    The task's prompt describes the user's situation. The agent never sees that prompt, only what the user says.
+    """
     if rollout.task.followups:
         raise FlowError("under user-sim the user writes every turn; remove the task's followups")
     briefing = f"{persona}\n\nYour situation:\n{rollout.task.prompt}\n\nWhen you need nothing more, write only {DONE}"
@@ -44,9 +48,12 @@ async def user_sim(rollout: Rollout, persona: str, max_rounds: int) -> None:
 
 
 async def agentic_judge(rollout: Rollout, criteria: str, weight: float, field: str | None = None) -> None:
-    """The solver is verified and ended before the judge enters, so that neither can change the other's result."""
+    """Let the agent solve the task, then let a judge agent inspect the same box and give a score.
+
+    The solver is ended and verified before the judge starts, so that neither can change the other's result.
+    """
     solver = await rollout.open(PRIMARY, guests=["judge"])
-    await _play_task(rollout, solver)
+    await _give_prompts(rollout, solver)
     await solver.finish()
     await solver.box.end_processes()
     judge = await rollout.open("judge", box=solver.box, trainable=False)

@@ -1,4 +1,8 @@
-"""What is done in the box for a Harbor task, before the agent and after it."""
+"""Sets up a Harbor task in the box, runs its tests after the agent, and reads their verdict.
+
+`read_verdict` reads the verdict from reward.json or reward.txt in /logs/verifier. It is stored in the trace's
+`info.verify`, and `scorer/rewards.py` turns it into the reward.
+"""
 
 import asyncio
 import contextlib
@@ -24,7 +28,10 @@ _OPEN_FOLDER = (stat.S_IFDIR | 0o777, b"")
 
 
 def resolve(env: Mapping[str, str], allowed: Container[str]) -> dict[str, str]:
-    """Fill `${NAME}` and `${NAME:-default}` from those of the worker's variables that the config allows."""
+    """Return `env` with each value of the form `${NAME}` or `${NAME:-default}` filled in.
+
+    The worker's variable is used only if its name is in `allowed`, the config's `taskset.forward_env`.
+    """
     resolved = dict(env)
     for key, value in env.items():
         if wanted := VARIABLE.fullmatch(value):
@@ -46,16 +53,19 @@ async def set_up(box: Runtime, task: HarborParts) -> None:
 
 
 async def _wait_until_healthy(box: Runtime, check: Healthcheck) -> None:
-    patient_until, failures = time.monotonic() + check.start_period_sec, 0
+    start_period_end, failures = time.monotonic() + check.start_period_sec, 0
     while (result := await box.run(in_bash(check.command), check.timeout_sec)).exit_code != 0:
-        starting = time.monotonic() < patient_until
+        starting = time.monotonic() < start_period_end
         if not starting and (failures := failures + 1) >= check.retries:
             raise SetupError(f"the task's healthcheck never passed:\n{tail(result.stdout + result.stderr, 2000)}")
         await asyncio.sleep(check.start_interval_sec if starting else check.interval_sec)
 
 
 async def run_tests(box: Runtime, task: HarborParts, command: str, seconds: float, allowed: Container[str]) -> Finished:
-    """Nothing that the agent left may pass for a test or a verdict."""
+    """Copy the tests into the box, run them, and return the result with the end of their output.
+
+    The test and verdict folders are emptied first, so that no file the agent left is taken for a test or a verdict.
+    """
     await box.become(task.verifier_user)
     await box.write_entries("/tests", unpack(task.tests), emptied=True)
     await box.write_entries(LOGS, {"verifier": _OPEN_FOLDER})
@@ -69,7 +79,10 @@ async def run_tests(box: Runtime, task: HarborParts, command: str, seconds: floa
 
 
 async def read_verdict(box: Runtime) -> dict[str, Any]:
-    """For `info.verify`: the `verdict`, or why there is `no_verdict`."""
+    """Read the verdict that the tests wrote, from reward.json or, if that is missing, reward.txt.
+
+    Return the keys to add to `info.verify`: `verdict` with the scores by name, or `no_verdict` with the reason.
+    """
     for name, parse in (("reward.json", decode), ("reward.txt", lambda data: {"reward": float(data)})):
         data = None
         try:

@@ -28,11 +28,16 @@ from .seat import BudgetSpent, Seat
 from .start_limiter import StartLimiter
 
 OVERFLOW_CHARACTERS = 10_000
-"""What is kept of each text after a size limit, so that a flood does not travel on to Redis and the disk."""
+"""After a size limit is exceeded, each text is cut to this length, to keep the trace small in Redis and on disk."""
 
 
 class Rollout:
-    """It owns the seats. A flow is given it, to read `task` and to `open` them."""
+    """One attempt at a task. It owns the seats, and cleans up all of them when the attempt ends.
+
+    A flow is called as `await flow(rollout, **args)`. It reads `rollout.task`, starts seats with `open`, and gives them
+    turns with `Seat.turn`. It must open the primary seat, "agent". After the flow returns, the rollout finishes every
+    seat.
+    """
 
     def __init__(
         self,
@@ -42,13 +47,14 @@ class Rollout:
         gateway: Gateway,
         events: Events,
         redactor: Redactor,
-        turnstile: StartLimiter | None = None,
+        turnstile: StartLimiter | None = None,  # This name is in the released API, so it cannot change.
     ) -> None:
         self.task = task.info.data
+        """The task's `prompt`, `followups` and columns."""
         self.traces = [spec.new_trace(job, task)]
-        """The primary seat's comes first."""
+        """One trace for each seat, with the primary seat's first."""
         self.remedy: Remedy | None = None
-        """Set if the attempt failed."""
+        """What to do about the attempt's failure (see `Failure.remedy`), or None if it has not failed."""
         self._spec, self._job, self._task = spec, job, task
         self._gateway, self._events, self._redactor = gateway, events, redactor
         self._start_limiter = turnstile
@@ -58,16 +64,20 @@ class Rollout:
         self._overflowed = False
 
     async def run(self, agent: BaseAgent | None = None, lent: Runtime | None = None) -> None:
-        """Fill in the traces. A failure is recorded there, not raised. A cancellation passes, after the clean-up."""
+        """Run the flow, finish the seats, clean up, and leave the results in `traces`.
+
+        A failure is recorded in the traces, not raised. A cancellation is raised again after the clean-up. If given,
+        `agent` replaces the primary seat's configured agent, and `lent` is a running box for that seat to borrow.
+        """
         self._own_agent, self._lent, self.traces[0].timing.start = agent, lent, time.time()
         try:
-            await self._play()
+            await self._run_flow()
             if PRIMARY not in self._seats:
                 raise FlowError(f"the flow never opened the seat {PRIMARY!r}, so there is no work to judge")
             for seat in self._seats.values():
                 if seat.failure:
                     raise seat.failure
-            # Borrowers go before owners.
+            # Finish in reverse order, so that a seat that borrows a box is finished before the box's owner.
             for role in reversed(self._seats):
                 await self._seats[role].finish()
             for trace in self.traces:
@@ -77,22 +87,25 @@ class Rollout:
         finally:
             await uninterrupted(self._clean_up())
 
-    async def _play(self) -> None:
+    async def _run_flow(self) -> None:
         config, task = self._spec.config, asyncio.current_task()
         try:
             await find_flow(self._spec)(self, **config.env.arguments())
         except BudgetSpent as spent:
             [role] = spent.args
-            # That is the agent's own doing only if the budget was its own, and can be judged only by a reward.
+            # A spent budget has ended the flow early. The rollout is still judged if the budget was the primary seat's
+            # and there is a reward to judge it by. Otherwise it is an error.
             if role != PRIMARY or not (config.rewards or "flow_rewards" in self.traces[0].info):
                 budget = self._seats[role].spent
                 raise FlowError(
-                    f"seat {role} ran out at {budget} before the flow's end; have it check `spent`"
+                    f"seat {role} ran out at {budget} before the flow ended; check `seat.spent` before each turn"
                 ) from None
         except asyncio.CancelledError:
             if task and task.cancelling():
                 raise
-            raise FlowError("the flow let the cancellation of a task of its own pass") from None
+            raise FlowError(
+                "the flow did not handle the cancellation of a task of its own; catch CancelledError in the flow"
+            ) from None
 
     async def open(
         self,
@@ -103,13 +116,19 @@ class Rollout:
         guests: Iterable[str] = (),
         trainable: bool = True,
     ) -> Seat:
-        """Start a seat's agent, in a box of its own or in another seat's. `guests` are roles that will borrow it."""
+        """Start the agent of the seat `[env.ROLE]`, and return the seat. Each role can be opened once.
+
+        - `system_prompt` replaces the task's system prompt. Only the primary seat gets the task's by default.
+        - `box` is another seat's box to borrow. By default the seat gets a new box.
+        - `guests` are the roles that will borrow this seat's new box, so that it has what their agents need.
+        - `trainable` is stored in the trace as `agent.trainable`. Set it to False for a judge or a simulated user.
+        """
         roles, config, task = self._spec.config.env.seats(), self._spec.config, self._task
         if role not in roles or role in self._seats:
-            raise FlowError(f"the flow opens each seat once, by a role of [env]; for {role!r}, {suggest(role, roles)}")
+            raise FlowError(f"the seat {role!r} is already open or is not a role in [env]; {suggest(role, roles)}")
         agent, trace = self._make_agent(role), self.traces[0]
         if role != PRIMARY:
-            # The task's files, setup, tools and tests are the primary seat's.
+            # Only the primary seat gets the task's files, setup commands, MCP servers and tests.
             config = config.model_copy(update={"taskset": TasksetConfig(path=config.taskset.path)})
             trace = self._spec.new_trace(self._job, task, role)
             task = Task(info=TaskInfo(data=WireTaskData()))
@@ -119,14 +138,14 @@ class Rollout:
         trace.agent.trainable = trainable
         needs = sum((self._make_agent(guest).needs() for guest in guests), agent.needs())
         lent = box or (self._lent if role == PRIMARY else None)
-        own = (
+        seat_box = (
             Borrowed(lent)
             if lent
             else agent.new_box(plan_box(self._spec, config.taskset, task, needs, role == PRIMARY))
         )
         events = SeatEvents(self._events, role) if len(roles) > 1 else self._events
         access = Access(config, self._gateway, events, self._redactor)
-        seat = self._seats[role] = Seat(config, task, trace, agent, own, access, events)
+        seat = self._seats[role] = Seat(config, task, trace, agent, seat_box, access, events)
         self.traces += [] if role == PRIMARY else [trace]
         await seat.start(self._start_limiter)
         return seat
@@ -138,7 +157,7 @@ class Rollout:
             raise NotInstalled(f"this worker cannot build the agent: {describe(error.errors())}") from None
 
     def _fail(self, problem: Exception) -> None:
-        """One seat's failure is every seat's, since none of them was played to the end."""
+        """Record the failure in every seat's trace, because no seat ran to the end, and set `remedy`."""
         role, failure = next(((role, seat.failure) for role, seat in self._seats.items() if seat.failure), (None, None))
         error = as_error(problem := failure or problem, "session")
         error.attempt = self._job.attempt
@@ -147,16 +166,18 @@ class Rollout:
             trace.errors.append(error)
             trace.stop_condition = "error"
         self._overflowed = isinstance(problem, LimitExceeded)
-        # What the system refuses, such as a process or disk space, it may grant next time. A flow's own fault stays.
-        passing = failure or is_built_in(self._spec.config.env)
-        self.remedy = problem.remedy if isinstance(problem, Failure) else "retry" if passing else "stop"
+        # An unexpected exception in a seat or a built-in flow may be temporary, such as a lack of processes or disk
+        # space, so retry. An exception in a custom flow's own code would happen again.
+        may_be_temporary = failure or is_built_in(self._spec.config.env)
+        self.remedy = problem.remedy if isinstance(problem, Failure) else "retry" if may_be_temporary else "stop"
 
     async def _clean_up(self) -> None:
         for seat in reversed(self._seats.values()):
             await seat.clean_up()
-        self.traces = [self._fit_to_leave(trace) for trace in self.traces]
+        self.traces = [self._sanitize(trace) for trace in self.traces]
 
-    def _fit_to_leave(self, trace: WireTrace) -> WireTrace:
+    def _sanitize(self, trace: WireTrace) -> WireTrace:
+        """Return the trace ready to commit: secrets redacted, and texts shortened if a size limit was exceeded."""
         trace.rollout.seats = len(self.traces)
         for artifact in trace.info.get("artifacts", {}).values():
             if "base64" in artifact:
@@ -168,6 +189,6 @@ class Rollout:
 
 
 def _with_text_changed(trace: WireTrace, change: Callable[[str], str]) -> WireTrace:
-    """Rewrite all that came from the agent, the model and the box."""
+    """Return a copy of the trace with `change` applied to each text from the agent, the model or the box."""
     said = trace.model_dump(include={"turns", "root_reply", "tools", "nodes", "calls", "info", "errors"})
     return WireTrace.model_validate(trace.model_dump() | map_text(said, change))

@@ -1,4 +1,4 @@
-"""One agent's part in a rollout. It owns that agent's box, its access to the gateway and its session."""
+"""A seat is one agent's part in a rollout. It owns that agent's box, its access to the gateway and its session."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ SPENT_BUDGETS = ("max_tokens", "max_turn_requests", "refusal")
 
 
 class BudgetSpent(Exception):
-    """The seat of this role was given a turn after its budget had run out, which ends the flow."""
+    """Ends the flow when it gives a turn to a seat whose budget has run out. The argument is the seat's role."""
 
 
 @contextlib.contextmanager
@@ -41,6 +41,12 @@ def _timed(span: Span) -> Iterator[None]:
 
 
 class Seat:
+    """One agent in a rollout, with its box and its trace.
+
+    A flow gets a started seat from `Rollout.open`. It calls `turn`, and may call `reward` and `finish`. It can lend
+    `box` to another seat. The rollout calls `start` and `clean_up`, and calls `finish` if the flow has not.
+    """
+
     _session: HarnessSession | None = None
 
     def __init__(
@@ -55,9 +61,9 @@ class Seat:
     ) -> None:
         self.trace, self.box = trace, box
         self.spent: str | None = None
-        """The budget that has run out, if any."""
+        """The budget that has run out, such as "max_turns" or "agent_timeout", or "refusal". None until then."""
         self.failure: Exception | None = None
-        """Kept here, so that a flow that catches it cannot turn it into a score."""
+        """The seat's first exception. It fails the rollout even if the flow catches it, so it never becomes a score."""
         self._taskset, self._task, self._agent, self._access = config.taskset, task, agent, access
         self._transcript = Transcript(events, agent.config.harness.metadata, task.info.data.system_prompt)
         self._budget = (task.harbor and task.harbor.agent_seconds) or agent.config.timeout.rollout
@@ -65,13 +71,19 @@ class Seat:
 
     @property
     def last_reply(self) -> str:
+        """The agent's reply in its latest turn, or "" before the first turn."""
         return self._transcript.turns[-1].reply if self._transcript.turns else ""
 
     async def start(self, turnstile: StartLimiter | None = None) -> None:
+        """Start the box, set up the task and open the agent's session, within `timeout.setup`.
+
+        The timeout excludes preparing the box, such as building its image, and waiting for the StartLimiter. That
+        argument is named `turnstile` in the released API, so the name cannot change.
+        """
         box, seconds, rollout = self.box, self._agent.config.timeout.setup, self.trace.rollout
         role = "" if self.trace.agent.name == PRIMARY else f"-{self.trace.agent.name}"
         self.trace.timing.start = time.time()
-        with self._keeping_failure():
+        with self._recording_failure():
             self._agent.check_task(self._task, self._taskset)
             await self._access.open(self._agent, f"{rollout.run_uid}-{rollout.id}{role}")
             try:
@@ -92,7 +104,7 @@ class Seat:
                 problem = f"the setup commands and the agent's start took over {seconds:g} s"
                 problem += f" (env.{self.trace.agent.name}.timeout.setup)"
                 if self._agent.config.harness.id == "acp":
-                    problem = f'{problem}; if it does not speak ACP, its harness.id is "command"'
+                    problem = f'{problem}; if it does not speak ACP, set harness.id = "command"'
                 raise SetupError(self._transcript.with_stderr(problem)) from None
             except Failure:
                 box.raise_if_lost()
@@ -100,30 +112,39 @@ class Seat:
                 raise
 
     async def turn(self, prompt: str) -> str:
-        """The agent's reply. Afterwards `spent` says whether it can take another."""
+        """Give the agent a prompt, wait until it is done, and return its reply.
+
+        Check `spent` afterwards: once it is set, another turn ends the flow. Raises a Failure if the agent, its model
+        or its box fails, or if a seat that is neither primary nor trainable runs out of a budget.
+        """
         if self.spent:
             raise BudgetSpent(self.trace.agent.name)
         if not self._session or not isinstance(prompt, str):
-            raise FlowError(f"seat {self.trace.agent.name!r} takes a turn only with a text, and before its finish")
-        with self._keeping_failure(), _timed(self.trace.timing.agent):
-            self.spent = await self._play(self._session, prompt)
+            raise FlowError(f"seat {self.trace.agent.name!r}: call turn() with a string, and only before finish()")
+        with self._recording_failure(), _timed(self.trace.timing.agent):
+            self.spent = await self._run_turn(self._session, prompt)
             if self.spent and self.trace.agent.name != PRIMARY and not self.trace.agent.trainable:
-                raise FlowError(f"it stopped at {self.spent}, which is no fault of the agent; raise that budget")
+                raise FlowError(
+                    f"it stopped at {self.spent}, which is not the primary agent's fault; raise that budget"
+                )
         return self.last_reply
 
     def reward(self, name: str, score: float, weight: float = 1.0) -> None:
-        """Give this seat a reward, beside any of the config's."""
+        """Give this seat a named reward, in addition to the config's rewards. It is kept when the trace is rescored."""
         if not math.isfinite(score) or not math.isfinite(weight):
             raise FlowError(f"the flow's reward {name!r} is not a finite number")
         self.trace.info.setdefault("flow_rewards", {})[str(name)] = {"score": float(score), "weight": float(weight)}
 
     async def finish(self) -> None:
-        """End the agent, then verify and collect. The box stays until the episode ends, and can be lent."""
+        """End the agent, then run the verify command and collect the artifacts. A second call does nothing.
+
+        The box stays open until the rollout ends, so another seat can still borrow it.
+        """
         if self._finished:
             return
         self._finished = True
-        with self._keeping_failure(), _timed(self.trace.timing.finalize):
-            await self._dismiss_agent()
+        with self._recording_failure(), _timed(self.trace.timing.finalize):
+            await self._close_session()
             self.box.raise_if_lost()
             self.trace.info |= await gather_evidence(
                 self.box, self._task, self._taskset, self._agent.config.timeout.finalize
@@ -131,9 +152,9 @@ class Seat:
         self.trace.stop_condition = self.spent or self.trace.stop_condition or "agent_completed"
 
     async def clean_up(self) -> None:
-        """End all that is left, and put what happened in the trace."""
+        """Close the session and the box, even after a failure, and copy the turns and model calls into the trace."""
         with contextlib.suppress(LimitExceeded):
-            await self._dismiss_agent()
+            await self._close_session()
         with self._teardown("the box"):
             await self.box.close()
         trace = self.trace
@@ -164,8 +185,8 @@ class Seat:
             solution=harbor.solution(task.harbor, self._taskset.forward_env or ()),
         )
 
-    async def _play(self, session: HarnessSession, prompt: str) -> str | None:
-        """Returns the budget that ran out, if any."""
+    async def _run_turn(self, session: HarnessSession, prompt: str) -> str | None:
+        """Run one turn in the agent's remaining time. Return the budget that ran out, or None."""
         started, transcript, access, clock = time.time(), self._transcript, self._access, session.context.clock
         try:
             async with clock.running(self._budget - clock.used):
@@ -174,7 +195,7 @@ class Seat:
             access.time_out(self._budget)
             spent = access.spent_budget()
             self.trace.is_timeout = True
-            await self._dismiss_agent()
+            await self._close_session()
             return spent or "agent_timeout"
         except LimitExceeded:
             raise
@@ -183,7 +204,8 @@ class Seat:
             if isinstance(failure, AgentCrashed):
                 transcript.close_turn(None)
                 access.correct_reply(transcript.turns[-1])
-            # An agent that gives up because its model call failed is not the cause.
+            # The agent may have failed only because a model call did. If so, return the spent budget or raise the
+            # provider's failure, instead of the agent's.
             if spent := access.spent_budget():
                 return spent
             raise
@@ -192,7 +214,8 @@ class Seat:
         access.end_turn(started, transcript.turns[-1].reply)
         return access.spent_budget() or (stop_reason if stop_reason in SPENT_BUDGETS else None)
 
-    async def _dismiss_agent(self) -> None:
+    async def _close_session(self) -> None:
+        """End the agent and close its routes through the gateway. It is safe to call again."""
         session, self._session = self._session, None
         try:
             with self._teardown("the session", unless=LimitExceeded):
@@ -202,7 +225,8 @@ class Seat:
             self._access.close()
 
     @contextlib.contextmanager
-    def _keeping_failure(self) -> Iterator[None]:
+    def _recording_failure(self) -> Iterator[None]:
+        """Store the block's exception in `failure`, unless one is already there, and raise it again."""
         try:
             yield
         except Exception as problem:
@@ -210,13 +234,16 @@ class Seat:
             raise
         except asyncio.CancelledError:
             self.failure = self.failure or FlowError(
-                "the flow cut the seat's work short; set the seat's timeouts instead"
+                "the flow cut the seat's work short by cancelling it; set the seat's timeouts instead"
             )
             raise
 
     @contextlib.contextmanager
     def _teardown(self, what: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-        """A failed teardown is noted. It neither voids the work nor hides an earlier error."""
+        """Note the block's exception in `info.teardown_errors` instead of raising it, unless its type is `unless`.
+
+        A failed teardown must not discard the agent's work or hide an earlier error.
+        """
         try:
             yield
         except unless:

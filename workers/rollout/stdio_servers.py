@@ -1,4 +1,8 @@
-"""A task's stdio MCP servers. The agent starts them, and carries on in silence without one that does not start."""
+"""Checks a task's stdio MCP servers, and describes them for the agent, which starts them itself.
+
+An agent silently continues without a server that fails to start. So each server is first started once here, to check
+it.
+"""
 
 import asyncio
 import contextlib
@@ -14,18 +18,20 @@ _HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"n
 
 
 async def describe_stdio_server(box: Runtime, name: str, server: McpServerConfig) -> dict[str, Any]:
+    """Check that the server starts, and return its entry for ACP's `session/new`. Raises ToolServerDenied."""
     assert server.command
     wanted, *args = box.command(server.command)
     # ACP asks for an absolute path.
     program = (await box.run(["sh", "-c", 'command -v "$0"', wanted])).stdout.strip()
     if not program:
         raise ToolServerDenied(f"the MCP server {name!r} needs {wanted!r}, which the box lacks; install or mount it")
-    await _prove(box, name, [program, *args], server.env)
+    await _check_server_starts(box, name, [program, *args], server.env)
     env = [{"name": variable, "value": value} for variable, value in server.env.items()]
     return {"name": name, "command": program, "args": args, "env": env}
 
 
-async def _prove(box: Runtime, name: str, argv: list[str], env: dict[str, str]) -> None:
+async def _check_server_starts(box: Runtime, name: str, argv: list[str], env: dict[str, str]) -> None:
+    """Start the server, wait for its answer to `initialize`, and stop it. Raises ToolServerDenied if it exits first."""
     answered, stderr = asyncio.get_running_loop().create_future(), Tail(2000)
 
     def on_stdout(data: bytes) -> None:

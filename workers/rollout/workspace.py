@@ -1,4 +1,4 @@
-"""What is done in the box before the agent starts, and after it has gone."""
+"""Sets up the task in the box before the agent starts, and verifies and collects its work after it has ended."""
 
 import re
 from typing import Any
@@ -27,7 +27,7 @@ async def set_up(box: Runtime, task: Task, config: TasksetConfig) -> None:
 
 
 async def gather_evidence(box: Runtime, task: Task, config: TasksetConfig, timeout: float) -> dict[str, Any]:
-    """The trace's `info.verify` and `info.artifacts`."""
+    """Run the verify command and collect the artifacts. Return `verify` and `artifacts` for the trace's `info`."""
     evidence: dict[str, Any] = {}
     if not (config.verify and config.verify.keep_processes):
         await box.end_processes()
@@ -38,7 +38,7 @@ async def gather_evidence(box: Runtime, task: Task, config: TasksetConfig, timeo
         await box.write_files(box.workspace, task.hidden_files)
         evidence["verify"] = await _verify(box, config.verify, timeout)
     if config.artifacts:
-        # With nothing left running, nothing can swap a file for a link while we read.
+        # End all processes first, so that none can replace a file with a symlink while we read it.
         await box.end_processes()
         evidence["artifacts"] = await box.collect(config.artifacts, config.artifact_max_bytes, task.hidden_files)
     return evidence
@@ -46,7 +46,7 @@ async def gather_evidence(box: Runtime, task: Task, config: TasksetConfig, timeo
 
 async def _verify(box: Runtime, config: VerifyConfig, timeout: float) -> dict[str, Any]:
     result = await box.run(["sh", "-c", config.command], timeout)
-    # A worker without the checker would give every agent a zero.
+    # Fail if the verify command's program is missing. Otherwise every agent would score zero on this worker.
     if result.exit_code == COMMAND_NOT_FOUND and (program := _missing_program(config.command, result.stderr)):
         raise NotInstalled(f"the verify command needs {program!r}, which this worker lacks; install it")
     return _record(result)
@@ -58,7 +58,10 @@ def _record(result: Finished) -> dict[str, Any]:
 
 
 def _missing_program(command: str, stderr: str) -> str | None:
-    """A program that the command itself names and the shell did not find. A relative path is the agent's to fill."""
+    """Return a program that the command names and that the shell did not find, or None.
+
+    A relative path such as ./solution does not count, because the agent was meant to create that file.
+    """
     words = re.split(r"""[\s;&|()'"`]+""", command)
     reported = re.findall(r"^sh: (?:(?:line )?\d+: )?(\S+): (?:command not found|not found|No such file)", stderr, re.M)
     return next((name for name in reported if name in words and (name.startswith("/") or "/" not in name)), None)

@@ -1,4 +1,4 @@
-"""What the gateway must know of a model API to pass its calls on and to record them."""
+"""The interface that each model API implements, so that the gateway can forward and record its calls."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,18 +14,21 @@ Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
-"""What reading JSON of the wrong shape raises."""
+"""The exceptions that are raised when code reads JSON of the wrong shape."""
 ROLES = {"developer": "system", "function": "tool"}
 _REQUEST_AT_FAULT = re.compile(r"invalid_|insufficient_quota|request_too_large|_policy")
 
 
 def as_text(value: Any) -> str:
-    """What a trace has no form for is kept as its JSON."""
+    """Return a string unchanged, and any other value as JSON. This keeps content that a trace has no field for."""
     return value if isinstance(value, str) else encode(value).decode()
 
 
 def joined(parts: list[Json]) -> str | list[Json]:
-    """Clients send the same text now as a string and now as parts, and it must stay one node."""
+    """Join the parts into one string if all are text.
+
+    Clients send the same text sometimes as a string and sometimes as parts, and both must map to the same node.
+    """
     return "".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
 
 
@@ -39,7 +42,7 @@ def assistant(text: Iterable[str], reasoning: Iterable[str], calls: list[ToolCal
 
 
 def openai_usage(raw: Json, read: str, written: str) -> Usage:
-    """OpenAI's two APIs count alike, under other names."""
+    """Parse the usage of either OpenAI API. `read` and `written` are its keys for input and output tokens."""
     cached = (raw.get(f"{read}_details") or {}).get("cached_tokens") or 0
     return Usage(
         prompt_tokens=(raw.get(read) or 0) - cached,
@@ -50,50 +53,55 @@ def openai_usage(raw: Json, read: str, written: str) -> Usage:
 
 
 def tool_record(tool: Json) -> Json:
-    """A tool that was offered. One that the provider runs may have only a type for a name."""
+    """Return the trace's record of an offered tool. A provider's built-in tool may have no name, so use its type."""
     fields = {key: value for key, value in tool.items() if value is not None and key != "type"}
     return {"type": "function", **fields, "name": str(tool.get("name") or tool["type"])}
 
 
 def failure_in(error: Any) -> Failure:
-    """An error that came inside a successful response."""
+    """Return the Failure for an error that arrived inside a response with the status 200."""
     code, kind = (error.get("code"), error.get("type")) if isinstance(error, dict) else (None, None)
     guessed = 400 if _REQUEST_AT_FAULT.search(f"{code} {kind}") else 502
     return classify(code if isinstance(code, int) and 400 <= code < 600 else guessed, as_text({"error": error}))
 
 
 class Answer(ABC):
-    """What the model said in one call, from the whole body or from the stream's events."""
+    """The model's answer to one call, built from the whole body or from the events of a stream."""
 
     what: ClassVar[str]
+    """What a valid answer is called in error messages, such as "a chat completion"."""
 
     def __init__(self, request: Json) -> None:
         self.id: str | None = None
-        """Set where a later request may name this answer instead of repeating the history."""
+        """The answer's id, if the API lets a later request name it instead of repeating the history."""
         self.usage: Usage | None = None
         self.raw_finish_reason: str | None = None
         self.has_content = False
         self.is_over = False
-        """The event that ends the stream has come."""
+        """Whether the stream's final event has arrived."""
 
     def add_event(self, data: bytes) -> bool:
-        """Returns whether the agent should get the event. Raises a Failure for an error, and for nonsense."""
+        """Add one event of a stream, and return whether to forward it to the agent.
+
+        Raises a Failure if the event is an error or is malformed.
+        """
         try:
             return data == b"[DONE]" or self._add_event(decode(data)) is not False
         except MALFORMED:
-            raise self._nonsense(data) from None
+            raise self._malformed(data) from None
 
     def add_body(self, data: bytes) -> None:
         try:
             self._add_body(decode(data))
         except MALFORMED:
-            raise self._nonsense(data) from None
+            raise self._malformed(data) from None
 
-    def _nonsense(self, data: bytes) -> Failure:
+    def _malformed(self, data: bytes) -> Failure:
         return ProviderUnavailable(f"the provider's answer is not {self.what}: {data[:500].decode(errors='replace')}")
 
     @abstractmethod
-    def _add_event(self, event: Json) -> bool | None: ...
+    def _add_event(self, event: Json) -> bool | None:
+        """Add a parsed event. Return False to keep it from the agent."""
 
     @abstractmethod
     def _add_body(self, body: Json) -> None: ...
@@ -106,18 +114,20 @@ class Answer(ABC):
 
 
 class Api(ABC):
+    """One model API: how to parse its requests, apply the seat's sampling, and write its answers."""
+
     name: ClassVar[str]
     path: ClassVar[str]
-    """Under the endpoint's base URL."""
+    """The API's path, relative to the endpoint's base URL."""
     answer_type: ClassVar[type[Answer]]
 
     def read_prompt(self, request: Json) -> list[Message]:
-        """Raises one of MALFORMED, as its two steps do."""
+        """Return the request's messages. Raises one of MALFORMED, as `split_prompt` and `read_piece` do."""
         return [message for piece in self.split_prompt(request) for message in self.read_piece(piece)]
 
     @abstractmethod
     def split_prompt(self, request: Json) -> list[Any]:
-        """Into pieces that can each be read alone."""
+        """Split the request's prompt into pieces that `read_piece` can parse independently of each other."""
 
     @abstractmethod
     def read_piece(self, piece: Any) -> list[Message]: ...
@@ -127,13 +137,14 @@ class Api(ABC):
 
     @abstractmethod
     def with_sampling(self, request: Json, sampling: Json) -> Json:
-        """The request under the seat's sampling, which is given in the words of chat completions."""
+        """Return the request with the seat's sampling applied. `sampling` uses the keys of chat completions."""
 
     def upstream_headers(self, given: Mapping[str, str], key: str | None) -> dict[str, str]:
+        """Return the extra headers to send to the provider, given the agent's headers and the provider's key."""
         return {}
 
     def write_answer(self, request: Json, said: Message, usage: Usage) -> tuple[str, bytes]:
-        """The content type and the body of a response that carries the message, as a stream if the request asks."""
+        """Return the content type and body of a response with the message `said`, streamed if the request asks."""
         whole, events = self._write(request["model"], said, usage)
         if request.get("stream"):
             return "text/event-stream", self._write_stream(events)
@@ -141,7 +152,7 @@ class Api(ABC):
 
     @abstractmethod
     def _write(self, model: str, said: Message, usage: Usage) -> tuple[Json, Iterator[Json]]:
-        """The message as a whole body, and as the events of a stream."""
+        """Return the message in both forms: as a whole body, and as the events of a stream."""
 
     def _write_stream(self, events: Iterable[Json]) -> bytes:
         return b"".join(b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encode(event)) for event in events)

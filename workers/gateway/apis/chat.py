@@ -51,7 +51,7 @@ def _read_message(raw: Json) -> Message:
 
 
 class Completion(Answer):
-    """The first choice."""
+    """A chat completion. Only its first choice is recorded."""
 
     what = "a chat completion"
 
@@ -75,7 +75,8 @@ class Completion(Answer):
         for choice in event.get("choices") or []:
             if not choice.get("index"):
                 self._add_choice(choice)
-        # We asked for usage ourselves, and an agent that did not may choke on an event with no choices.
+        # The gateway always asks for usage. Drop the usage-only event unless the agent asked for it too, because an
+        # agent may crash on an event with no choices.
         return self._wants_usage or not event.get("usage") or bool(event.get("choices"))
 
     def _add_body(self, body: Json) -> None:
@@ -123,7 +124,7 @@ class ChatApi(Api):
 
     def with_sampling(self, request: Json, sampling: Json) -> Json:
         body = request | sampling
-        # One limit has two names, and providers refuse a request with both.
+        # `max_tokens` and `max_completion_tokens` are the same limit, and providers refuse a request with both.
         if "max_completion_tokens" in sampling:
             body.pop("max_tokens", None)
         elif "max_tokens" in sampling and "max_completion_tokens" in request:
@@ -157,7 +158,7 @@ class ChatApi(Api):
         return b"".join(b"data: " + data + b"\n\n" for data in (*map(encode, events), b"[DONE]"))
 
     def write_completion(self, request: Json, completion: Json) -> tuple[str, bytes]:
-        """The content type and the body of a provider's whole completion, as a stream if the request asks for one."""
+        """Return the content type and body for a provider's whole completion, streamed if the request asks."""
         if not request.get("stream"):
             return "application/json", encode(completion)
         chunk = {key: value for key, value in completion.items() if key != "usage"}

@@ -16,7 +16,7 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
 }
-# A kind of delta, and the field that it adds to in the delta and in its block.
+# For each kind of delta: the field that holds its text, and that the text is appended to in the block.
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
@@ -24,8 +24,8 @@ def _blocks(content: Any) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-def _unmarked(block: Json) -> Json:
-    """Agents move their cache marks from call to call."""
+def _without_cache_control(block: Json) -> Json:
+    """Drop `cache_control`. Agents move it between calls, which would make a repeated block look new."""
     return {key: value for key, value in block.items() if key != "cache_control"}
 
 
@@ -35,7 +35,7 @@ def _part(block: Json) -> Json:
         return image_part(f"data:{source['media_type']};base64,{source['data']}")
     if source.get("type") == "url":
         return image_part(source["url"])
-    return text_part(as_text(block["text"] if block["type"] == "text" else _unmarked(block)))
+    return text_part(as_text(block["text"] if block["type"] == "text" else _without_cache_control(block)))
 
 
 def _content(content: Any) -> str | list[Json]:
@@ -53,7 +53,7 @@ def _from_model(blocks: list[Json]) -> Message:
 
 
 def _to_model(role: Any, blocks: list[Json]) -> list[Message]:
-    """Tools' results come inside a user's message here, and are messages of their own in a trace."""
+    """Convert a user or system message. Each tool result in it becomes a separate message, as traces store them."""
     results = [
         Message(role="tool", tool_call_id=block["tool_use_id"], content=_content(block.get("content")))
         for block in blocks
@@ -107,13 +107,13 @@ class AssistantMessage(Answer):
 
     def _open_block(self, index: int, block: Json) -> None:
         block = {"text": "", "thinking": "", "input": {}, **block}
-        _from_model([block])  # Nonsense must show now, as the provider's failure.
+        _from_model([block])  # Validate now, so that a malformed block is reported as the provider's failure.
         self._blocks[index] = block, {}
 
     def _add_ending(self, stop_reason: Any, usage: Json | None) -> None:
         self.raw_finish_reason = as_text(stop_reason) if stop_reason else self.raw_finish_reason
         if usage:
-            # Counts are totals so far, and a later event repeats only some.
+            # Each count is a running total, and a later event repeats only some of the counts.
             self._counts |= {key: value for key, value in usage.items() if value is not None}
             self.usage = _usage(self._counts)
 
@@ -145,7 +145,10 @@ class MessagesApi(Api):
     def read_tools(self, request: Json) -> list[Json]:
         return [
             tool_record(
-                {("parameters" if key == "input_schema" else key): item for key, item in _unmarked(tool).items()}
+                {
+                    ("parameters" if key == "input_schema" else key): item
+                    for key, item in _without_cache_control(tool).items()
+                }
             )
             for tool in request.get("tools") or []
         ]
@@ -164,11 +167,11 @@ class MessagesApi(Api):
     def upstream_headers(self, given: Mapping[str, str], key: str | None) -> dict[str, str]:
         headers = {"anthropic-version": given.get("anthropic-version", "2023-06-01")}
         headers |= {"anthropic-beta": given["anthropic-beta"]} if "anthropic-beta" in given else {}
-        # Anthropic reads the key here, and vLLM in the Authorization header, which every request has.
+        # Anthropic reads the key from x-api-key. vLLM reads the Authorization header, which Provider adds.
         return headers | ({"x-api-key": key} if key else {})
 
     def _write(self, model: str, said: Message, usage: Usage) -> tuple[Json, Iterator[Json]]:
-        # Each block as it is in the end, as it starts, and its one delta.
+        # For each block: its final form, its form in `content_block_start`, and its single delta.
         blocks: list[tuple[Json, Json, Json]] = []
         for kind, text in (("thinking", said.reasoning_content), ("text", said.content)):
             block = {"type": kind, kind: text} | ({"signature": "scripted"} if kind == "thinking" else {})

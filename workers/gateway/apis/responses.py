@@ -21,7 +21,7 @@ from .base import (
 )
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
-# They differ between an item as the model gave it and as an agent sends it back.
+# These keys differ between an item as the model sent it and the same item as an agent sends it back.
 _BOOKKEEPING = ("type", "id", "call_id", "status")
 
 
@@ -43,18 +43,18 @@ def _is_from_model(item: Json) -> bool:
     return item.get("role") == "assistant" or _kind(item).endswith(("reasoning", "_call"))
 
 
-def _particulars(item: Json) -> Json:
+def _without_bookkeeping(item: Json) -> Json:
     return {key: value for key, value in item.items() if key not in _BOOKKEEPING and value is not None}
 
 
 def _tool_call(item: Json) -> ToolCall:
-    arguments = item.get("arguments", item.get("input", _particulars(item)))
+    arguments = item.get("arguments", item.get("input", _without_bookkeeping(item)))
     name = ".".join(filter(None, (item.get("namespace"), item.get("name")))) or _kind(item).removesuffix("_call")
     return ToolCall(id=item.get("call_id") or "", name=name, arguments=as_text(arguments))
 
 
 def _from_model(items: list[Json]) -> Message:
-    """What the model said in one go is several items here, and one message in a trace."""
+    """Merge the items of one answer into one message, as traces store it."""
     text, reasoning, calls = [], [], []
     for item in items:
         if _kind(item) == "reasoning":
@@ -71,7 +71,7 @@ def _to_model(item: Json) -> Message:
         role = ROLES.get(item["role"], item["role"])
         return Message(role=role, content=_content(item["content"]))  # pyright: ignore[reportArgumentType]
     if _kind(item).endswith("_output"):
-        output = item.get("output", _particulars(item))
+        output = item.get("output", _without_bookkeeping(item))
         typed = isinstance(output, list) and all("type" in part for part in output)
         return Message(
             role="tool", tool_call_id=item.get("call_id") or "", content=_content(output) if typed else as_text(output)
@@ -108,7 +108,8 @@ class Response(Answer):
         status = body.get("status") or "completed"
         if body.get("error") or status not in ("completed", "incomplete"):
             raise failure_in(body.get("error") or f"the response has the status {status!r}")
-        # Agents send back the items as they were streamed. Servers leave those out here, or give them other ids.
+        # Prefer the streamed items, because those are what the agent sends back. In the final body, some servers omit
+        # the items or give them other ids.
         if len(body["output"]) > len(self._finished_items):
             self._said, self._unfinished_text = _from_model(body["output"]), []
         self.id = as_text(body.get("id"))

@@ -1,1 +1,1 @@
-"""Which program is the agent."""
+"""Harnesses. A harness starts one kind of agent program in a box and talks to it. `base.py` has the interface."""

@@ -29,9 +29,11 @@ class Dialect:
     session_meta: Mapping[str, Any] = field(default_factory=dict)
     """The `_meta` of `session/new`."""
     opening_requests: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Params by method, sent before the first prompt. An agent that refuses one goes on without it."""
+    """Extra requests to send before the first prompt, as params by method. An error response is ignored."""
     unadvertised_http_mcp: bool = False
+    """Whether the agent supports HTTP MCP servers although its capabilities do not say so."""
     close_seconds: float = 1
+    """How long to wait for the response to `session/close`."""
 
 
 PLAIN = Dialect()
@@ -53,6 +55,7 @@ class AcpSession(HarnessSession):
         self._cancelled = False
 
     async def start(self, argv: Sequence[str]) -> Self:
+        """Launch the agent, initialize the connection and create the ACP session. Returns this object."""
         connection, context = self._connection, self.context
         await connection.open(context.box, argv, context.env)
         await self._initialize()
@@ -65,12 +68,12 @@ class AcpSession(HarnessSession):
         self._session = {"sessionId": created["sessionId"]}
         for method, params in self._dialect.opening_requests.items():
             await connection.wait(connection.send_request(method, {**self._session, **params}))
-        # Many agents send a greeting right after this response, and it is no part of the first reply.
+        # Many agents send a greeting right after `session/new`. Wait for it, to keep it out of the first reply.
         await self._window.settle(connection, asyncio.get_running_loop().time() + self._metadata.grace)
         return self
 
     async def _initialize(self) -> None:
-        # We offer neither files nor terminals: the agent does its own work, inside the box.
+        # Offer no file or terminal capabilities, so that the agent does all its work inside the box.
         capabilities = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
         hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": capabilities}
         try:
@@ -87,15 +90,15 @@ class AcpSession(HarnessSession):
         offers = agent.get("agentCapabilities")
         self._can_close = dig(offers, "sessionCapabilities", "close") is not None
         if self.context.images and not dig(offers, "promptCapabilities", "image"):
-            raise Unsupported("the task has images, and the agent takes none; remove taskset.prompt_images")
+            raise Unsupported("the task has images, but the agent does not accept images; remove taskset.prompt_images")
         takes_http = dig(offers, "mcpCapabilities", "http") or self._dialect.unadvertised_http_mcp
         if not takes_http and any("url" in server for server in self.context.mcp_servers):
-            raise Unsupported("the agent takes no HTTP MCP server; give it one with a `command`")
+            raise Unsupported("the agent does not support HTTP MCP servers; give the server a `command`, not a `url`")
 
     async def answer(self, prompt: str) -> str:
         first = len(self._transcript.turns) == 1
         system_prompt = self.context.system_prompt if first else None
-        # ACP has no system prompt, so it leads the first prompt.
+        # ACP has no system prompt, so it is sent at the start of the first prompt.
         texts = [f"{system_prompt}\n\n", prompt] if system_prompt else [prompt]
         blocks = [{"type": "text", "text": text} for text in texts]
         blocks += map(_image_block, self.context.images if first else ())
@@ -108,7 +111,7 @@ class AcpSession(HarnessSession):
             raise ProtocolError("the agent's answer to session/prompt has no stopReason")
         if stop_reason == "cancelled":
             if not self._cancelled:
-                raise ProtocolError("the agent gave up its turn as cancelled, though nobody had cancelled it")
+                raise ProtocolError("the agent reported its turn as cancelled, though nobody had cancelled it")
             return stop_reason
         if stop_reason not in STOP_REASONS:
             self._transcript.note_oddity("unknown_stop_reason", stop_reason)
@@ -128,17 +131,19 @@ class AcpSession(HarnessSession):
         if self._can_close:
             await connection.wait(connection.send_request("session/close", self._session), self._dialect.close_seconds)
         await connection.process.stop(STOP_SECONDS)
-        # Metadata that we could not keep must not pass for metadata that never came.
+        # Report a size limit even this late. Otherwise dropped metadata would look as if it was never sent.
         if connection.broken.done() and isinstance(connection.broken.result(), LimitExceeded):
             raise connection.broken.result()
 
     def _on_answer(self, result: Any) -> None:
-        # With nothing to wait for, the turn ends exactly here, however the agent's output is cut into reads.
+        # If the config waits for no late updates, close the turn before the next message is handled. The turn's content
+        # then does not depend on how the agent's output is split into reads.
         stop_reason = dig(result, "stopReason")
         if isinstance(stop_reason, str) and not self._metadata.grace and not self._metadata.end_of_turn:
             self._transcript.close_turn(stop_reason)
 
     def _on_meta(self, carrier: Any) -> None:
+        """Record each namespace in the `_meta` of an update, of a message's params or of a result."""
         if isinstance(carrier, dict) and isinstance(meta := carrier.get("_meta"), dict):
             for namespace, value in meta.items():
                 self._transcript.add_meta(namespace, value)
@@ -166,18 +171,21 @@ def _image_block(url: str) -> dict[str, str]:
 
 
 class AcpHarness(Harness[ConfigT]):
-    """The base of every ACP agent's harness: a subclass says how to launch it."""
+    """The base class for the harness of an ACP agent. A subclass sets `config_type` and implements `command`."""
 
     takes_images = takes_mcp_servers = True
 
     @abstractmethod
-    def command(self, context: SessionContext) -> Sequence[str]: ...
+    def command(self, context: SessionContext) -> Sequence[str]:
+        """Return the command that starts the agent in the box."""
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
         return await AcpSession(context, self.config).start(self.command(context))
 
 
 class ConfiguredAcpHarness(AcpHarness[AcpHarnessConfig]):
+    """The `acp` harness, which runs the config's `command`."""
+
     def command(self, context: SessionContext) -> Sequence[str]:
         return context.box.command(self.config.command)
 

@@ -1,4 +1,4 @@
-"""The contract of a harness."""
+"""The interface of a harness: `Harness` starts an agent, and `HarnessSession` gives it its turns."""
 
 import asyncio
 import contextlib
@@ -17,13 +17,15 @@ ConfigT = TypeVar("ConfigT", bound=HarnessConfig)
 
 
 class AgentClock:
-    """The agent's time budget. Our own waiting does not count against it."""
+    """Measures the agent's time over all its turns. Time that rollstream itself spends waiting is not counted."""
 
     _timeout: asyncio.Timeout | None = None
     used = 0.0
+    """The seconds that the agent has used so far."""
 
     @contextlib.asynccontextmanager
     async def running(self, seconds: float) -> AsyncIterator[None]:
+        """Count the block's time as the agent's. Cancel the block and raise TimeoutError after `seconds`."""
         async with asyncio.timeout(seconds) as self._timeout:
             try:
                 yield
@@ -32,6 +34,7 @@ class AgentClock:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Stop the clock during the block, for a wait that is the harness's and not the agent's."""
         timeout, now = self._timeout, asyncio.get_running_loop().time
         if not timeout or timeout.expired():
             yield
@@ -46,7 +49,7 @@ class AgentClock:
 
 @dataclass(frozen=True)
 class Solution:
-    """A Harbor task's, which travels only for the oracle."""
+    """A Harbor task's reference solution. It is sent to workers only for the oracle harness."""
 
     files: Entries
     env: dict[str, str]
@@ -54,21 +57,32 @@ class Solution:
 
 @dataclass(frozen=True)
 class SessionContext:
+    """What a harness is given to start an agent for one seat. Use `dataclasses.replace` to change a field."""
+
     box: Runtime
+    """The box to run the agent in. It has been started, and the task's files and setup are in place."""
     env: dict[str, str]
-    """The gateway's address and secret, and the config's `env` and `forward_env`."""
+    """The variables to start the agent with: the gateway's address and secret, `env` and `forward_env`."""
     system_prompt: str | None
+    """The seat's system prompt, if any. The harness must pass it to the agent."""
     transcript: Transcript
+    """Where the session records what the agent says."""
     clock: AgentClock = field(default_factory=AgentClock)
+    """The agent's time budget. Use `clock.paused()` around a wait that should not count against it."""
     images: Sequence[str] = ()
-    """The first prompt's pictures, as data URLs."""
+    """The images of the first prompt, as data URLs."""
     mcp_servers: Sequence[dict[str, Any]] = ()
-    """The task's servers, as ACP's `session/new` takes them."""
+    """The task's MCP servers, in the form that ACP's `session/new` takes."""
     solution: Solution | None = None
+    """Set only for the oracle harness, on a Harbor task."""
 
 
 class HarnessSession(ABC):
-    """One agent's conversation, for all the turns of a rollout."""
+    """One agent's conversation, for all the turns of a rollout.
+
+    A subclass implements `answer` and `shut_down`. The seat calls `turn` and `close`, which call those two methods and
+    also open and close each turn in the transcript.
+    """
 
     def __init__(self, context: SessionContext) -> None:
         self.context = context
@@ -85,7 +99,7 @@ class HarnessSession(ABC):
         return stop_reason
 
     async def close(self) -> None:
-        """End the agent. Calling it again, or being cancelled meanwhile, changes nothing."""
+        """End the agent. It is safe to call again, and the shutdown completes even if the caller is cancelled."""
         self._closing = self._closing or asyncio.ensure_future(self._close())
         await uninterrupted(self._closing)
 
@@ -97,30 +111,52 @@ class HarnessSession(ABC):
 
     @abstractmethod
     async def answer(self, prompt: str) -> str:
-        """Run one turn, adding what the agent says to the transcript."""
+        """Run one turn, add what the agent says to `context.transcript`, and return an ACP stop reason.
+
+        Return "end_turn" normally. After "max_tokens", "max_turn_requests" or "refusal" the agent gets no more turns,
+        and its work so far is judged. If the agent fails, raise a Failure such as AgentCrashed. If the agent's time
+        runs out, this coroutine is cancelled and `shut_down` is called.
+        """
 
     @abstractmethod
     async def shut_down(self) -> None:
-        """Stop any turn that is under way, then the agent, in bounded time. It is called once."""
+        """Stop any turn that is in progress, then stop the agent. It is called once, and must not wait forever."""
 
 
 class Harness(ABC, Generic[ConfigT]):
+    """Starts one kind of agent.
+
+    A plugin subclasses this, sets `config_type`, implements `open_session`, and registers the class as an entry point
+    in the group `rollstream.harnesses`. For an agent that speaks ACP, subclass AcpHarness instead.
+    """
+
     config_type: ClassVar[type[HarnessConfig]]
+    """The model that validates the config's `harness` table. `self.config` is an instance of it."""
     takes_images: ClassVar[bool] = False
+    """Whether the agent gets `SessionContext.images`. If not, a task with images fails as Unsupported."""
     takes_mcp_servers: ClassVar[bool] = False
+    """Whether the agent gets `SessionContext.mcp_servers`. If not, a task with servers fails as Unsupported."""
     executes_code: ClassVar[bool] = True
+    """Whether the agent runs commands. If so, using it with the subprocess runtime gives a warning."""
     only_relays: ClassVar[bool] = False
-    """The agent's answers are its model's. Where the model had no last word, its text is a warning or an error."""
+    """Whether the agent only relays its model's answers, so that any other reply is its own warning or error.
+
+    If so, and a budget ran out or the model's last answer was empty, the model's last answer replaces such a reply.
+    """
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config
 
     def needs(self) -> Needs:
-        """What the agent needs of the host, beyond the config's `mounts`."""
+        """Return the host's files and interpreters that the agent needs in its box, besides the config's `mounts`."""
         return Needs()
 
     def check_host(self) -> None:
-        """Raise NotInstalled if it is plain, before any rollout, that the agent cannot start here."""
+        """Raise NotInstalled if it is clear, before any rollout, that the agent cannot start on this host."""
 
     @abstractmethod
-    async def open_session(self, context: SessionContext) -> HarnessSession: ...
+    async def open_session(self, context: SessionContext) -> HarnessSession:
+        """Return a session that is ready for its first turn. The time taken counts against `timeout.setup`.
+
+        Start programs with `context.box.open_process`. The box ends them when it closes, even if this method raises.
+        """

@@ -1,4 +1,4 @@
-"""Our own small agent, `workers/agent`."""
+"""The `bash` and `chat` harnesses. Both run rollstream's own small agent, `workers/agent`; `chat` has no shell."""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ SYSTEM_PROMPT_FILE = ".system-prompt"
 
 class _OwnAgent(AcpHarness[ConfigT]):
     def _launch(self, context: SessionContext, *options: str) -> list[str]:
-        # Without `site` it starts in a third of the time, and it needs only the standard library.
+        # -S skips `site`, which cuts start-up to a third. The agent needs only the standard library.
         python, folder = context.box.host_program(sys.executable), context.box.host_path(str(AGENT_FOLDER))
         return [python, "-S", "-E", folder, *options, *(["--ask"] if self.config.permissions else [])]
 

@@ -1,4 +1,4 @@
-"""A one-shot program, launched again for each turn: the prompt on stdin, the reply on stdout."""
+"""The `command` harness. It launches a program for each turn, with the prompt on stdin and the reply on stdout."""
 
 import asyncio
 import codecs
@@ -52,7 +52,7 @@ class CommandSession(HarnessSession):
             await self._process.interrupt(STOP_SECONDS)
 
     def _conversation(self) -> str:
-        """The messages so far, ending with this turn's prompt."""
+        """Return the messages so far as JSON, ending with this turn's prompt."""
         context = self.context
         messages: list[tuple[str, Any]] = [("system", context.system_prompt)] if context.system_prompt else []
         for index, turn in enumerate(context.transcript.turns):

@@ -1,7 +1,7 @@
 """JSON-RPC over an agent's pipes.
 
-The ACP SDK drops unknown updates, lets `_meta` replace real arguments and hides where a response stands among the
-updates. A trace needs all three, so messages are read here, one at a time, in wire order.
+The ACP SDK is not used, because it drops unknown updates, lets `_meta` overwrite real arguments, and hides the order of
+a response among the updates. A trace must be exact in all three, so this module reads each message in wire order.
 """
 
 import asyncio
@@ -35,7 +35,11 @@ class Connection:
     process: LiveProcess
 
     def __init__(self, transcript: Transcript, handlers: Mapping[str, Handler], on_meta: Callable[[Any], None]) -> None:
-        """`handlers` take a method's params. `on_meta` sees the params or the result of every message."""
+        """Set the callbacks for the agent's messages.
+
+        `handlers` maps a method to a function that takes its params and returns its result. `on_meta` is called with
+        the params or the result of every message.
+        """
         self._transcript = transcript
         self._handlers = handlers
         self._on_meta = on_meta
@@ -45,7 +49,7 @@ class Connection:
         self._check = current_check.get()
         self._partial = bytearray()
         self.broken: asyncio.Future[Failure] = self._loop.create_future()
-        """Why no more will be read from the agent."""
+        """Resolves to the Failure that ended the connection. Nothing is read from the agent after that."""
 
     async def open(self, box: Runtime, argv: Sequence[str], env: Mapping[str, str]) -> None:
         self.process = await box.open_process(argv, env, self._receive, self._transcript.stderr)
@@ -55,17 +59,21 @@ class Connection:
     def send_request(
         self, method: str, params: dict[str, Any], on_result: Callable[[Any], None] = lambda _: None
     ) -> "asyncio.Future[dict[str, Any]]":
-        """The future holds the whole response, for `result`. `on_result` runs before the next message is read."""
+        """Send a request, and return a future of the whole response, to pass to `result`.
+
+        `on_result` is called with the response's result before the next message is handled.
+        """
         request_id, response = next(self._ids), self._loop.create_future()
         self._pending[request_id] = _Request(method, response, on_result)
         self._send({"id": request_id, "method": method, "params": params})
         return response
 
     async def wait(self, future: "asyncio.Future[Any]", timeout: float | None = None) -> None:
-        """Until the future is done, the connection breaks or the time is up."""
+        """Wait until the future is done, the connection breaks or the timeout passes. Raises in none of these cases."""
         await asyncio.wait([future, self.broken], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
     async def result(self, method: str, response: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
+        """Wait for a response and return its result. Raises a Failure for an error or a broken connection."""
         await self.wait(response)
         if not response.done():
             raise self.broken.result()
@@ -92,11 +100,12 @@ class Connection:
             self._partial.clear()
 
     def _on_exit(self, exited: "asyncio.Future[int]") -> None:
+        # Handle a last line that has no newline.
         self._receive(b"\n")
         self._break(AgentCrashed(self._transcript.with_stderr(f"the agent {describe_exit(exited.result())}")))
 
     def _on_stdout_closed(self, _: object) -> None:
-        # The exit, which usually follows, says more.
+        # Wait before reporting this: the agent usually exits next, and its exit status is a better error.
         self._loop.call_later(EXIT_AFTER_EOF_SECONDS, self._break, ProtocolError("the agent closed its stdout"))
 
     def _receive(self, data: bytes) -> None:
@@ -145,7 +154,8 @@ class Connection:
         else:
             self._transcript.note_oddity("unknown_method", method)
             answer = {"error": {"code": METHOD_NOT_FOUND, "message": "Method not found"}}
-        # An agent may speak before `open` has returned; it cannot have a request to make before our first one.
+        # A message can arrive before `open` has set `self.process`. It needs no response, because an agent has no valid
+        # request to make before it gets our first one.
         if message.get("id") is not None and hasattr(self, "process"):
             self._send({"id": message["id"], **answer})
             if self.process.unread_input > MAX_UNREAD_BYTES:

@@ -1,4 +1,4 @@
-"""Gives the user the agent's place in a box: one command, or a shell, joined to this process's terminal."""
+"""The harness of `rollstream debug`. It runs a command or a shell in place of the agent, on the user's terminal."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from ..runtimes.base import OUTPUT_TAIL_BYTES, Needs
 from .base import Harness, HarnessSession, SessionContext
 
 SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
-# The box's programs get pipes, so a terminal is made inside it.
+# Programs in a box get pipes and no terminal, so this script creates a pseudo-terminal inside the box.
 _IN_A_TERMINAL = """
 import os, pty, sys
 resize = ["sh", "-c", 'stty cols "$COLUMNS" rows "$LINES" 2>/dev/null; exec "$@"', "-"]
@@ -34,8 +34,8 @@ def _raw_terminal() -> Iterator[None]:
         termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
-def _pass_input(process: LiveProcess) -> None:
-    """From a thread, since an event loop cannot wait on a file."""
+def _forward_stdin(process: LiveProcess) -> None:
+    """Copy our stdin to the process. This uses a thread, because stdin may be a file, which asyncio cannot poll."""
     loop = asyncio.get_running_loop()
 
     def pump() -> None:
@@ -63,8 +63,8 @@ class DebugSession(HarnessSession):
             argv = [box.host_program(sys.executable), "-I", "-S", "-c", _IN_A_TERMINAL, *argv]
             env = {"TERM": os.environ.get("TERM", "xterm"), "COLUMNS": str(columns), "LINES": str(lines)} | env
         with _raw_terminal() if interactive else contextlib.nullcontext():
-            self._process = await box.open_process(argv, env, _shown(1, stdout), _shown(2, transcript.stderr))
-            _pass_input(self._process)
+            self._process = await box.open_process(argv, env, _tee(1, stdout), _tee(2, transcript.stderr))
+            _forward_stdin(self._process)
             status = await asyncio.shield(self._process.exited)
         transcript.reports["debug"] = {"command": list(self._command), "exit_code": status}
         transcript.add_text(str(stdout))
@@ -75,7 +75,9 @@ class DebugSession(HarnessSession):
             await self._process.stop(patience=0.5)
 
 
-def _shown(descriptor: int, kept: Receiver) -> Receiver:
+def _tee(descriptor: int, kept: Receiver) -> Receiver:
+    """Return a receiver that passes its data to `kept` and also writes it to our file descriptor."""
+
     def receive(data: bytes) -> None:
         kept(data)
         with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as output:
@@ -85,7 +87,7 @@ def _shown(descriptor: int, kept: Receiver) -> Receiver:
 
 
 class DebugHarness(Harness[HarnessConfig]):
-    """The box is made as for the harness that it replaces."""
+    """Replaces another harness and reports the same needs, so that the box is the one that the agent would get."""
 
     takes_images = takes_mcp_servers = True
 

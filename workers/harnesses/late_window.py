@@ -1,4 +1,4 @@
-"""Decides when a turn is really over. Agents send updates after the prompt's response, and ACP v1 marks no end."""
+"""Decides when a turn is over. Agents send updates after the prompt's response, and ACP v1 has no end marker."""
 
 import asyncio
 from typing import Any
@@ -18,7 +18,7 @@ def _has_fields(value: Any, fields: dict[str, Any]) -> bool:
 
 
 class LateWindow:
-    """Watches one turn."""
+    """Watches one turn's updates, and keeps the turn open for those that arrive after the prompt's response."""
 
     def __init__(self, config: MetadataConfig) -> None:
         self._config = config
@@ -42,7 +42,11 @@ class LateWindow:
             self._ended.set_result(None)
 
     async def wait(self, connection: Connection, clock: AgentClock) -> None:
-        """Call on the prompt's response."""
+        """Wait until the turn is over. Call this when the prompt's response has arrived.
+
+        If the config names an `end_of_turn` event, wait for that event, on the agent's clock. Otherwise wait for a
+        `session_info_update` with metadata and then for the updates to stop, for at most `grace` seconds in all.
+        """
         if self._config.end_of_turn:
             await connection.wait(self._ended)
             if not self._ended.done():
@@ -54,7 +58,7 @@ class LateWindow:
                 await self.settle(connection, deadline)
 
     async def settle(self, connection: Connection, deadline: float) -> None:
-        """Until `settle` passes without an update, and no later than the deadline."""
+        """Wait until no update has arrived for the config's `settle` seconds, or until the deadline."""
         self._last_update = self._loop.time()
         while not connection.broken.done():
             remaining = min(self._last_update + self._config.settle, deadline) - self._loop.time()

@@ -1,4 +1,4 @@
-"""Runs a Harbor task's reference solution in an agent's place, to show that the task can be solved."""
+"""Runs a Harbor task's reference solution instead of an agent, to show that the task can be solved."""
 
 import asyncio
 
@@ -20,7 +20,7 @@ class OracleSession(HarnessSession):
         env = {"DEBIAN_FRONTEND": "noninteractive"} | context.env | context.solution.env
         self._process = await context.box.open_process(in_bash("/solution/solve.sh"), env, output, output)
         self._process.close_stdin()
-        # As in Harbor, the tests alone say whether it worked.
+        # A failing exit status is not an error. As in Harbor, only the tests decide whether the solution worked.
         status = await asyncio.shield(self._process.exited)
         text = f"{output}\n[solve.sh {describe_exit(status)}]".lstrip()
         context.transcript.add_text(text)
@@ -34,6 +34,6 @@ class OracleSession(HarnessSession):
 class OracleHarness(Harness[OracleHarnessConfig]):
     async def open_session(self, context: SessionContext) -> HarnessSession:
         if not context.solution:
-            raise Unsupported("the oracle runs a Harbor task's solution/solve.sh, and this task is not Harbor's")
+            raise Unsupported("the oracle runs a Harbor task's solution/solve.sh, but this is not a Harbor task")
         await context.box.write_entries("/solution", context.solution.files, emptied=True)
         return OracleSession(context)

@@ -7,20 +7,22 @@ from ...schemas.encoding import dig
 from ..redaction import head
 from .transcript import Transcript
 
-# Option ids differ between agents; kinds do not. "Once" leaves no standing permission in an agent's settings.
+# Options are chosen by kind, because their ids differ between agents. The "once" kinds come first, because an agent may
+# save an "always" answer in its settings.
 ALLOWING = ("allow_once", "allow_always")
 REFUSING = ("reject_once", "reject_always")
 
 
 class Permissions:
     def __init__(self, policy: PermissionsConfig | None, transcript: Transcript) -> None:
-        # A plugin's config may have a key of that name for its own ends.
+        # Check the type, because a plugin's config may define a `permissions` key with another meaning.
         self._allows = policy.allows if isinstance(policy, PermissionsConfig) else lambda _: True
         self._transcript = transcript
         self._unasked: dict[str, dict[str, str]] = {}
-        """Tool calls under way. A request need not repeat what their updates said."""
+        """The kind and title of each running tool call not yet asked about. A request may omit those fields."""
 
     def saw_update(self, update: dict[str, Any]) -> None:
+        """Track tool calls. Record as "not_asked" any that the policy denies but that ended without a request."""
         call_id = str(update.get("toolCallId"))
         if update["sessionUpdate"] == "tool_call":
             self._unasked[call_id] = {}
@@ -33,7 +35,7 @@ class Permissions:
                 self._record(call_id, call, "not_asked")
 
     def decide(self, request: dict[str, Any], cancelled: bool) -> dict[str, Any]:
-        """The request's `outcome`."""
+        """Record the decision on a request for permission, and return the `outcome` to respond with."""
         call_id = str(dig(request, "toolCall", "toolCallId"))
         call = self._unasked.pop(call_id, {}) | _described(request.get("toolCall"))
         options = request["options"] if isinstance(request.get("options"), list) and not cancelled else []

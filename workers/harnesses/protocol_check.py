@@ -1,6 +1,7 @@
 """Checks what an agent sends against the models of the official ACP SDK, for `harness check` and `doctor`.
 
-Rollouts never do this. The SDK takes a second to import, and they tolerate most departures from the protocol.
+Ordinary rollouts skip this check: the SDK takes a second to import, and rollouts tolerate most departures from the
+protocol.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ NOTIFICATIONS = {
     "auth/status_update": "AuthStatusUpdateNotification",
     "$/cancel_request": "CancelRequestNotification",
 }
-# And for the result of each method that rollstream calls.
+# The SDK's model for the result of each method that rollstream calls.
 RESULTS = {
     "initialize": "InitializeResponse",
     "session/new": "NewSessionResponse",
@@ -41,7 +42,7 @@ class ProtocolCheck:
 
         self.messages = 0
         self.departures: Counter[str] = Counter()
-        """How often each was seen. After MAX_DEPARTURES different ones, the rest are counted together."""
+        """How often each departure from the protocol was seen. Those past MAX_DEPARTURES are counted together."""
         self._acp = acp
 
     @contextlib.contextmanager
@@ -102,7 +103,7 @@ class ProtocolCheck:
         except ValidationError as invalid:
             yield from dict.fromkeys(_describe(path, error) for error in invalid.errors())
         else:
-            yield from _repairs(sent, read, path)
+            yield from _silent_changes(sent, read, path)
 
 
 def _describe(path: str, error: Any) -> str:
@@ -114,15 +115,18 @@ def _describe(path: str, error: Any) -> str:
     return f"{where}: {head(error['msg'], 300)}"
 
 
-def _repairs(sent: Any, read: Any, path: str) -> Iterator[str]:
-    """The SDK drops or converts a bad optional value without an error, so compare what it read with what was sent."""
+def _silent_changes(sent: Any, read: Any, path: str) -> Iterator[str]:
+    """Yield a departure for each difference between what the agent sent and what the SDK parsed.
+
+    Validation alone misses these, because the SDK drops or converts an invalid optional value without an error.
+    """
     if isinstance(read, RootModel):
-        yield from _repairs(sent, read.root, path)
+        yield from _silent_changes(sent, read.root, path)
     elif isinstance(read, BaseModel) and isinstance(sent, dict):
         fields = {field.alias or name: name for name, field in type(read).model_fields.items()}
         for key, value in sent.items():
             if key in fields:
-                yield from _repairs(value, getattr(read, fields[key]), f"{path}.{key}")
+                yield from _silent_changes(value, getattr(read, fields[key]), f"{path}.{key}")
             elif read.model_config.get("extra") != "allow":
                 yield f"{path}.{head(key, 200)} is not a field of ACP; a field of the agent's own belongs in _meta"
     elif isinstance(read, list) and isinstance(sent, list):
@@ -130,15 +134,15 @@ def _repairs(sent: Any, read: Any, path: str) -> Iterator[str]:
             yield f"{path} has an item that is not valid"
         else:
             for item, read_item in zip(sent, read, strict=True):
-                yield from _repairs(item, read_item, path)
+                yield from _silent_changes(item, read_item, path)
     elif isinstance(read, dict) and isinstance(sent, dict):
         for key in sent.keys() & read.keys():
-            yield from _repairs(sent[key], read[key], f"{path}.{head(key, 200)}")
+            yield from _silent_changes(sent[key], read[key], f"{path}.{head(key, 200)}")
     # The SDK may add a slash to a URL.
     elif sent is not None and sent != read and not isinstance(read, AnyUrl):
         yield f"{path} has the value {_shown(sent)}, which is not valid there"
 
 
 def _shown(value: Any) -> str:
-    # Text is cut before it is quoted, so that `head` can leave out a secret that the cut would halve.
+    # Shorten a text before quoting it, so that `head` can drop a secret that the cut would split.
     return repr(head(value, 200)) if isinstance(value, str) else head(encode(value).decode(), 200)

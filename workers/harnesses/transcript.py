@@ -1,4 +1,4 @@
-"""What an agent said over a session: its turns, its metadata, and whatever did not belong."""
+"""Records what an agent sends during a session: its turns, its metadata, and any messages that were ignored."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -34,11 +34,20 @@ class _OpenTurn:
 
 
 class Transcript:
+    """Collects what one agent says, publishes it as events, and becomes part of the seat's trace.
+
+    A harness gets it as `SessionContext.transcript`. It records the reply with `add_text` or `add_update`, and metadata
+    with `add_meta`. `HarnessSession` opens and closes the turns. The `add_` methods raise LimitExceeded past a size
+    limit; the harness should let that fail the turn.
+    """
+
     def __init__(self, events: Events, metadata: MetadataConfig, system_prompt: str | None) -> None:
         self.turns: list[Turn] = []
+        """The turns so far, including the open one. A turn's `reply` is set when the turn closes."""
         self.stderr = Tail(STDERR_TAIL_BYTES)
+        """Keeps the end of the agent's stderr for `info.stderr`. Pass it to `open_process` as `on_stderr`."""
         self.reports: dict[str, Any] = {}
-        """Further keys of the trace's `info`, such as what the agent says of itself."""
+        """Extra keys for the trace's `info`, such as the agent's name and version. A harness may add its own."""
         self._permissions: list[dict[str, Any]] = []
         self._events = events
         self._open: _OpenTurn | None = None
@@ -59,6 +68,7 @@ class Transcript:
         self._events.emit("turn.started", {"prompt": prompt})
 
     def close_turn(self, stop_reason: str | None) -> None:
+        """Close the open turn and set its reply. Does nothing if no turn is open."""
         if turn := self._open:
             self._open = None
             turn.record.reply, turn.record.stop_reason = "".join(turn.reply), stop_reason
@@ -66,7 +76,10 @@ class Transcript:
             self._events.turn = None
 
     def add_update(self, update: dict[str, Any]) -> None:
-        """Record the body of a `session/update`. Raises LimitExceeded."""
+        """Record the `update` object of an ACP `session/update`. Raises LimitExceeded.
+
+        An update that arrives while no turn is open goes to `info.updates_outside_turns`, and is not part of any reply.
+        """
         kind, text = update["sessionUpdate"], chunk_text(update)
         if kind not in KNOWN_UPDATES:
             self.note_oddity("unknown_update", kind)
@@ -82,7 +95,8 @@ class Transcript:
         turn = self._open
         turn.called_tool |= kind == "tool_call"
         if kind == "agent_message_chunk" and text is not None:
-            # The reply is the turn's last message. A new id begins one; without ids, so does a tool call.
+            # The reply is the turn's last message. A new `messageId` starts a new message. If the agent sends no ids,
+            # the first non-blank text after a tool call does.
             message_id = update.get("messageId")
             begins = turn.called_tool and text.strip() if message_id is None else message_id != turn.message_id
             if begins:
@@ -90,11 +104,11 @@ class Transcript:
             turn.reply.append(text)
 
     def add_text(self, text: str) -> None:
-        """For a harness that has no updates: the next part of the reply. Raises LimitExceeded."""
+        """Append text to the reply, for a harness whose agent sends no ACP updates. Raises LimitExceeded."""
         self.add_update({"sessionUpdate": "agent_message_chunk", "content": text_part(text)})
 
     def add_meta(self, namespace: str, value: Any) -> None:
-        """Raises LimitExceeded."""
+        """Append a value to `info.acp_meta[namespace]`, and publish it as an event. Raises LimitExceeded."""
         encoded = encode(value)
         self._meta_size_limit.spend(len(namespace) + len(encoded))
         history = self._meta.setdefault(namespace, [])
@@ -104,25 +118,27 @@ class Transcript:
         history.append(encoded)
 
     def last_meta(self, namespace: str) -> Any:
+        """Return the latest metadata value in the namespace, or None if there is none."""
         return decode(self._meta[namespace][-1]) if namespace in self._meta else None
 
     def add_permission(self, record: dict[str, Any]) -> None:
-        """Raises LimitExceeded."""
+        """Append a permission decision to `info.permissions`. Raises LimitExceeded."""
         self._size_limit.spend(len(encode(record)) + 512)
         self._permissions.append({"turn": self._events.turn, **record})
 
     def note_oddity(self, kind: str, example: str) -> None:
-        """Something that we passed over, for whoever wonders why the agent behaved as it did."""
+        """Count something unexpected that the harness ignored, and keep an example, in `info.ignored`."""
         self._oddities[kind] += 1
         entry = {"kind": kind, "text": head(example, 1000)}
         if len(self._examples) < MAX_EXAMPLES and entry not in self._examples:
             self._examples.append(entry)
 
     def nodes(self) -> list[Node]:
+        """Return the conversation as built from the updates. The trace uses it if the gateway saw no model call."""
         return self._messages.nodes()
 
     def info(self) -> dict[str, Any]:
-        """Our part of the trace's `info`. A key with nothing to say is absent."""
+        """Return the keys that the transcript adds to the trace's `info`. Empty values are left out."""
         info = {
             "acp_meta": {namespace: list(map(decode, history)) for namespace, history in self._meta.items()},
             "updates_outside_turns": list(map(decode, self._outside)),
@@ -134,5 +150,6 @@ class Transcript:
         return {key: value for key, value in info.items() if value}
 
     def with_stderr(self, message: str) -> str:
+        """Return an error message with the end of the agent's stderr appended, if there is any."""
         ending = tail(str(self.stderr), 2000).strip()
         return f"{message}; its stderr ends:\n{ending}" if ending else message

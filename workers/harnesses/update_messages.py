@@ -10,7 +10,7 @@ from ..recording import SizeLimit
 
 
 def chunk_text(update: dict[str, Any]) -> str | None:
-    """The text of a message or thought chunk; None for any other update."""
+    """Return the text of a message chunk or thought chunk, or None for any other update."""
     if update["sessionUpdate"] not in ("agent_message_chunk", "agent_thought_chunk"):
         return None
     return _block_text(update.get("content"))
@@ -38,6 +38,8 @@ class _Tool:
 
 @dataclass
 class _Draft:
+    """A message that is still being built from updates."""
+
     role: Literal["system", "user", "assistant"]
     text: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
@@ -45,7 +47,7 @@ class _Draft:
     images: Sequence[str] = ()
     message_id: Any = None
     answered: bool = False
-    """One of its tools has finished, so whatever comes next is a new message."""
+    """Whether one of its tool calls has finished. If so, the next tool call starts a new message."""
 
 
 class UpdateMessages:

@@ -1,1 +1,1 @@
-"""Real agents, each a small declaration over the one ACP session."""
+"""Presets: harnesses for specific third-party ACP agents. Each declares the arguments, variables and files it needs."""

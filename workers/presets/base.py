@@ -1,4 +1,4 @@
-"""What the presets share: finding the program, and turning a declaration into a session."""
+"""The base class of the presets. It finds the agent's program, and starts a session from the preset's LaunchPlan."""
 
 import json
 import shlex
@@ -21,12 +21,12 @@ PresetConfigT = TypeVar("PresetConfigT", bound=PresetConfig)
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 PROVIDER = "rollstream"
-"""The gateway's name in an agent's own config."""
+"""The provider name under which an agent's own config lists the gateway."""
 
 
 @dataclass(frozen=True)
 class LaunchContext:
-    """What a declaration is made from."""
+    """The values that `Preset.declare` needs: the model, the gateway's address and key, and paths in the box."""
 
     context: SessionContext
 
@@ -43,11 +43,11 @@ class LaunchContext:
         return self.context.env[KEY_VARIABLE]
 
     def path(self, name: str) -> str:
-        """Under the rollout's private HOME, which goes with its box."""
+        """Return the path of a file in the agent's private HOME, which is removed with the box."""
         return f"{self.context.box.home}/{name}"
 
     def mcp_table(self) -> dict[str, dict[str, Any]]:
-        """The task's servers, in the form that agents' config files share."""
+        """Return the task's MCP servers by name, in the form that most agents' config files use."""
         return {
             server["name"]: {"url": server["url"]}
             if "url" in server
@@ -62,28 +62,35 @@ class LaunchContext:
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """How to start an agent: its arguments, environment variables and config files."""
+
     args: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, Any] = field(default_factory=dict)
-    """Under HOME. What is not text is written as JSON."""
+    """The files to write, by their path under HOME. A value that is not a string is written as JSON."""
     dialect: Dialect = PLAIN
     mcp_in_config: bool = False
-    """`files` names the servers, so `session/new` does not."""
+    """Whether `files` configures the MCP servers. If so, they are left out of `session/new`."""
 
 
 class Preset(Harness[PresetConfigT]):
+    """The harness of one third-party agent. A subclass sets `program` and `packages` or `source`, and has `declare`."""
+
     takes_images = takes_mcp_servers = only_relays = True
 
     program: ClassVar[str]
     needs_bash: ClassVar[bool] = False
-    """Without it every command of the agent fails, and it goes on."""
+    """Whether to check that the box has bash. Without bash, such an agent runs on while all its commands fail."""
     packages: ClassVar[Packages | None] = None
+    """What `rollstream harness install` installs. None if the agent is not on npm or PyPI."""
     source: ClassVar[str] = ""
-    """For an agent that is in no registry: where it is published, and the version that we know."""
+    """For an agent without `packages`: where it is published, and the version that this preset is written for."""
     tested: ClassVar[str] = "run by make test-agents"
+    """How this preset is tested, as `rollstream harness list` shows it."""
 
     @abstractmethod
-    def declare(self, launch: LaunchContext) -> LaunchPlan: ...
+    def declare(self, launch: LaunchContext) -> LaunchPlan:
+        """Return how to start the agent so that it uses the gateway and the task's MCP servers."""
 
     def check_host(self) -> None:
         if self.installation or self.own_copy:
@@ -95,15 +102,17 @@ class Preset(Harness[PresetConfigT]):
 
     @classmethod
     def how_to_get(cls) -> str:
-        """For an agent that is in no registry."""
+        """Return instructions for installing an agent that has no `packages`."""
         return f"get {cls.source}, and put {cls.program!r} on PATH or name it in harness.program"
 
     @property
     def installation(self) -> Packages | None:
+        """The installed packages to run, or None if they are not installed or `harness.program` is set."""
         return self.packages if self.packages and not self.config.program and self.packages.installed else None
 
     @property
     def own_copy(self) -> str | None:
+        """The path of the user's own copy of the program, from `harness.program` or PATH, or None."""
         found = shutil.which(self.config.program or self.program)
         return found and str(Path(found).absolute())
 
@@ -113,17 +122,18 @@ class Preset(Harness[PresetConfigT]):
         return Needs.of_command([self.own_copy or self.program])
 
     def argv(self, launch: LaunchContext, program: str) -> list[str]:
-        """How to call one of the agent's programs."""
+        """Return the command that runs one of the agent's programs in the box."""
         if installation := self.installation:
             box = launch.context.box
             return [box.host_program(str(installation.interpreter)), box.host_path(str(installation.script(program)))]
         return [self.own_copy or program] if program == self.program else [program]
 
     def script(self, launch: LaunchContext, program: str) -> str:
-        """The same as a file's text, for an agent that wants one path."""
+        """Return a shell script that runs the command of `argv`, for an agent that needs a single executable path."""
         return f'#!/bin/sh\nexec {shlex.join(self.argv(launch, program))} "$@"\n'
 
     def settings(self, ours: dict[str, Any]) -> dict[str, Any]:
+        """Return the preset's settings for the agent, with the config's `harness.settings` merged over them."""
         return _merged(ours, self.config.settings)
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
@@ -139,11 +149,12 @@ class Preset(Harness[PresetConfigT]):
         return await self.start(context, plan.dialect, argv)
 
     async def start(self, context: SessionContext, dialect: Dialect, argv: Sequence[str]) -> HarnessSession:
+        """Launch the agent and return its session. A preset overrides this if it needs its own session class."""
         return await AcpSession(context, self.config, dialect).start(argv)
 
 
 def default_preset(name: str) -> Preset[PresetConfig]:
-    """The built-in preset of that name with its default config, for asking about its installation."""
+    """Return the built-in preset of that name with its default config, to check or install its program."""
     return PRESETS[name].load()(PRESETS[name].config_type()(id=name))
 
 

@@ -5,7 +5,7 @@ from ..harnesses.acp import Dialect
 from .base import LaunchContext, LaunchPlan, Preset
 from .packages import Npm
 
-# Without a rule, it runs what it takes for read-only without asking.
+# Claude Code needs an "ask" rule for each tool. Without one, it does not ask before what it thinks is read-only.
 _TOOLS = ["Bash", "Edit", "Write", "NotebookEdit", "Read", "Glob", "Grep", "WebFetch", "WebSearch"]
 
 
@@ -15,20 +15,20 @@ class ClaudeCode(Preset[AskingPresetConfig]):
     packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"])
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
-        # The mode "auto" asks another model about each command.
+        # Avoid the mode "auto", which asks another model about each command.
         permissions = {"defaultMode": "default", "ask": _TOOLS if self.config.permissions else []}
         return LaunchPlan(
             env={
                 "CLAUDE_CONFIG_DIR": launch.path(".claude"),
                 "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
                 "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
-                # That header opens the system prompt and varies, which would defeat the endpoint's prefix cache.
+                # This header starts the system prompt and varies, which would defeat the endpoint's prefix cache.
                 "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
-                # Only Anthropic's own endpoint loads a tool that was left out for a search to find.
+                # Tool search leaves tools out of the request, and only Anthropic's own endpoint can load them later.
                 "ENABLE_TOOL_SEARCH": "false",
                 "DISABLE_AUTOUPDATER": "1",
             },
             files={".claude/settings.json": self.settings({"permissions": permissions})},
-            # A session with a name needs no call for a title.
+            # Name the session, so that the agent makes no model call to generate a title.
             dialect=Dialect(session_meta={"claudeCode": {"options": {"extraArgs": {"name": "rollout"}}}}),
         )

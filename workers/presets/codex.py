@@ -18,19 +18,20 @@ class Codex(Preset[PresetConfig]):
             "model": launch.model,
             "model_provider": PROVIDER,
             "check_for_update_on_startup": False,
-            # The provider would have to run that tool, and most endpoints refuse it.
+            # Web search runs at the provider, and most endpoints refuse a request that offers it.
             "web_search": "disabled",
             "analytics": {"enabled": False},
             "features": {"apps": False, "plugins": False},
-            # The gateway has already backed off.
+            # Codex need not retry, because the gateway already does.
             "model_providers": {PROVIDER: provider | {"request_max_retries": 0}},
-            # It would not wait for the servers of session/new, and would start the first turn without their tools.
+            # Codex does not wait for MCP servers that are given in `session/new`, and would start the first turn
+            # without their tools. It does wait for servers that its config marks as required.
             "mcp_servers": {name: server | {"required": True} for name, server in launch.mcp_table().items()},
         }
         return LaunchPlan(
             env={"CODEX_HOME": launch.path(".codex"), "NO_BROWSER": "1", "INITIAL_AGENT_MODE": "agent-full-access"},
             files={".codex/config.toml": tomli_w.dumps(self.settings(config))},
-            # A session with a title needs no call for one.
+            # Set a title, so that the agent makes no model call to generate one.
             dialect=Dialect(opening_requests={"session/set_title": {"title": "rollout"}}),
             mcp_in_config=True,
         )

@@ -14,10 +14,10 @@ class Hermes(Preset[PresetConfig]):
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         model = {"provider": "custom", "default": launch.model, "base_url": launch.base_url, "api_key": launch.key}
         config = {
-            # Without a length it asks the endpoint and OpenRouter for one.
+            # Without `context_length`, Hermes asks the endpoint and OpenRouter for it.
             "model": model | {"context_length": 200_000},
             "auxiliary": {"title_generation": {"enabled": False}},
-            # Otherwise a model call reviews each command that looks risky.
+            # With approvals on, Hermes makes a model call to review each command that looks risky.
             "approvals": {"mode": "off"},
         }
         return LaunchPlan(

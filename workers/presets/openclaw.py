@@ -1,4 +1,4 @@
-"""OpenClaw. Its ACP program is a front for a server of its own, which each rollout starts first."""
+"""OpenClaw. Its ACP program is a client of OpenClaw's own server, so each rollout starts that server first."""
 
 import asyncio
 import secrets
@@ -87,7 +87,7 @@ class OpenClaw(Preset[PresetConfig]):
         session.server = await context.box.open_process(command, context.env, on_output, on_output)
         await asyncio.wait([ready, session.server.exited], return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
-            # Another program may have taken the port, so this is worth another attempt.
+            # SetupError is retried, which helps if another program took the port.
             problem = f"OpenClaw's server {describe_exit(session.server.exited.result())}"
             raise SetupError(context.transcript.with_stderr(problem))
         return await session.start(argv)

@@ -17,7 +17,7 @@ class OpenCode(Preset[AskingPresetConfig]):
     def argv(self, launch: LaunchContext, program: str) -> list[str]:
         if not self.installation:
             return super().argv(launch, program)
-        # Its install script, which we do not run, would link this binary.
+        # Run the platform's binary directly. The package's install script would link it, but we skip those scripts.
         machine = "x64" if platform.machine() == "x86_64" else "arm64"
         binary = self.installation.folder / f"node_modules/opencode-{sys.platform}-{machine}/bin/opencode"
         return [launch.context.box.host_path(str(binary))]

@@ -14,11 +14,13 @@ from ..host.reaper import remove_tree
 from ..redaction import tail
 
 FINISHED = "installed"
-"""Written last, so that an install that was cut short is never used."""
+"""The marker file of a complete install. It is written last, so that an interrupted install is never used."""
 
 
 @dataclass(frozen=True)
 class Packages(ABC):
+    """The pinned packages of one agent, which are installed in rollstream's cache folder."""
+
     name: str
     version: str
     requirements: Sequence[str]
@@ -33,7 +35,7 @@ class Packages(ABC):
         return (self.folder / FINISHED).exists() and self.interpreter.exists()
 
     def install(self) -> bool:
-        """Whether there was anything to do. Raises UsageError."""
+        """Install the packages. Return False if they were already installed. Raises UsageError."""
         with exclusively(self.folder.name) as lock:
             if self.installed:
                 return False
@@ -46,7 +48,7 @@ class Packages(ABC):
                 )
                 if done.returncode:
                     output = tail((done.stdout + done.stderr).decode(errors="replace"), 2000).strip()
-                    raise UsageError(f"cannot install {self.name}; mend this and try again:\n{output}")
+                    raise UsageError(f"cannot install {self.name}; fix this error and try again:\n{output}")
             (self.folder / FINISHED).touch()
             return True
 
@@ -64,7 +66,7 @@ class Packages(ABC):
 @dataclass(frozen=True)
 class Npm(Packages):
     node: tuple[int, int] = (22, 19)
-    """The oldest that will do."""
+    """The oldest version of Node.js that the agent supports."""
 
     @property
     def interpreter(self) -> Path:
@@ -75,7 +77,7 @@ class Npm(Packages):
 
     def _steps(self) -> Iterator[Sequence[str]]:
         node, npm = shutil.which("node"), shutil.which("npm")
-        # A version manager's shim would not find its Node from the agent's HOME.
+        # Ask Node for its real path. A version manager's shim would not find Node under the agent's HOME.
         asked = node and subprocess.run(
             [node, "-p", "process.versions.node + ' ' + process.execPath"], capture_output=True, text=True, check=False
         )
@@ -83,10 +85,10 @@ class Npm(Packages):
         if not npm or not path or tuple(map(int, version.split(".")[:2])) < self.node:
             raise UsageError(
                 f"{self.name} needs Node.js {self.node[0]}.{self.node[1]} or later, with npm, and PATH has "
-                f"{version if npm and version else 'none'}; put one first on PATH and try again"
+                f"{version if npm and version else 'none'}; put a suitable version first on PATH and try again"
             )
         self.interpreter.symlink_to(path)
-        # Install scripts would run third parties' code on the host, outside any box.
+        # Skip install scripts, which would run third-party code on the host, outside any box.
         yield [npm, "install", "--prefix", ".", "--ignore-scripts", "--no-audit", "--no-fund", *self.requirements]
 
 

@@ -8,7 +8,7 @@ from .packages import Npm
 
 
 def models_file(launch: LaunchContext, key: str) -> dict[str, Any]:
-    """Also for the agents that descend from Pi."""
+    """Return the content of Pi's `models.json`, pointing at the gateway. Agents derived from Pi use it too."""
     model = {"id": launch.model, "input": ["text", "image"]}
     provider = {"baseUrl": launch.base_url, "api": "openai-completions", "apiKey": key, "models": [model]}
     return {"providers": {PROVIDER: provider}}

@@ -1,4 +1,4 @@
-"""Pool. This declaration has never been run."""
+"""Pool. This preset has never been run against the real agent."""
 
 import json
 

@@ -20,18 +20,19 @@ class PrimeAgent(Preset[PrimeAgentConfig]):
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         config = self.config
-        # Such a socket goes in TMPDIR, beside HOME. With too long a path the agent hangs, and never says why.
+        # Prime Agent creates a socket with a name of this length in TMPDIR, which is next to HOME. If the path is too
+        # long, the agent hangs without an error message.
         if len(launch.path(f"prime-agent-{os.getuid()}/worker-{'0' * 25}.sock").encode()) > MAX_SOCKET_PATH_BYTES:
             raise NotInstalled(
                 "the box's path is too long for Prime Agent's sockets; start the worker with TMPDIR=/tmp"
             )
         args = ["--mode", "acp", "--provider", PROVIDER, "--model", launch.model, "--offline"]
-        # Without a socket of its own it would join the daemon of another rollout.
+        # Without its own daemon socket, the agent would connect to another rollout's daemon.
         args += ["--daemon-socket", launch.path("daemon.sock")]
         args += ["--autonomous"] if config.autonomous else []
         args += [word for gate in config.gates for word in ("--autonomous-gate", gate)]
         args += ["--autonomous-max-continuations", str(config.max_continuations)] if config.max_continuations else []
-        # Otherwise it asks the model, now and then, whether to refine itself.
+        # With `autoRefine` on, the agent periodically asks the model whether to refine itself.
         settings = {"autoRefine": {"enabled": False}}
         kernel = (
             {"PRIME_AGENT_KERNEL_PYTHON": launch.context.box.command([config.kernel_python])[0]}

@@ -1,5 +1,8 @@
-"""RLM, whose one tool is an IPython kernel. Early versions read variables and leave their metrics in a file; later
-ones read the `_meta` of `session/new` and report in `_meta`. Each ignores what is meant for the other."""
+"""RLM, an agent whose only tool is an IPython kernel.
+
+Early versions read their settings from environment variables, and write their metrics to a file. Later versions read
+the `_meta` of `session/new`, and report in `_meta`. This preset supplies both, and each version ignores the other form.
+"""
 
 import contextlib
 import math
@@ -28,6 +31,7 @@ class _Session(AcpSession):
         }
 
     async def _state(self) -> Any:
+        """Return the state file in which early versions write their metrics, or None if it is missing or invalid."""
         box = self.context.box
         found = await box.run(["sh", "-c", 'cat "$0"/sessions/*/meta.json', self.context.env["RLM_HOME"]], timeout=10)
         with contextlib.suppress(ValueError):
@@ -44,7 +48,7 @@ class Rlm(Preset[PresetConfig]):
         runtime = {
             "session_id": "rollout",
             "model": launch.model,
-            # The gateway has already backed off.
+            # RLM need not retry, because the gateway already does.
             "provider": {"base_url": launch.base_url, "api_key": launch.key, "max_retries": 0},
             "policy": policy,
             "skills": [],
@@ -64,7 +68,7 @@ class Rlm(Preset[PresetConfig]):
                     for name, value in policy.items()
                 },
             },
-            # It stops its kernel before it reports.
+            # RLM stops its kernel before it reports its metrics, so `session/close` can be slow.
             dialect=Dialect(session_meta={RUNTIME_NAMESPACE: runtime}, close_seconds=20),
         )
 

@@ -1,1 +1,1 @@
-"""The `bash` agent. It runs as a program of its own, on the standard library alone."""
+"""The agent of the `bash` and `chat` harnesses. It runs as a separate program, and uses only the standard library."""

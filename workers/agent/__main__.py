@@ -1,7 +1,7 @@
-"""An ACP agent with a shell, and the tools of the session's MCP servers.
+"""An ACP agent that gives its model a shell and the tools of the session's MCP servers.
 
-Usage: python FOLDER [TOOL_TIMEOUT [--ask] [--chat]], with the OPENAI_ variables set. With --ask, tools need permission.
-With --chat there is no shell, and no system prompt but the task's.
+Usage: python FOLDER [TOOL_TIMEOUT [--ask] [--chat]], with the OPENAI_ variables set. With --ask, the agent asks for
+permission before each tool call. With --chat, it has no shell and no default system prompt.
 """
 
 import os
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .chat import ModelError, complete
     from .client import Cancelled, Client
     from .tools import Tools
-else:  # Run as a folder, it has no package.
+else:  # Python runs this folder as a script, so relative imports do not work.
     from chat import ModelError, complete
     from client import Cancelled, Client
     from tools import Tools
@@ -46,7 +46,7 @@ class Session:
                 if finish_reason in STOP_REASONS:
                     message.pop("tool_calls", None)
                 if "tool_calls" not in message and not message["content"]:
-                    # An empty last message is the answer too; the one before it must not pass for it.
+                    # Send the empty message too. Otherwise the client would take the previous one as the reply.
                     self._say("content", "")
                 self._messages.append(message)
                 if "tool_calls" not in message:
@@ -64,7 +64,8 @@ class Session:
         self._client.send(method="session/update", params={"sessionId": self._id, "update": update})
 
     def _run_tools(self, calls: list[dict[str, Any]]) -> None:
-        # Every call has an answer from the start, since a provider refuses a history where a cancel left one without.
+        # Give every tool call a placeholder result first. If a cancel left a call without a result, the provider would
+        # refuse the history.
         answers = [{"role": "tool", "tool_call_id": call["id"], "content": "[cancelled]"} for call in calls]
         self._messages += answers
         for call, answer in zip(calls, answers, strict=True):

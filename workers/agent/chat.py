@@ -19,7 +19,10 @@ class ModelError(Exception):
 def complete(
     client: "Client", messages: list[dict[str, Any]], tools: list[dict[str, Any]], say: Callable[[str, str], None]
 ) -> tuple[dict[str, Any], str]:
-    """The assistant's message and its finish reason. `say` gets each piece of text, after its field's name."""
+    """Call the model, and return its message and finish reason.
+
+    `say` is called with "content" or "reasoning", and the text, for each piece of text as it arrives.
+    """
     request = {"model": os.environ.get("OPENAI_MODEL"), "messages": messages, "stream": True}
     request |= {"tools": tools} if tools else {}
     text, finish_reason = [], None

@@ -1,4 +1,7 @@
-"""The ACP client on our stdin and stdout. All waiting happens here, so a cancel is seen at once, without threads."""
+"""The agent's connection to its ACP client, over stdin and stdout.
+
+All waiting for input goes through this module, which also watches stdin. So a cancel is seen at once, without threads.
+"""
 
 import json
 import os
@@ -10,7 +13,7 @@ from typing import Any
 
 
 class Cancelled(Exception):
-    """The client cancelled the turn, or went away."""
+    """The client cancelled the turn, or closed our stdin."""
 
 
 class Client:
@@ -32,7 +35,7 @@ class Client:
                 self._read()
 
     def ask(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
-        """The result of a request of ours; empty if it was refused. Raises Cancelled."""
+        """Send a request to the client and return its result, or an empty dict for an error. Raises Cancelled."""
         self.send(id=(request_id := os.urandom(8).hex()), method=method, params=params)
         while not (self._cancelled or self._gone):
             if request_id in self._responses:
@@ -41,7 +44,7 @@ class Client:
         raise Cancelled
 
     def lines(self, descriptor: int, read: Callable[[int], bytes], timeout: float | None) -> Iterator[bytes]:
-        """Up to the end of the input. Raises Cancelled, and TimeoutError after that long a silence."""
+        """Yield the descriptor's lines until it ends. Raises Cancelled, or TimeoutError if no data comes in time."""
         partial = b""
         while self.wait_for(descriptor, timeout):
             if not (data := read(2**16)):
@@ -52,7 +55,7 @@ class Client:
         raise TimeoutError(f"no answer within {timeout:g} seconds")
 
     def wait_for(self, descriptor: int, timeout: float | None = None) -> bool:
-        """Whether the descriptor became readable in time. Raises Cancelled."""
+        """Wait until the descriptor is readable, and return False if the timeout passed first. Raises Cancelled."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not (self._cancelled or self._gone):
             remaining = None if deadline is None else max(0, deadline - time.monotonic())

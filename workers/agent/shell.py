@@ -1,4 +1,4 @@
-"""A shell that lasts between commands."""
+"""A shell that keeps its working directory and variables between commands."""
 
 import contextlib
 import os
@@ -10,12 +10,12 @@ if TYPE_CHECKING:
 
     from .client import Client
 
-KEPT_BYTES = 8000  # of each end of a command's output
+KEPT_BYTES = 8000  # Of a long output, this much is kept from the start and this much from the end.
 _SIGKILL = 9
 
 
-def own_environment() -> dict[str, str]:
-    """For the programs that we start: ours, without the way to the model."""
+def child_environment() -> dict[str, str]:
+    """Return the environment for the programs that the agent starts: its own, without the model's settings."""
     secret = ("OPENAI_", "ANTHROPIC_", "SYSTEM_PROMPT_FILE")
     return {name: value for name, value in os.environ.items() if not name.startswith(secret)}
 
@@ -28,7 +28,7 @@ class Shell:
         self._process: Popen[bytes] | None = None
 
     def run(self, command: str) -> tuple[str, bool]:
-        """The command's output, and whether it succeeded. Raises Cancelled."""
+        """Run a command. Return its output, and whether it succeeded. Raises Cancelled."""
         if "\0" in command:
             return "A command cannot contain a NUL character.", False
         output = _Output(os.urandom(16).hex().encode())
@@ -41,10 +41,12 @@ class Shell:
         return (f"{text}\n[{ending}]".lstrip("\n") if ending else text), not ending
 
     def _execute(self, command: str, output: "_Output") -> str:
+        """Run a command, adding to `output`. Return a note on how it failed, or "" if it succeeded."""
         process = self._process = self._process if self._process and self._process.poll() is None else self._start()
         assert process.stdin and process.stdout
-        # `eval` keeps a syntax error or an open quote from swallowing the marker. Descriptor 9 is our pipe, which
-        # the marker reaches even after the command has redirected the shell's own output.
+        # After the command, the shell prints a marker and the exit status. `eval` stops a syntax error or an unclosed
+        # quote from consuming that part. The marker goes to descriptor 9, a copy of our pipe, so it arrives even if the
+        # command has redirected the shell's own output.
         quoted = command.replace("'", "'\\''")
         script = (
             f"command eval '{quoted}' </dev/null 9>&-; {{ printf '%s%03d' {output.marker.decode()} $? >&9; }} 2>&-\n"
@@ -53,7 +55,7 @@ class Shell:
         process.stdin.flush()
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
-            # Polling notices a shell that has exited while a background job still holds its output.
+            # Poll, because a background job can keep the pipe open after the shell has exited.
             readable = self._client.wait_for(process.stdout.fileno(), 0.1)
             data = os.read(process.stdout.fileno(), 2**16) if readable else b""
             if (status := output.add(data)) is not None:
@@ -74,13 +76,14 @@ class Shell:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=self._cwd,
-            env=own_environment(),
+            env=child_environment(),
         )
         assert process.stdin
         process.stdin.write(b"exec 9>&1\n")
         return process
 
     def _discard(self, with_jobs: bool) -> int | None:
+        """Kill the shell, with its descendants if `with_jobs`. Return its exit status, or None if none ran."""
         process, self._process = self._process, None
         if not process:
             return None
@@ -92,7 +95,11 @@ class Shell:
 
 
 def _descendants(root: int) -> list[int]:
-    """The shell shares our process group, so that whoever ends us ends it too; its jobs are found by ancestry."""
+    """Return the pid `root` and the pids of all its descendants.
+
+    The shell's jobs cannot be found by process group. The shell shares the agent's group, so that ending the agent ends
+    it.
+    """
     import glob
     import subprocess
 
@@ -103,14 +110,14 @@ def _descendants(root: int) -> list[int]:
     if not parents:  # macOS has no /proc, and slim Linux images have no ps.
         listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, check=False).stdout
         parents = {int(pid): int(parent) for pid, parent in map(bytes.split, listing.splitlines())}
-    family = [root]
-    for member in family:
-        family += [pid for pid, parent in parents.items() if parent == member]
-    return family
+    pids = [root]
+    for ancestor in pids:
+        pids += [pid for pid, parent in parents.items() if parent == ancestor]
+    return pids
 
 
 class _Output:
-    """Both ends of a command's output, up to the marker that carries its exit status."""
+    """Keeps the start and the end of a command's output, up to the marker that carries its exit status."""
 
     def __init__(self, marker: bytes) -> None:
         self.marker = marker
@@ -118,6 +125,7 @@ class _Output:
         self._dropped = 0
 
     def add(self, data: bytes) -> int | None:
+        """Add output. Return the command's exit status once the marker has arrived, and None until then."""
         self._kept += data
         before, found, after = self._kept.rpartition(self.marker)
         finished = bool(found) and after[:3].isdigit() and len(after) >= 3

@@ -1,4 +1,4 @@
-"""A client for MCP servers' tools, over stdio and streamable HTTP. The official SDK takes a second to import."""
+"""A small MCP client for tools, over stdio and streamable HTTP. The official SDK would take a second to import."""
 
 import json
 import os
@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .client import Client
-    from .shell import own_environment
+    from .shell import child_environment
     from .web import Response
 else:
-    from shell import own_environment
+    from shell import child_environment
     from web import Response
 
 PROTOCOL_VERSION = "2025-06-18"
@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 
 class Server:
-    """Its methods raise OSError, and Cancelled."""
+    """A connection to one MCP server. Its methods may raise OSError or Cancelled."""
 
     def __init__(self, client: "Client", spec: Json, timeout: float) -> None:
         self._client, self._spec, self._timeout = client, spec, timeout
@@ -36,7 +36,7 @@ class Server:
         self._send(method="notifications/initialized")
 
     def tools(self) -> Iterator[tuple[str, Json]]:
-        """Each tool's own name, and its definition for the model."""
+        """Yield each tool's name on the server, and the definition to offer to the model."""
         page: Json = {"nextCursor": None}
         while "nextCursor" in page:
             page = self._request("tools/list", **({"cursor": page["nextCursor"]} if page["nextCursor"] else {}))
@@ -51,7 +51,7 @@ class Server:
                 yield tool["name"], {"type": "function", "function": function}
 
     def call(self, name: str, arguments: Json) -> tuple[str, bool]:
-        """The tool's output, and whether it succeeded."""
+        """Call a tool. Return its output, and whether it succeeded."""
         try:
             result = self._request("tools/call", name=name, arguments=arguments)
         except OSError as error:
@@ -62,7 +62,7 @@ class Server:
         return text[:KEPT_CHARACTERS] + cut, not result.get("isError")
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        env = own_environment() | {item["name"]: item["value"] for item in self._spec.get("env", [])}
+        env = child_environment() | {item["name"]: item["value"] for item in self._spec.get("env", [])}
         argv = [self._spec["command"], *self._spec.get("args", [])]
         return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
 
@@ -80,7 +80,7 @@ class Server:
         raise OSError(f"the MCP server {self._spec['name']!r} gave no answer to {method}")
 
     def _send(self, **message: Any) -> Iterator[bytes]:
-        """What the server sends from then on."""
+        """Send a message, and return an iterator over the messages that the server sends after it."""
         body = json.dumps({"jsonrpc": "2.0", **message}).encode()
         if not self._process:
             response = Response(self._client, self._spec["url"], self._headers, body, self._timeout)

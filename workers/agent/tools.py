@@ -29,14 +29,14 @@ class Tools:
         self._shell = Shell(client, cwd, timeout)
         self._served: dict[str, tuple[Server, str]] = {}
         for spec in servers:
-            # Imported only here, since it would slow every rollout's start.
+            # Imported only if there is a server, because the import would slow every rollout's start.
             server: Server = __import__("tool_servers").Server(client, spec, timeout)
             for own_name, definition in server.tools():
                 self._served[definition["function"]["name"]] = server, own_name
                 self.definitions.append(definition)
 
     def describe(self, call: dict[str, Any]) -> dict[str, Any]:
-        """As ACP shows a tool call."""
+        """Return the fields that describe a tool call in an ACP update or a request for permission."""
         name, arguments = call["function"]["name"], _arguments(call)
         if name in self._served:
             return {"toolCallId": call["id"], "title": name, "kind": "other", "rawInput": arguments}
@@ -45,7 +45,7 @@ class Tools:
         return {"toolCallId": call["id"], "title": title, "kind": "execute", "rawInput": {"command": command}}
 
     def run(self, call: dict[str, Any]) -> tuple[str, bool]:
-        """The call's output, and whether it succeeded. Raises Cancelled."""
+        """Run a tool call. Return its output, and whether it succeeded. Raises Cancelled."""
         if served := self._served.get(call["function"]["name"]):
             arguments = _arguments(call)
             return (

@@ -1,7 +1,7 @@
 """HTTP requests that a cancel can interrupt.
 
-Importing `http.client` would double the CPU cost of a rollout, and it cannot be interrupted. HTTP/1.0 needs no client:
-the answer is not chunked, and ends with the connection.
+`http.client` is not used: importing it would double the CPU cost of a rollout, and it cannot be interrupted. Requests
+use HTTP/1.0, which needs no library, because the response is not chunked and ends when the connection closes.
 """
 
 import re
@@ -17,7 +17,7 @@ class Response:
     def __init__(
         self, client: "Client", url: str, headers: dict[str, str], body: bytes, timeout: float | None = None
     ) -> None:
-        """Post JSON. Raises OSError, also for silence past the timeout."""
+        """POST a JSON body and read the headers. Raises OSError for a network error, a timeout or a status not 2xx."""
         self._lines = lines = _post(client, url, headers, body, timeout)
         status = b"".join(next(lines, b"").split()[1:2]).decode(errors="replace")
         fields = (line.decode(errors="replace").partition(":") for line in iter(lambda: next(lines, b"").strip(), b""))
@@ -26,7 +26,7 @@ class Response:
             raise OSError(f"the answer is {status or 'nothing'}: {b' '.join(lines)[:2000].decode(errors='replace')}")
 
     def events(self) -> Iterator[bytes]:
-        """The data of each server-sent event, or the whole body from a server that does not stream."""
+        """Yield the data of each server-sent event, or the whole body if the server does not stream."""
         if "text/event-stream" not in self.headers.get("content-type", ""):
             yield b"\n".join(self._lines)
         for line in self._lines:

@@ -1,1 +1,1 @@
-"""What a worker keeps on its host: child processes, the scratch folder and the cache."""
+"""Resources that a worker keeps on its host: child processes, the scratch folder and the cache."""

@@ -1,4 +1,4 @@
-"""What is fetched or built once a host, and then shared by all of a user's workers."""
+"""The cache folder and its locks. Downloads and builds are done once per host and shared by a user's workers."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,10 @@ def _open_lock(name: str) -> IO[str]:
 
 @contextlib.contextmanager
 def exclusively(name: str) -> Iterator[int]:
-    """Wait until no other process works on the name. A child that is given the descriptor holds the lock too."""
+    """Hold a host-wide lock on `name`, waiting for it if necessary.
+
+    Yields the lock's file descriptor; a child process that inherits it holds the lock too.
+    """
     with _open_lock(name) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield file.fileno()
@@ -31,6 +34,7 @@ def exclusively(name: str) -> Iterator[int]:
 
 @contextlib.asynccontextmanager
 async def exclusively_async(name: str) -> AsyncIterator[None]:
+    """Like `exclusively`, but wait without blocking the event loop."""
     with _open_lock(name) as file:
         while True:
             with contextlib.suppress(BlockingIOError):

@@ -1,4 +1,4 @@
-"""What this process must not leave behind: its scratch folder and its children's process groups."""
+"""Removes this process's scratch folder and kills its children's process groups when it exits or is killed."""
 
 import atexit
 import contextlib
@@ -12,32 +12,35 @@ from pathlib import Path
 
 from . import reaper
 
-# Short, since agents put sockets under it, and a socket's path has 107 bytes at most.
+# Kept short because agents create Unix sockets under this folder, and a socket's path is limited to 107 bytes.
 PREFIX = "rs-scratch-"
 
 
 class Cleanup:
+    """Owns the scratch folder, and tells the reaper process (see `reaper.py`) which process groups to kill."""
+
     def __init__(self) -> None:
         _remove_abandoned()
         self.scratch = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
         self._lock = (self.scratch / "draft").open("w")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
-        # Named only once it is locked, so that nobody takes a new folder for an abandoned one.
+        # The file is named "lock" only once it is locked, so that no other process mistakes this folder for an
+        # abandoned one.
         (self.scratch / "draft").rename(self.scratch / "lock")
         self.groups: set[int] = set()
         self._reaper = self._start_reaper()
-        atexit.register(self._settle)
+        atexit.register(self._finish)
 
-    def adopt(self, group: int) -> None:
+    def add_group(self, group: int) -> None:
         self.groups.add(group)
-        self._tell(f"+{group}\n")
+        self._notify_reaper(f"+{group}\n")
 
-    def release(self, group: int) -> None:
+    def remove_group(self, group: int) -> None:
         self.groups.discard(group)
-        self._tell(f"-{group}\n")
+        self._notify_reaper(f"-{group}\n")
 
     def add_cleanup_script(self, name: str, script: str) -> None:
-        """A shell script to run when we have gone, however we went."""
+        """Register a shell script that runs after this process ends, even if it crashes or is killed."""
         (self.scratch / f"{name}{reaper.SCRIPT_SUFFIX}").write_text(script)
 
     def _start_reaper(self) -> "subprocess.Popen[bytes]":
@@ -52,7 +55,8 @@ class Cleanup:
             bufsize=0,
         )
 
-    def _tell(self, lines: str) -> None:
+    def _notify_reaper(self, lines: str) -> None:
+        """Send lines to the reaper. If it has died, start a new one and send that the full list of groups."""
         if self._reaper.poll() is not None:
             self._reaper = self._start_reaper()
             lines = "".join(f"+{group}\n" for group in self.groups)
@@ -60,13 +64,14 @@ class Cleanup:
         with contextlib.suppress(BrokenPipeError):
             self._reaper.stdin.write(lines.encode())
 
-    def _settle(self) -> None:
-        self._tell("")
+    def _finish(self) -> None:
+        """Close the reaper's input, which makes it clean up, and wait for it to finish."""
+        self._notify_reaper("")
         self._reaper.communicate()
 
 
 def _remove_abandoned() -> None:
-    """Remove what a process left that was killed together with its reaper."""
+    """Clean up the scratch folders of processes that were killed together with their reapers."""
     for lock in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/lock"):
         with contextlib.suppress(OSError), lock.open() as file:
             if lock.parent.lstat().st_uid == os.getuid() and not lock.parent.is_symlink():
@@ -77,4 +82,5 @@ def _remove_abandoned() -> None:
 
 @cache
 def cleanup() -> Cleanup:
+    """Return this process's Cleanup. The first call creates the scratch folder and starts the reaper."""
     return Cleanup()

@@ -1,4 +1,4 @@
-"""A live child process with two-way pipes."""
+"""Child processes with two-way pipes, and helpers for waiting on them."""
 
 import asyncio
 import contextlib
@@ -16,20 +16,23 @@ from .reaper import kill_group
 T = TypeVar("T")
 Receiver = Callable[[bytes], None]
 
-# After an exit, how long output may still arrive through a pipe that a descendant keeps open.
+# How long to keep reading output after a process exits, if one of its descendants holds the pipe open.
 LATE_OUTPUT_SECONDS = 0.05
 KILL_SECONDS = 5
 
 
 async def within(seconds: float | None, future: "asyncio.Future[Any]") -> bool:
-    """Whether the future finishes in time. It is not cancelled if it does not."""
+    """Wait up to `seconds` for the future, and return whether it is done. A timeout does not cancel it."""
     if not future.done():
         await asyncio.wait([future], timeout=seconds)
     return future.done()
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """Await clean-up that a cancellation must not cut short. The cancellation follows when it is done."""
+    """Await `work`, typically clean-up, to its end even if the caller is cancelled.
+
+    The cancellation is raised after the work has finished.
+    """
     task = asyncio.ensure_future(work)
     cancelled = None
     while not task.done():
@@ -58,14 +61,14 @@ def describe_exit(status: int) -> str:
 
 
 class Tail:
-    """Keeps the end of an output."""
+    """A Receiver that keeps only the last `size` bytes of output. `str()` returns them as text."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._data = b""
 
     def __call__(self, data: bytes) -> None:
-        # One character more than we show, so that `tail` can tell that the text was cut.
+        # Keep one extra character (up to 4 bytes), so that `tail` can detect that the text was cut.
         self._data = (self._data + data)[-self._size - 4 :]
 
     def __str__(self) -> str:
@@ -73,34 +76,48 @@ class Tail:
 
 
 class LiveProcess(ABC):
-    """A program in a box, whose output is pushed to its receivers as it comes."""
+    """A running program in a box, as returned by `Runtime.open_process`.
+
+    A subclass passes output to the `on_stdout` and `on_stderr` callbacks as it arrives, and resolves the futures
+    `stdout_closed` and `exited`. For a child process of the worker, use `Process`.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = self._loop.create_future()
-        """The exit status, once the output has been delivered. A descendant that holds a pipe does not delay it."""
+        """Resolves to the exit status (-N for signal N) once the program's output has been delivered.
+
+        A descendant that keeps a pipe open does not delay it.
+        """
         self.stdout_closed: asyncio.Future[None] = self._loop.create_future()
+        """Resolves when the program's stdout reaches end of file."""
 
     @property
     @abstractmethod
-    def unread_input(self) -> int: ...
+    def unread_input(self) -> int:
+        """The number of bytes passed to `write` that the worker still buffers because the program is not reading."""
 
     @abstractmethod
-    def write(self, data: bytes) -> None: ...
+    def write(self, data: bytes) -> None:
+        """Send bytes to the program's stdin without blocking. They are discarded if stdin is closed."""
 
     @abstractmethod
-    def close_stdin(self) -> None: ...
+    def close_stdin(self) -> None:
+        """Close the program's stdin once the buffered input has been written. It may be called twice."""
 
     @abstractmethod
     def send_signal(self, number: int) -> None:
-        """Signal the program alone, not what it started."""
+        """Send a signal to the program itself, not to the processes that it started."""
 
     @abstractmethod
     async def close(self) -> None:
-        """Kill its whole group and release the pipes."""
+        """Kill the program's whole process group and release its pipes."""
 
     async def stop(self, patience: float) -> None:
-        """End the program: by the end of its input, then by SIGTERM, then by SIGKILL."""
+        """Stop the program: close its stdin, then send SIGTERM, then SIGKILL.
+
+        Each step gives it `patience` seconds to exit before the next.
+        """
         self.close_stdin()
         for number in (signal.SIGTERM, signal.SIGKILL):
             if await within(patience, self.exited):
@@ -109,14 +126,17 @@ class LiveProcess(ABC):
         await within(KILL_SECONDS, self.exited)
 
     async def interrupt(self, patience: float) -> None:
-        """If it is still at work, end it with its group, since the work may be a child's."""
+        """If the program is still running, stop it and kill its process group, since a child may be doing the work."""
         if not self.exited.done():
             await self.stop(patience)
             await self.close()
 
 
 class Process(LiveProcess, asyncio.SubprocessProtocol):
-    """A child of ours. It leads a group of its own, which dies with us."""
+    """A LiveProcess that is a child of this process. Create one with `spawn`.
+
+    The child leads its own session and process group. The group is killed when this process ends, even by SIGKILL.
+    """
 
     def __init__(self, on_stdout: Receiver, on_stderr: Receiver) -> None:
         super().__init__()
@@ -127,6 +147,10 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
     async def spawn(
         cls, argv: Sequence[str], env: Mapping[str, str], cwd: str | None, on_stdout: Receiver, on_stderr: Receiver
     ) -> Self:
+        """Start a program with exactly the environment `env`. Raises OSError if it cannot be started.
+
+        The two callbacks receive its output in chunks of bytes. Call `close` when you are done with it.
+        """
         process = cls(on_stdout, on_stderr)
         cleanup()
         spawning = process._loop.subprocess_exec(lambda: process, *argv, env=env, cwd=cwd, start_new_session=True)
@@ -144,7 +168,11 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
 
     @property
     def owns_its_id(self) -> bool:
-        """Once it has been reaped, a process with its id is a stranger, and its own group and session are empty."""
+        """Whether `pid` still identifies this process's group and session, so that killing them is safe.
+
+        After the process has been reaped, the kernel can reuse its pid, but only once its group and session are empty.
+        So any process that has the pid by then is unrelated.
+        """
         return self._transport.get_returncode() is None or not (self._released or _exists(self.pid))
 
     def write(self, data: bytes) -> None:
@@ -175,7 +203,7 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
         self._transport = cast(asyncio.SubprocessTransport, transport)
         self._stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
         self.pid = self._transport.get_pid()
-        cleanup().adopt(self.pid)
+        cleanup().add_group(self.pid)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if not self.exited.done():
@@ -186,20 +214,20 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
             self.stdout_closed.set_result(None)
 
     def process_exited(self) -> None:
-        # The extra hop lets data that was read in the timer's own iteration be delivered first.
+        # Going through `call_soon` lets output that is read in the same loop iteration as the timer be delivered first.
         self._loop.call_later(LATE_OUTPUT_SECONDS, self._loop.call_soon, self.connection_lost, None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.exited.done():
             self.exited.set_result(cast(int, self._transport.get_returncode()))
-            # An empty group's id may be given to a stranger, whom the reaper must not kill.
+            # The id of an empty group can be reused by an unrelated process, which the reaper must not kill.
             if not _group_exists(self.pid):
                 self._release_id()
 
     def _release_id(self) -> None:
         if not self._released:
             self._released = True
-            cleanup().release(self.pid)
+            cleanup().remove_group(self.pid)
 
 
 def _group_exists(group: int) -> bool:

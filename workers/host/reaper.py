@@ -1,7 +1,7 @@
-"""A small process that outlives its parent just long enough to end the parent's children and remove its files.
+"""A small process that waits for its parent to end, then kills the parent's children and removes its files.
 
-It is run by its path, so it imports nothing of ours. Its input is lines of +GROUP and -GROUP; the end of that input
-means that the parent has gone, however it went.
+It is run as a script, so it imports nothing from rollstream. It reads lines from stdin: +GROUP adds a process group to
+kill, and -GROUP removes one. The end of stdin means that the parent has exited or been killed.
 """
 
 import contextlib
@@ -23,13 +23,15 @@ def kill_group(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
-def kill_strays(sessions: Container[int], folder: str, known: Container[int] = ()) -> None:
-    """Kill what left its process group but is still in one of the sessions, or has its HOME under the folder.
+def kill_escaped_processes(sessions: Container[int], folder: str, known: Container[int] = ()) -> None:
+    """Kill every process that is in one of `sessions` or has its HOME under `folder`.
 
-    This needs /proc. Sessions that are `known` to be others' are passed over, which keeps it cheap.
+    This finds processes that left their process group, and needs /proc. `known` lists sessions that this worker
+    started. Those that are not in `sessions` belong to other boxes and are skipped, which saves reading their
+    environments.
     """
     mark = b"\0HOME=" + os.fsencode(folder) + b"/"
-    for _ in range(10):  # A stray may fork while we look.
+    for _ in range(10):  # Repeat, because a process may fork during the scan.
         found = False
         for entry in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
@@ -48,10 +50,10 @@ def remove_tree(path: str) -> None:
     try:
         shutil.rmtree(path)
     except (OSError, RecursionError):
-        # Agents leave read-only folders, and folders nested deeper than Python recurses.
+        # Agents can leave read-only folders, and folders nested deeper than Python's recursion limit.
         subprocess.run(["chmod", "-R", "u+rwx", path], stderr=subprocess.DEVNULL, check=False)
-        if complaint := subprocess.run(["rm", "-rf", path], capture_output=True, text=True, check=False).stderr:
-            raise OSError(complaint.strip()) from None
+        if stderr := subprocess.run(["rm", "-rf", path], capture_output=True, text=True, check=False).stderr:
+            raise OSError(stderr.strip()) from None
 
 
 def run_cleanup_scripts(scratch: str) -> None:
@@ -68,9 +70,9 @@ def main(scratch: str) -> None:
         (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
     for group in groups:
         kill_group(group)
-    kill_strays(groups, scratch)
+    kill_escaped_processes(groups, scratch)
     run_cleanup_scripts(scratch)
-    # A dying process may still add a file.
+    # Retry, because a process that is being killed may still create a file.
     for _ in range(20):
         with contextlib.suppress(OSError):
             return remove_tree(scratch)

@@ -1,1 +1,1 @@
-"""Where programs run."""
+"""Runtimes create the boxes in which agents and other programs run."""

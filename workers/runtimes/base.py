@@ -1,4 +1,4 @@
-"""The contract of a runtime."""
+"""The Runtime base class and the types that its methods use."""
 
 import os
 import re
@@ -25,44 +25,60 @@ _INTERPRETER = re.compile(r"python[\d.]*|node")
 
 @dataclass(frozen=True)
 class Finished:
+    """The result of `Runtime.run`. `stdout` and `stderr` hold the last 64 KiB of each stream."""
+
     exit_code: int | None
-    """None if the program ran out of time."""
+    """The exit status (-N for signal N), or None if the program timed out."""
     stdout: str
     stderr: str
 
 
 def in_bash(command: str) -> list[str]:
-    """As Harbor runs commands. An image without bash gets sh."""
+    """Return the argv that runs a shell command in bash, as Harbor does, or in sh if the image has no bash."""
     return ["sh", "-c", 'command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0"', command]
 
 
 class Service(Protocol):
-    """A server in the worker, which programs in a box need."""
+    """A server in the worker, such as the gateway, that programs in a box connect to. See `Runtime.reach`."""
 
     async def loopback(self) -> str:
-        """Its origin on the host's loopback."""
+        """Return the service's origin on the host's loopback interface, such as "http://127.0.0.1:8000"."""
         ...
 
-    async def serve(self, connection: socket.socket) -> None: ...
+    async def serve(self, connection: socket.socket) -> None:
+        """Take over a connected socket and serve its requests in the background.
+
+        A runtime calls this for each connection that it forwards out of a box with its own network.
+        """
+        ...
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What programs need of the worker's host. A box with a root of its own shows them these, read-only."""
+    """The files on the worker's host that programs in a box need. Combine two with `+`.
+
+    A box that has its own root file system must make them visible, read-only.
+    """
 
     mounts: tuple[str, ...] = ()
-    """At the same paths."""
+    """Files and folders that must appear at the same paths as on the host."""
     code: tuple[str, ...] = ()
-    """Where `host_path` says."""
+    """Folders of code that may appear at any path. `Runtime.host_path` returns that path."""
     interpreters: tuple[str, ...] = ()
-    """With their libraries, where `host_program` says. The worker's own Python is always there."""
+    """Python or Node executables that must work in the box, with their libraries.
+
+    `Runtime.host_program` returns the name to run each by. The worker's own Python is always available.
+    """
 
     def __add__(self, other: "Needs") -> "Needs":
         return Needs(self.mounts + other.mounts, self.code + other.code, self.interpreters + other.interpreters)
 
     @classmethod
     def of_command(cls, argv: Sequence[str]) -> "Needs":
-        """The host's files that it names by their full paths. The system's are left to the box."""
+        """Return what a command needs: the host's files that it names by absolute path.
+
+        System paths such as /usr/bin are left out, because the box has its own.
+        """
         named = [word for word in argv if word.startswith("/") and not _SYSTEM_PATH.match(word)]
         named = list(filter(os.path.isfile, named))
         interpreters = tuple(word for word in named if word == argv[0] and _INTERPRETER.fullmatch(Path(word).name))
@@ -71,108 +87,157 @@ class Needs:
 
 @dataclass(frozen=True)
 class BoxPlan:
-    """What the task and the agent ask of a box. Where the runtime's config differs, that wins, except for the image."""
+    """What the task and the agent ask of a box. A runtime reads it from `Runtime.plan`.
+
+    If the runtime's config sets the same thing, the config wins. The exception is `image`, where the plan wins.
+    """
 
     needs: Needs = Needs()
     hidden: Sequence[str] = ()
-    """Host paths that no mount may show."""
+    """Host paths, such as the task file, that must stay hidden even if a folder that contains them is mounted."""
     image: str | None = None
+    """The name of the task's container image."""
     build: Tree | None = None
+    """A packed folder with a Dockerfile, from which to build the image if the host lacks it."""
     build_seconds: float = 1800
+    """The time limit for building or pulling the image."""
     env: Mapping[str, str] = field(default_factory=dict)
+    """Environment variables for every program in the box."""
     workdir: str | None = None
+    """The path that the task wants for the workspace."""
     last_workdir: str | None = None
-    """For an image that names none either."""
+    """The workspace's path if the config, `workdir` and the image all leave it unset."""
     user: str | None = None
+    """The user that the agent runs as, in the form of `docker run --user`. None means the image's default."""
     cpu: float | None = None
+    """The limit on CPU cores."""
     memory: float | None = None
+    """The limit on memory, in GiB."""
     network: bool = False
+    """Whether the box may use the network."""
     runs_entrypoint: bool = False
+    """Whether to start the image's ENTRYPOINT in the background when the box starts."""
 
 
 class Runtime(ABC):
-    """One box. It owns every process started in it, and none outlives it."""
+    """One box: a place where programs run. It owns every process started in it, and none outlives it.
+
+    To add a runtime, subclass this, set `config_type` and implement the abstract methods. Each box is a new instance. A
+    rollout sets `plan`, calls `prepare` and `start`, uses the box, and always calls `close`. `RuntimeContract` in
+    `rollstream.workers.testing` tests an implementation.
+    """
 
     config_type: ClassVar[type[RuntimeConfig]]
+    """The model of this runtime's config table, `[env.agent.runtime]`."""
     id: str
+    """A unique name for the box, recorded in the trace.
+
+    `id`, `workspace` and `home` must be set when `start` returns.
+    """
     workspace: str
     """The working directory, as programs in the box see it."""
     home: str
+    """The private HOME folder, as programs in the box see it."""
     plan = BoxPlan()
-    """Set before `prepare`."""
+    """What the task and the agent ask of this box. The caller sets it before `prepare`."""
     image_was_cached: bool | None = None
+    """Whether the host already had the image, or None if there is no image. Recorded as `info.image_cached`."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config
 
     def check_host(self) -> None:
-        """Raise NotInstalled if this host cannot provide such a box."""
+        """Raise NotInstalled if this host lacks something that the runtime needs."""
 
     async def prepare(self) -> None:
-        """Work that boxes share, such as building an image. It is not under `timeout.setup`, and bounds itself."""
+        """Do slow work that boxes share, such as building an image.
+
+        `timeout.setup` does not apply here, so the method must enforce its own time limit.
+        """
 
     @abstractmethod
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Create the box, with a fresh workspace and home.
+
+        Raise BoxError if that fails; the rollout is then retried.
+        """
 
     @abstractmethod
     async def open_process(
         self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
     ) -> LiveProcess:
-        """Start a program in the workspace, with `env` over a minimal environment. Raises NotInstalled."""
+        """Start a program in the workspace and return it while it runs. Raise NotInstalled if the box lacks it.
+
+        The program gets a minimal environment plus `env`, never the worker's own. The two callbacks receive its output
+        as it arrives. If the agent has deleted the workspace, create it again.
+        """
 
     @abstractmethod
     async def write_files(self, folder: str, files: Mapping[str, str]) -> None:
-        """Write under the workspace or the home, replacing whatever is in the way and following no link."""
+        """Write `files` (relative path to text) into `folder`, which is in the workspace or the home.
+
+        Create missing folders, replace anything that is in the way, and never follow a symlink. Make a file executable
+        if its text starts with "#!".
+        """
 
     @abstractmethod
     async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
-        """Read matching files of the workspace, in the form of `info.artifacts`."""
+        """Read the workspace's files that match `globs`, and return them in the format of `info.artifacts`.
+
+        `max_bytes` limits their total size. `exclude` lists paths to leave out, relative to the workspace.
+        """
 
     @abstractmethod
     async def end_processes(self) -> None:
-        """End all that runs in the box. Its files stay, and it can run more."""
+        """Kill every process in the box. The box keeps its files and can run more programs."""
 
     @abstractmethod
     async def close(self) -> None:
-        """End and remove everything, even after a failed start. It may be called twice."""
+        """Kill every process and remove the box. This must work after a failed `start`, and when called twice."""
 
     async def reach(self, service: Service) -> str:
-        """Open a way to the service, and return its origin as programs in the box see it."""
+        """Make the service reachable from the box, and return its origin as programs in the box see it.
+
+        Override this if the box does not share the host's loopback interface.
+        """
         return await service.loopback()
 
     def host_program(self, path: str) -> str:
-        """How to call, in the box, an interpreter of the worker's host."""
+        """Return the name by which programs in the box run the host's interpreter at `path`."""
         return path
 
     def host_path(self, path: str) -> str:
-        """Where the box shows a folder of `Needs.code`, or a file in one."""
+        """Return the path in the box of a folder in `Needs.code`, or of a file inside such a folder."""
         return path
 
     def command(self, argv: Sequence[str]) -> list[str]:
-        """A config's command, as it is run here."""
+        """Return a config's command with `{python}` or a host interpreter replaced by its name in the box."""
         program, *args = argv
         if program == OWN_PYTHON or program in self.plan.needs.interpreters:
             program = self.host_program(sys.executable if program == OWN_PYTHON else program)
         return [program, *args]
 
     def raise_if_lost(self) -> None:
-        """Raise BoxError if the box itself has gone, so that its programs' deaths are not held against them."""
+        """Raise BoxError if the box itself has died, so that the agent is not blamed for a crash that this caused."""
 
     async def become(self, user: str | None) -> None:
-        """Start programs as that user of the image from now on, or as its default one."""
+        """Run later programs as this user of the image. None selects the image's default user."""
 
     async def write_entries(self, folder: str, entries: Entries, emptied: bool = False) -> None:
-        """Like `write_files`, anywhere in the box. Harbor tasks need this and `read_file`."""
+        """Like `write_files`, but anywhere in the box, and for binary files, folders and symlinks too.
+
+        With `emptied`, first remove everything in `folder`. Only Harbor tasks need this method and `read_file`.
+        """
         raise Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")
 
     async def read_file(self, path: str, limit: int) -> bytes | None:
-        """The end of a file, or None if it is not there. Raises OSError."""
+        """Return the last `limit` bytes of a file, or None if it does not exist. Raises OSError if it is unreadable."""
         raise Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")
 
     async def run(
         self, argv: Sequence[str], timeout: float | None = None, env: Mapping[str, str] | None = None
     ) -> Finished:
-        """Run a program to its end, keeping the end of its output."""
+        """Run a program with no input and wait for it to exit. It is killed after `timeout` seconds."""
         stdout, stderr = Tail(OUTPUT_TAIL_BYTES), Tail(OUTPUT_TAIL_BYTES)
         process = await self.open_process(argv, env or {}, stdout, stderr)
         process.close_stdin()

@@ -1,4 +1,4 @@
-"""A box that belongs to someone else."""
+"""Lets one seat use a box that another seat, or the caller, owns."""
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +9,10 @@ from .base import Runtime, Service
 
 
 class Borrowed(Runtime):
-    """The owner's files and workspace, with a HOME of its own. It ends only the process groups that it started."""
+    """A view of the owner's box with the same files and workspace, but its own HOME.
+
+    It kills only the process groups that it started.
+    """
 
     def __init__(self, box: Runtime) -> None:
         super().__init__(box.config)
@@ -51,5 +54,5 @@ class Borrowed(Runtime):
 
     async def close(self) -> None:
         await self.end_processes()
-        # It may hold the secret of a gateway's route.
+        # Remove this HOME, since the agent may have saved its gateway secret there.
         await self._box.run(["rm", "-rf", self.home])

@@ -1,4 +1,4 @@
-"""A sandbox by bubblewrap: the host's programs, read-only, around a root, processes and network of its own."""
+"""The bubblewrap runtime: a box with its own root, processes and network, and the host's programs read-only."""
 
 import os
 import sys
@@ -13,11 +13,12 @@ from .bwrap_base import HOME, SUPERVISOR_PROGRAM, base_command, find_bwrap
 from .dockerfile import Dockerfile
 from .mounts import SYSTEM, Mount, in_place, installation_of, is_under, masks, outermost
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR_OPTIONS, Sandbox
-from .supervisor_client import Refused
+from .supervisor_client import CallFailed
 
 PATH = f"{Path(sys.executable).parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Tasks like to work there, and a worker in a container often has its own files there.
-_OWN_SOURCES = Path("/usr/src")
+# Each box gets its own empty, writable /usr/src. Tasks often work there, and a worker that runs in a container often
+# keeps its own files there, which the box must not see.
+_USR_SRC = Path("/usr/src")
 
 
 class BwrapRuntime(Sandbox):
@@ -34,7 +35,7 @@ class BwrapRuntime(Sandbox):
         self.config = self.config.model_copy(update={"workdir": self.workspace})
         (root / ".src").mkdir()
         command = base_command(root, self.config.network)
-        command += ["--bind", str(root / ".src"), str(_OWN_SOURCES)] if _OWN_SOURCES.is_dir() else []
+        command += ["--bind", str(root / ".src"), str(_USR_SRC)] if _USR_SRC.is_dir() else []
         mounts, options = _mounts_for(self.plan.needs)
         command += options
         for mask in masks(mounts, self.plan.hidden):
@@ -46,13 +47,13 @@ class BwrapRuntime(Sandbox):
             self.workspace = await self._make_dirs("/tmp", "/var/tmp", HOME, *dockerfile.folders, self.workspace)
             for copy in dockerfile.copies:
                 await self._supervisor.call("copy", *copy)
-        except Refused as error:
+        except CallFailed as error:
             raise Unsupported(f"{error}; on bwrap the host's folders are read-only, so use docker or podman") from None
 
 
 @cache
 def _mounts_for(needs: Needs) -> tuple[list[Mount], list[str]]:
-    """All that the box shows of the host, and the options for what the base does not."""
+    """Return every host folder that the box sees, and the bwrap options for those that `base_command` omits."""
     interpreters = [sys.executable, *needs.interpreters]
     installed = [str(path) for interpreter in interpreters for path in installation_of(interpreter)]
     system = [Mount(path, path) for path in SYSTEM]
@@ -67,14 +68,15 @@ def _mounts_for(needs: Needs) -> tuple[list[Mount], list[str]]:
 
 
 def _is_system(path: Path) -> bool:
-    return is_under(path, SYSTEM) and not path.is_relative_to(_OWN_SOURCES)
+    return is_under(path, SYSTEM) and not path.is_relative_to(_USR_SRC)
 
 
 def _links_to(interpreter: str) -> Iterator[Path]:
+    """Yield each path on the way from `interpreter` to its real file that the box needs as a symlink."""
     path = Path(interpreter)
     while path.is_symlink():
         yield path
         path = Path(os.path.normpath(path.parent / path.readlink()))
-    # It may lie in a folder that is itself a link.
+    # The last path is not a symlink itself, but one of its parent folders may be.
     if path != path.resolve():
         yield path

@@ -16,18 +16,22 @@ from .sandbox import SUPERVISOR
 
 HOME = "/home/agent"
 SHARED = "/.rollstream"
-"""As deep as /etc, so that relative links still lead where they did."""
+"""Where the shared folder appears in a box.
+
+It is at the same depth as /etc, so that relative symlinks copied from /etc still resolve.
+"""
 SUPERVISOR_PROGRAM = f"{SHARED}/supervisor/__main__.pyc"
 
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1", "--hostname", "box")
 _DEVICES = ("--proc", "/proc", "--dev", "/dev")
-# Not all of /etc: a worker that is root could read its secrets. A mount costs a millisecond, so most is copied.
+# A box gets only part of /etc, because under a root worker it could read the secrets there. Each mount adds a
+# millisecond to a box's start, so most entries are copied once instead.
 _MOUNTED = ("alternatives", "ssl/certs", "pki/ca-trust", "pki/tls/certs")
 _COPIED = (
     *("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "debian_version", "ssl/openssl.cnf"),
     *("mime.types", "services", "protocols", "fonts", "terminfo", "python3*", "java*", "perl"),
 )
-_OF_THE_NETWORK = ("resolv.conf", "hosts", "nsswitch.conf")
+_NETWORK_FILES = ("resolv.conf", "hosts", "nsswitch.conf")
 
 
 def _system_options() -> list[str]:
@@ -42,8 +46,13 @@ def _system_options() -> list[str]:
 
 @cache
 def find_bwrap() -> str:
+    """Return the path of bwrap. Raises NotInstalled if it is missing or cannot create a sandbox on this host."""
     if not (program := shutil.which("bwrap")):
-        remedy = "install the package bubblewrap" if sys.platform == "linux" else "it is for Linux; use a container"
+        remedy = (
+            "install the package bubblewrap"
+            if sys.platform == "linux"
+            else "it runs only on Linux, so use docker or podman"
+        )
         raise NotInstalled(f"the bwrap runtime needs the program bwrap; {remedy}")
     command = [program, *_ISOLATION, *_system_options(), "/bin/sh", "-c", ":"]
     probe = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -57,9 +66,10 @@ def find_bwrap() -> str:
 
 @cache
 def _shared_folder() -> tuple[Path, list[str]]:
-    """It holds the supervisor and our copy of /etc. Also returns the names in that copy."""
+    """Create the folder with the supervisor and the copy of /etc. Return it and the names of the /etc entries."""
     folder, uid, gid = cleanup().scratch / "bwrap", os.getuid(), os.getgid()
-    # The supervisor could not keep its bytecode itself, and compiling takes longer than all else in its start.
+    # Compile the supervisor here: it cannot cache its bytecode in a read-only folder, and compiling would be the
+    # slowest part of its start.
     for source in Path(SUPERVISOR).glob("*.py"):
         py_compile.compile(str(source), str(folder / "supervisor" / f"{source.stem}.pyc"), doraise=True)
     own = {
@@ -72,7 +82,7 @@ def _shared_folder() -> tuple[Path, list[str]]:
     names = [str(path.relative_to("/etc")) for pattern in _COPIED for path in Path("/etc").glob(pattern)]
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
-        # What this user cannot read, a box could not either.
+        # Skip what this user cannot read. A box could not read it either.
         with contextlib.suppress(OSError):
             if Path("/etc", name).is_dir():
                 shutil.copytree(Path("/etc", name), folder / name, symlinks=True)
@@ -88,7 +98,7 @@ def base_command(root: Path, network: bool) -> list[str]:
 @cache
 def _base_options(network: bool) -> tuple[str, ...]:
     folder, names = _shared_folder()
-    mounted = [name for name in (*_MOUNTED, *(_OF_THE_NETWORK if network else ())) if Path("/etc", name).exists()]
+    mounted = [name for name in (*_MOUNTED, *(_NETWORK_FILES if network else ())) if Path("/etc", name).exists()]
     options = [*_system_options(), "--ro-bind", str(folder), SHARED, "--tmpfs", "/etc"]
     for name in names:
         options += [] if name in mounted else ["--symlink", f"{SHARED}/{name}", f"/etc/{name}"]

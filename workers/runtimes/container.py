@@ -1,4 +1,4 @@
-"""A container, by docker or podman."""
+"""The docker and podman runtimes."""
 
 import contextlib
 import csv
@@ -11,13 +11,13 @@ from pathlib import Path
 from ...configs.runtime import ContainerConfig, RuntimeConfig
 from ..failures import BoxError, NotInstalled, Unsupported
 from .engine import Image, find_engine
-from .host_interpreters import KIT, HostInterpreters, host_path
+from .host_interpreters import LAUNCHERS, HostInterpreters, host_path
 from .mounts import Mount, in_place, masks, outermost
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, Sandbox
-from .supervisor_client import Refused
+from .supervisor_client import CallFailed
 
-# Elsewhere the host's programs cannot run in a Linux container, so the image must have its own.
-LENDS_PROGRAMS = sys.platform == "linux"
+# Only a Linux host's programs can run in a Linux container. On other hosts the image must have its own Python and Node.
+USES_HOST_INTERPRETERS = sys.platform == "linux"
 
 
 def _mount(**fields: object) -> list[str]:
@@ -53,14 +53,14 @@ class ContainerRuntime(Sandbox):
         return host_path(path)
 
     def host_program(self, path: str) -> str:
-        if not LENDS_PROGRAMS:
+        if not USES_HOST_INTERPRETERS:
             return "node" if Path(path).name.startswith("node") else "python3"
         return self._interpreters().program(path)
 
     async def become(self, user: str | None) -> None:
         try:
             users_home = os.fsdecode(await self._supervisor.call("become", user or self._image.user))
-        except Refused as error:
+        except CallFailed as error:
             raise Unsupported(str(error)) from None
         self.home = await self._make_dirs(self._image.home or users_home)
 
@@ -71,16 +71,16 @@ class ContainerRuntime(Sandbox):
         if not hasattr(self, "_image"):
             await self.prepare()
         engine, interpreters = find_engine(self.config.type), self._interpreters()
-        python = interpreters.argv(sys.executable) if LENDS_PROGRAMS else ["python3"]
+        python = interpreters.argv(sys.executable) if USES_HOST_INTERPRETERS else ["python3"]
         options = [*engine.run_options(), *self._limit_options(), *self._mount_options(root)]
-        # The supervisor is root, so that it can start programs as any user.
+        # The supervisor runs as root, so that it can start programs as any user.
         options += ["--name", self.id, "--user", "0", "--workdir", "/", "--entrypoint", python[0]]
         supervisor = [*python[1:], *SUPERVISOR_OPTIONS, self.host_path(SUPERVISOR)]
         await self._supervisor.open(
             [engine.program, "run", *options, "--", str(self.config.image), *supervisor], os.environ
         )
         await self._make_dirs("/tmp")
-        if LENDS_PROGRAMS and self.plan.needs.code:
+        if USES_HOST_INTERPRETERS and self.plan.needs.code:
             await self._supervisor.call("link", interpreters.missing_links())
         await self.become(None)
         self.workspace = await self._make_dirs(self.workspace)
@@ -103,17 +103,17 @@ class ContainerRuntime(Sandbox):
     def _mount_options(self, root: Path) -> list[str]:
         code = [SUPERVISOR, *self.plan.needs.code]
         mounts = [Mount(Path(path).resolve(), Path(self.host_path(path))) for path in code]
-        if LENDS_PROGRAMS:
+        if USES_HOST_INTERPRETERS:
             self._interpreters().write(root / "kit")
-            mounts += [Mount(root / "kit", Path(KIT)), *self._interpreters().mounts()]
+            mounts += [Mount(root / "kit", Path(LAUNCHERS)), *self._interpreters().mounts()]
         mounts = outermost([*mounts, *in_place(self.plan.needs.mounts)])
         (root / "nothing").mkdir()
         for mask in masks(mounts, self.plan.hidden):
             mounts.append(Mount(root / "nothing" if mask.source.is_dir() else Path(os.devnull), mask.target))
         return [word for source, target in mounts for word in _mount(type="bind", src=source, dst=target, ro="true")]
 
-    async def _after_close(self, ended_well: bool) -> None:
-        if not ended_well:
-            # Mostly there is nothing left to remove, as after a start that failed.
+    async def _after_close(self, exited_cleanly: bool) -> None:
+        if not exited_cleanly:
+            # Ignore errors: usually the container no longer exists, for example after a failed start.
             with contextlib.suppress(BoxError):
                 await find_engine(self.config.type).call("rm", "--force", self.id)

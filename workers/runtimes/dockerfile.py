@@ -1,4 +1,4 @@
-"""What can be had of a Dockerfile without building it: its last stage's WORKDIR, ENV, and COPY of local files."""
+"""Reads the parts of a Dockerfile that apply without a build: the last stage's WORKDIR, ENV and local COPY."""
 
 import contextlib
 import json
@@ -18,6 +18,7 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})")
 
 
 def _instructions(dockerfile: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield each instruction's keyword and arguments. Skip those that have `--from` or cannot be parsed."""
     lines = [line for line in dockerfile.splitlines() if not line.lstrip().startswith("#")]
     # The lines of a here-document are a file's text, not instructions.
     text = re.sub(r"(?ms)^[^\n]*<<-?[\"']?(\w+)[^\n]*\n.*?^\s*\1$", "", "\n".join(lines))
@@ -43,7 +44,11 @@ class Dockerfile:
     variables: list[tuple[str, str]] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict)
     copies: list[tuple[str, str | None, Entries]] = field(default_factory=list)
-    """Each with its target, and the name of a single file."""
+    """The arguments of the supervisor's `copy` calls.
+
+    Each has the target, a name and the entries. The name is set only for a single file whose target has no trailing
+    slash.
+    """
 
     @classmethod
     def of(cls, build: Tree) -> Self:

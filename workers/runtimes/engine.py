@@ -1,4 +1,4 @@
-"""The docker and podman commands: finding one that works, and having an image ready."""
+"""Wraps the docker and podman commands: checks that one works, and pulls or builds images."""
 
 import asyncio
 import os
@@ -23,9 +23,9 @@ from ..supervisor import files
 OPTIONS_VARIABLE = "ROLLSTREAM_CONTAINER_OPTIONS"
 LABEL = "rollstream.worker"
 COMMAND_SECONDS = 120
-# So that a group's rollouts do not each repeat a build that has just failed.
+# A failed build or pull is remembered this long, so that the other rollouts of a group do not each repeat it.
 FAILURE_KEPT_SECONDS = 60
-# An image is looked up again now and then, since a user may remove it.
+# An image is inspected again after this long, since a user may have removed it.
 IMAGE_KEPT_SECONDS = 60
 _ENGINE_VARIABLES = ("PATH", "HOME", "DOCKER_", "CONTAINER", "XDG_")
 
@@ -52,10 +52,11 @@ class Engine:
         )
 
     def run_options(self) -> list[str]:
-        # The supervisor's stdout is the agent's traffic, which no log should keep.
+        # Logging is off because the supervisor's stdout carries the agent's traffic, which must not be stored.
         options = ["--rm", "--interactive", "--label", self._label, "--log-driver", "none", "--stop-timeout", "0"]
         if self.name == "podman":
-            # Its default limits are above what a confined worker may grant, and it hands on the proxy's password.
+            # Podman's default ulimits can exceed what a restricted worker may grant, so cap them at the worker's own.
+            # Podman also passes the host's proxy variables, which may contain a password, so turn that off.
             ceiling = int(Path("/proc/sys/kernel/pid_max").read_text()) if Path("/proc").exists() else 2**15
             for name, limit, most in (
                 ("nofile", resource.RLIMIT_NOFILE, 2**20),
@@ -69,7 +70,7 @@ class Engine:
         return options + shlex.split(os.environ.get(OPTIONS_VARIABLE, ""))
 
     async def call(self, *args: str, seconds: float = COMMAND_SECONDS) -> str:
-        """Its stdout. Raises BoxError."""
+        """Run a docker or podman command and return its stdout. Raises BoxError if it fails or times out."""
         stdout, stderr = Tail(2**20), Tail(3000)
         process = await Process.spawn([self.program, *args], os.environ, "/", stdout, stderr)
         try:
@@ -83,7 +84,10 @@ class Engine:
             await process.close()
 
     async def image(self, name: str, build: Tree | None, seconds: float) -> Image:
-        """Pull or build it, if this host lacks it. Of all its workers, one does that and the others wait."""
+        """Return the image, first pulling or building it if this host lacks it.
+
+        Only one of the host's workers does that, while the others wait.
+        """
         if (known := self._images.get(name)) and time.monotonic() < known[1]:
             return known[0]
         async with exclusively_async(f"{self.name} {name}"):
@@ -109,27 +113,27 @@ class Engine:
     async def _fetch(self, name: str, build: Tree | None, seconds: float) -> None:
         try:
             if not build:
-                await self.call("pull", "--", _in_full(name), seconds=seconds)
+                await self.call("pull", "--", _with_registry(name), seconds=seconds)
                 return
-            # In its own format, podman ignores SHELL.
-            as_docker_would = ["--format", "docker"] if self.name == "podman" else []
+            # Podman ignores the SHELL instruction unless it builds in Docker's format.
+            format_options = ["--format", "docker"] if self.name == "podman" else []
             with tempfile.TemporaryDirectory(prefix="build-", dir=cleanup().scratch) as context:
                 await asyncio.to_thread(files.write, context, unpack(build))
-                await self.call("build", *as_docker_would, "--force-rm", "--tag", name, context, seconds=seconds)
+                await self.call("build", *format_options, "--force-rm", "--tag", name, context, seconds=seconds)
         except BoxError as error:
             self._failures[name] = error, time.monotonic() + FAILURE_KEPT_SECONDS
             raise
 
 
-def _in_full(name: str) -> str:
-    """A name with no registry is on Docker Hub, which podman does not assume."""
+def _with_registry(name: str) -> str:
+    """Prefix an image name that has no registry with docker.io, since podman does not assume Docker Hub."""
     first, slash, _ = name.partition("/")
     return name if slash and (first == "localhost" or "." in first or ":" in first) else f"docker.io/{name}"
 
 
 @cache
 def find_engine(name: str) -> Engine:
-    """Raises NotInstalled."""
+    """Return the engine "docker" or "podman". Raises NotInstalled if it is missing or does not work."""
     if not (program := shutil.which(name)):
         raise NotInstalled(f"the {name} runtime needs the program {name}; install it, or use another runtime")
     try:
@@ -139,6 +143,6 @@ def find_engine(name: str) -> Engine:
         problem = "no answer in 30 s"
     if problem:
         raise NotInstalled(
-            f"{name} does not work here ({problem}); start its engine, open it to this user, or use another runtime"
+            f"{name} does not work here ({problem}); start its engine, give this user access, or use another runtime"
         )
     return Engine(name, program)

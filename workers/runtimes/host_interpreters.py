@@ -1,4 +1,7 @@
-"""Runs the host's Python and Node in any Linux image, whatever C library it has, by the host's own loader."""
+"""Runs the host's Python and Node inside any Linux image.
+
+They are started through the host's dynamic loader, so the image's own C library does not matter.
+"""
 
 import os
 import re
@@ -11,15 +14,20 @@ from pathlib import Path
 from ..supervisor import files
 from .mounts import Mount, installation_of, venv_of
 
+# In a container, the host's files are mounted under HOST, and the scripts that start the interpreters under LAUNCHERS.
 HOST = "/.rollstream/host"
-KIT = "/.rollstream/kit"
-# Under a loader, Node takes that for its own program, and would start it for its children.
+LAUNCHERS = "/.rollstream/kit"
+# When started through the loader, Node takes the loader for its own executable and would run that for child processes.
+# This preloaded script corrects the path.
 _EXEC_PATH = "process.execPath = process.argv0;\n"
 
 
 @cache
-def _c_library() -> tuple[Path, str]:
-    """Our loader, which lies among the system's libraries, and the path by which programs name it."""
+def _loader_paths() -> tuple[Path, str]:
+    """Return the real path of the host's dynamic loader, and the path by which executables refer to it.
+
+    The real path is in the folder of the system's libraries.
+    """
     loader = re.search(r"/\S*/ld-[^/\s]+$", Path("/proc/self/maps").read_text(), re.M)
     with Path(sys.executable).open("rb") as binary:
         named = re.search(rb"/[\w/-]*/ld-[\w.-]+(?=\0)", binary.read(2**16))
@@ -28,7 +36,10 @@ def _c_library() -> tuple[Path, str]:
 
 
 def host_path(path: str | Path) -> str:
-    """Under a folder of ours, so that it shadows nothing of the image, and any user can reach it."""
+    """Return where a host path is mounted in a container.
+
+    It is under HOST, so that it hides none of the image's files and every user can reach it.
+    """
     return HOST + os.path.realpath(path)
 
 
@@ -37,30 +48,34 @@ class HostInterpreters:
         self._interpreters = list(dict.fromkeys(interpreters))
 
     def mounts(self) -> list[Mount]:
-        paths = [_c_library()[0].parent]
+        paths = [_loader_paths()[0].parent]
         paths += [path for interpreter in self._interpreters for path in installation_of(interpreter)]
         return [Mount(path.resolve(), Path(host_path(path))) for path in paths]
 
     def missing_links(self) -> dict[str, str]:
-        """For agents' own binaries, in an image that has no glibc."""
-        loader, named = _c_library()
+        """Return symlinks (path to target) that let an agent's own binaries run in an image without glibc."""
+        loader, named = _loader_paths()
         return {named: host_path(loader), str(loader.parent): host_path(loader.parent)}
 
     def program(self, interpreter: str) -> str:
-        return f"{KIT}/{self._interpreters.index(interpreter)}/bin/{Path(interpreter).name}"
+        """Return the path, in the container, of the script that starts the interpreter."""
+        return f"{LAUNCHERS}/{self._interpreters.index(interpreter)}/bin/{Path(interpreter).name}"
 
     def argv(self, interpreter: str) -> list[str]:
-        loader, binary = _c_library()[0], Path(os.path.realpath(interpreter))
+        loader, binary = _loader_paths()[0], Path(os.path.realpath(interpreter))
         libraries = f"{host_path(binary.parent.parent / 'lib')}:{host_path(loader.parent)}"
         options = ["--inhibit-cache", "--library-path", libraries, "--argv0", self.program(interpreter)]
-        preload = ["--require", f"{KIT}/exec-path.cjs"] if binary.name.startswith("node") else []
+        preload = ["--require", f"{LAUNCHERS}/exec-path.cjs"] if binary.name.startswith("node") else []
         return [host_path(loader), *options, host_path(binary), *preload]
 
     def write(self, folder: Path) -> None:
-        """For each interpreter a script that starts it. Python takes the script's folder for a virtual environment."""
+        """Write a start script for each interpreter into `folder`.
+
+        Each gets a pyvenv.cfg, so that Python treats the script's location as a virtual environment.
+        """
         texts = {"exec-path.cjs": _EXEC_PATH}
         for number, interpreter in enumerate(self._interpreters):
-            script = self.program(interpreter).removeprefix(KIT)
+            script = self.program(interpreter).removeprefix(LAUNCHERS)
             texts[script] = f'#!/bin/sh\nexec {shlex.join(self.argv(interpreter))} "$@"\n'
             home, venv = host_path(Path(os.path.realpath(interpreter)).parent), venv_of(interpreter)
             texts[f"{number}/pyvenv.cfg"] = f"home = {home}\ninclude-system-site-packages = {str(not venv).lower()}\n"

@@ -19,13 +19,13 @@ class Mount(NamedTuple):
 
 
 def hide(*paths: Path) -> None:
-    """Keep paths from every box of this process, and of the workers that it starts."""
+    """Hide paths from every box of this process and of the workers that it starts."""
     hidden = [*_hidden_by_variable(), *(str(path.resolve()) for path in paths)]
     os.environ[HIDDEN_VARIABLE] = os.pathsep.join(dict.fromkeys(hidden))
 
 
 def hide_socket(url: str | None) -> None:
-    """A read-only mount does not stop a connection."""
+    """If the Redis URL names a Unix socket, hide it from boxes. Even a read-only mount would let them connect."""
     if url and url.startswith("unix://"):
         hide(Path(unquote(urlsplit(url).path)))
 
@@ -39,6 +39,10 @@ def is_under(path: Path, folders: Iterable[Path]) -> bool:
 
 
 def in_place(paths: Iterable[str]) -> Iterator[Mount]:
+    """Yield a mount for each path at the same location in the box.
+
+    Raises NotInstalled for a relative or missing one.
+    """
     for path in map(Path, paths):
         if not path.is_absolute() or not path.exists():
             raise NotInstalled(
@@ -49,7 +53,7 @@ def in_place(paths: Iterable[str]) -> Iterator[Mount]:
 
 
 def outermost(mounts: Iterable[Mount]) -> list[Mount]:
-    """Without those that another already shows."""
+    """Return the mounts, leaving out any whose target is inside another mount's target."""
     kept: list[Mount] = []
     for mount in sorted(set(mounts), key=lambda mount: mount.target):
         if not is_under(mount.target, (outer.target for outer in kept)):
@@ -58,7 +62,10 @@ def outermost(mounts: Iterable[Mount]) -> list[Mount]:
 
 
 def masks(mounts: Iterable[Mount], hidden: Iterable[str]) -> list[Mount]:
-    """What to cover, where a mount would show a hidden path. One that is itself mounted is meant to be seen."""
+    """Return the hidden paths that the mounts would expose, each with the place in the box to cover.
+
+    A hidden path that is itself mounted is left visible, since it was asked for explicitly.
+    """
     secrets = {Path(path).resolve() for path in (*hidden, *_hidden_by_variable(), cleanup().scratch)}
     return outermost(
         Mount(secret, mount.target / secret.relative_to(mount.source))
@@ -74,7 +81,7 @@ def venv_of(interpreter: str) -> Path | None:
 
 
 def installation_of(interpreter: str) -> list[Path]:
-    """What Python or Node needs to run, and as little beside it as will do."""
+    """Return the paths that a Python or Node executable needs to run, with as few unrelated files as possible."""
     binary = Path(os.path.realpath(interpreter))
     prefix, home = binary.parent.parent, Path.home()
     parts = [binary]

@@ -1,4 +1,7 @@
-"""A PID namespace around a box. When it ends, the kernel kills all in it, whatever session or group they moved to."""
+"""A PID namespace for a subprocess box.
+
+When the namespace ends, the kernel kills every process in it, even one that moved to another session or group.
+"""
 
 import asyncio
 import contextlib
@@ -17,12 +20,12 @@ from ..host.process import KILL_SECONDS, Process, Receiver, Tail, within
 
 log = logging.getLogger(__name__)
 
-# The first process waits for the end of a pipe that only the worker holds, so it goes when the worker does.
-# Ignoring SIGCHLD makes the kernel reap the orphans that it inherits.
+# The namespace's first process reads a pipe that only the worker holds, so it exits when the worker does. It ignores
+# SIGCHLD, which makes the kernel reap the orphans that it inherits.
 _FIRST_PROCESS = ("env", "--ignore-signal=CHLD", "cat")
 _UNSHARE = ("--pid", "--fork", "--kill-child", "--mount-proc")
 _AS_USER = ("--user", "--map-current-user")
-# A namespace does not see what the host mounts after it was made, so an older one is given to no new box.
+# A namespace does not see what the host mounts after its creation, so one that is older than this is not reused.
 FRESH_SECONDS = 10
 
 
@@ -33,19 +36,22 @@ def _nsenter() -> str | None:
 
 @cache
 def unshare_command() -> tuple[str, ...] | None:
-    """The way that works on this host, if any."""
+    """Return the `unshare` command that creates a PID namespace on this host, or None if none works."""
     unshare = shutil.which("unshare")
     if unshare and _nsenter() and os.environ.get("ROLLSTREAM_PID_NAMESPACE") != "0":
         for options in (_UNSHARE, _AS_USER + _UNSHARE):
             command = (unshare, *options, *_FIRST_PROCESS)
             if subprocess.run(command, input=b"", capture_output=True, check=False).returncode == 0:
                 return command
-    log.warning("This host gives no PID namespaces: a process that hides from its agent's session can outlive it")
+    log.warning("This host has no PID namespaces, so a process that leaves its agent's session can outlive the box")
     return None
 
 
-class _Entered(Process):
-    """`nsenter`, which waits for the program and exits as it did."""
+class _NsenterProcess(Process):
+    """A program started through `nsenter`, which waits for it and exits with the same status.
+
+    Signals go to the program, not to `nsenter`.
+    """
 
     def send_signal(self, number: int) -> None:
         import psutil
@@ -57,6 +63,8 @@ class _Entered(Process):
 
 
 class Namespace:
+    """A PID namespace, kept alive by `holder`, the `unshare` process that created it."""
+
     def __init__(self, command: Sequence[str], holder: Process) -> None:
         self._holder = holder
         self._made, self._mounts = time.monotonic(), self._hash_of_mounts()
@@ -67,20 +75,21 @@ class Namespace:
 
     @classmethod
     async def create(cls, command: Sequence[str]) -> Self:
-        echoed, complaint = asyncio.get_running_loop().create_future(), Tail(1000)
-        holder = await Process.spawn(command, {"PATH": os.environ["PATH"]}, "/", echoed.set_result, complaint)
+        echoed, stderr = asyncio.get_running_loop().create_future(), Tail(1000)
+        holder = await Process.spawn(command, {"PATH": os.environ["PATH"]}, "/", echoed.set_result, stderr)
         try:
+            # The first process is `cat`, so the namespace is ready once this line is echoed.
             holder.write(b"\n")
             await asyncio.wait([echoed, holder.exited], return_when=asyncio.FIRST_COMPLETED)
             if not echoed.done():
-                raise BoxError(f"cannot create a PID namespace: {complaint}")
+                raise BoxError(f"cannot create a PID namespace: {stderr}")
             return cls(command, holder)
         except BaseException:
             await holder.close()
             raise
 
-    def is_as_new(self) -> bool:
-        """Whether it is alive and young, and its users have left no process and no mount."""
+    def is_reusable(self) -> bool:
+        """Return whether the namespace is alive and recent, and earlier boxes left no process or mount in it."""
         if self._holder.exited.done() or time.monotonic() - self._made > FRESH_SECONDS:
             return False
         try:
@@ -97,7 +106,7 @@ class Namespace:
     ) -> Process:
         if self._holder.exited.done():
             raise BoxError("the box's PID namespace was killed from outside")
-        return await _Entered.spawn([*self._enter, f"--wd={cwd}", "--", *argv], env, cwd, on_stdout, on_stderr)
+        return await _NsenterProcess.spawn([*self._enter, f"--wd={cwd}", "--", *argv], env, cwd, on_stdout, on_stderr)
 
     async def close(self) -> None:
         self._holder.close_stdin()

@@ -1,4 +1,4 @@
-"""Passes unchanged namespaces from box to box, since making one is a tenth of a light rollout's CPU."""
+"""Reuses clean PID namespaces between boxes, since creating one costs a tenth of a light rollout's CPU time."""
 
 import asyncio
 from collections.abc import Sequence
@@ -11,23 +11,23 @@ MAX_SPARES = 32
 
 
 class NamespacePool:
-    """It keeps spares only while another namespace is in use, so an idle worker has no process left over."""
+    """Keeps spare namespaces only while another is in use, so that an idle worker has no leftover processes."""
 
     def __init__(self) -> None:
         self._spares: list[Namespace] = []
         self._in_use: set[Namespace] = set()
 
     async def take(self, command: Sequence[str]) -> Namespace:
-        while self._spares and not self._spares[-1].is_as_new():
+        while self._spares and not self._spares[-1].is_reusable():
             await self._spares.pop().close()
         namespace = self._spares.pop() if self._spares else await Namespace.create(command)
         self._in_use.add(namespace)
         return namespace
 
     async def give_back(self, namespace: Namespace, all_exited: bool) -> None:
-        """Nothing runs in it afterwards."""
+        """Keep the namespace as a spare if it is clean, or else close it. Either way, no program is left running."""
         self._in_use.discard(namespace)
-        if self._in_use and all_exited and len(self._spares) < MAX_SPARES and namespace.is_as_new():
+        if self._in_use and all_exited and len(self._spares) < MAX_SPARES and namespace.is_reusable():
             self._spares.append(namespace)
             return
         ending = [namespace]

@@ -1,4 +1,7 @@
-"""What bwrap and containers share. A supervisor in the box does the work, so the host follows no path of the box."""
+"""The base class of the bwrap and container runtimes.
+
+A supervisor inside the box handles its processes and files, so the worker never follows a path that an agent controls.
+"""
 
 import asyncio
 import os
@@ -35,17 +38,20 @@ class Sandbox(Runtime):
 
     @abstractmethod
     async def _boot(self, root: Path) -> None:
-        """Open the link, and set the id, the workspace and the home. `root` is a folder for the box's use."""
+        """Start the supervisor, and set `id`, `workspace` and `home`. `root` is an empty host folder for this box."""
 
-    async def _after_close(self, ended_well: bool) -> None:
-        pass
+    async def _after_close(self, exited_cleanly: bool) -> None:
+        """Clean up after the supervisor has stopped. `exited_cleanly` is false if it failed or had to be killed."""
 
     async def start(self) -> None:
         self._root = Path(tempfile.mkdtemp(prefix="box-", dir=cleanup().scratch))
         await self._boot(self._root)
 
     async def _make_dirs(self, *folders: str) -> str:
-        """Make those that are missing. Returns where the last really is, since later writes follow no link."""
+        """Create the folders that are missing.
+
+        Return the real path of the last one, because later writes do not follow symlinks.
+        """
         return os.fsdecode(await self._supervisor.call("make_dirs", folders))
 
     async def open_process(

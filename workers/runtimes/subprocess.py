@@ -1,4 +1,7 @@
-"""Runs programs on the worker's host, as its user. It tidies up after them, but protects nothing from them."""
+"""The subprocess runtime: runs programs on the worker's host, as the worker's user.
+
+It cleans up after them, but does not isolate them.
+"""
 
 import asyncio
 import os
@@ -12,7 +15,7 @@ from ...configs.runtime import RuntimeConfig
 from ..failures import NotInstalled
 from ..host.cleanup import cleanup
 from ..host.process import Process, Receiver
-from ..host.reaper import kill_strays, remove_tree
+from ..host.reaper import kill_escaped_processes, remove_tree
 from ..supervisor import artifacts
 from ..supervisor.files import text_entries, write
 from .base import Runtime
@@ -26,8 +29,9 @@ class SubprocessRuntime(Runtime):
         self._root: Path | None = None
         self._namespace: Namespace | None = None
         self._processes: list[Process] = []
-        # Concurrent starts must share one namespace, and an end must not miss a start that is under way.
-        self._changing = asyncio.Lock()
+        # This lock makes concurrent starts share one namespace, and keeps `end_processes` from missing a process that
+        # is still starting.
+        self._processes_lock = asyncio.Lock()
 
     async def start(self) -> None:
         self._root = root = Path(tempfile.mkdtemp(prefix="box-", dir=cleanup().scratch))
@@ -45,14 +49,14 @@ class SubprocessRuntime(Runtime):
         self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
     ) -> Process:
         env = {**self._env, **env}
-        # An agent may have removed its own workspace, and its work must still be judged.
+        # Recreate the workspace if the agent removed it, because its work must still be verified.
         write(self.workspace, {})
         if not shutil.which(str(Path(self.workspace, argv[0])) if "/" in argv[0] else argv[0], path=env["PATH"]):
             raise NotInstalled(
                 f"{argv[0]!r} is not an executable program on this worker; install it, or give its full path "
-                "({config_dir} stands for the config's folder). Each word of a command is an item of its list"
+                "({config_dir} stands for the config's folder). Write each word of the command as a separate list item"
             )
-        async with self._changing:
+        async with self._processes_lock:
             if not self._namespace and (command := unshare_command()):
                 self._namespace = await namespace_pool().take(command)
             spawn = self._namespace.spawn if self._namespace else Process.spawn
@@ -66,14 +70,17 @@ class SubprocessRuntime(Runtime):
         return await asyncio.to_thread(artifacts.collect, Path(self.workspace), globs, max_bytes, exclude)
 
     async def end_processes(self) -> None:
-        async with self._changing:
+        async with self._processes_lock:
             if namespace := self._namespace:
                 self._namespace = None
                 await namespace_pool().give_back(namespace, all(process.exited.done() for process in self._processes))
             elif self._processes:
-                # Each process that we start leads a session too. The id of one that is gone may now be a stranger's.
+                # Each process that we start also leads a session. Skip any whose pid may have been reused by an
+                # unrelated process.
                 sessions = {process.pid for process in self._processes if process.owns_its_id}
-                await asyncio.to_thread(kill_strays, sessions, str(Path(self.home).parent), set(cleanup().groups))
+                await asyncio.to_thread(
+                    kill_escaped_processes, sessions, str(Path(self.home).parent), set(cleanup().groups)
+                )
             for process in self._processes:
                 await process.close()
             self._processes.clear()

@@ -16,46 +16,52 @@ from .base import Service
 MAX_CONNECTIONS = 256
 
 
-class Refused(OSError):
-    """The supervisor could not do what it was asked."""
+class CallFailed(OSError):
+    """The supervisor reported that a call failed."""
 
 
 class SupervisorClient:
+    """Sends calls to a box's supervisor, and routes the frames that come back to calls, processes and connections."""
+
     _process: Process
 
     def __init__(self) -> None:
-        self.complaints = Tail(2000)
+        self._stderr = Tail(2000)
         self._unpacker = frames.Unpacker()
         self._numbers = itertools.count(0, 2)
         self._calls: dict[int, asyncio.Future[tuple[int, bytes]]] = {}
         self._channels: dict[int, Callable[[int, bytes], None]] = {}
         self._services: dict[bytes, Service] = {}
         self._connections: set[_Connection] = set()
-        self._loss: str | None = None
+        self._lost_reason: str | None = None
+        """Why the supervisor can no longer be used, or None while it can."""
 
     async def open(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
-        self._process = await Process.spawn(argv, env, "/", self._receive, self.complaints)
-        self._process.exited.add_done_callback(lambda exited: self._lose(describe_exit(exited.result())))
+        self._process = await Process.spawn(argv, env, "/", self._receive, self._stderr)
+        self._process.exited.add_done_callback(lambda exited: self._mark_lost(describe_exit(exited.result())))
 
     async def close(self, patience: float) -> bool:
-        """Whether the launcher ended well, by itself."""
+        """Stop the supervisor. Return whether its launcher (bwrap, docker or podman) exited in time with status 0."""
         if not hasattr(self, "_process"):
             return True
         self._process.close_stdin()
         ended = await within(patience, self._process.exited) and self._process.exited.result() == 0
         await self._process.close()
-        self._lose("was closed")
+        self._mark_lost("was closed")
         return ended
 
     def raise_if_lost(self) -> None:
-        if self._loss:
-            raise BoxError(f"the box {self._loss}: {str(self.complaints).strip() or 'it gave no reason'}")
+        if self._lost_reason:
+            raise BoxError(f"the box {self._lost_reason}: {str(self._stderr).strip() or 'it gave no reason'}")
 
     def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
         self._process.write(frames.pack(kind, channel, payload))
 
     async def call(self, *request: Any, channel: int | None = None) -> bytes:
-        """Raises Refused, and BoxError."""
+        """Send a call (a name, then arguments) and return its result.
+
+        Raises CallFailed if the call fails, and BoxError if the box has died.
+        """
         self.raise_if_lost()
         channel = next(self._numbers) if channel is None else channel
         answer = self._calls[channel] = asyncio.get_running_loop().create_future()
@@ -63,19 +69,19 @@ class SupervisorClient:
         kind, payload = await answer
         self.raise_if_lost()
         if kind == frames.FAILED:
-            raise Refused(payload.decode(errors="replace"))
+            raise CallFailed(payload.decode(errors="replace"))
         return payload
 
     async def spawn(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: str, on_stdout: Receiver, on_stderr: Receiver
     ) -> LiveProcess | None:
-        """None for a program that the box lacks."""
-        process = _Remote(self, next(self._numbers), on_stdout, on_stderr)
+        """Start a program in the box and return it, or return None if the box has no such program."""
+        process = _BoxProcess(self, next(self._numbers), on_stdout, on_stderr)
         self._channels[process.channel] = process.receive
         return process if await self.call("spawn", list(argv), dict(env), cwd, channel=process.channel) else None
 
     async def listen(self, service: Service) -> int:
-        """A port on the box's own loopback, whose connections the service gets."""
+        """Open a port on the box's loopback interface that forwards to the service, and return its number."""
         channel = next(self._numbers)
         self._services[str(channel).encode()] = service
         return int(await self.call("listen", channel=channel))
@@ -85,7 +91,7 @@ class SupervisorClient:
 
     def _receive(self, data: bytes) -> None:
         try:
-            for kind, channel, payload in [] if self._loss else self._unpacker.feed(data):
+            for kind, channel, payload in [] if self._lost_reason else self._unpacker.feed(data):
                 if kind in (frames.DONE, frames.FAILED):
                     if not (answer := self._calls.pop(channel)).done():
                         answer.set_result((kind, payload))
@@ -94,7 +100,7 @@ class SupervisorClient:
                 elif receive := self._channels.get(channel):
                     receive(kind, payload)
         except (ValueError, KeyError) as error:
-            self._lose(f"sent what is no message of ours ({error})")
+            self._mark_lost(f"sent an invalid message to the worker ({error})")
 
     def _connect(self, channel: int, service: Service) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
@@ -104,8 +110,9 @@ class SupervisorClient:
         self._connections.add(connection)
         self._channels[channel] = connection.receive
 
-    def _lose(self, how: str) -> None:
-        self._loss = self._loss or how
+    def _mark_lost(self, how: str) -> None:
+        """Record that the box is gone, fail the pending calls, and report its processes as killed."""
+        self._lost_reason = self._lost_reason or how
         for answer in self._calls.values():
             if not answer.done():
                 answer.set_result((frames.FAILED, b""))
@@ -113,7 +120,9 @@ class SupervisorClient:
             receive(frames.EXITED, str(-signal.SIGKILL).encode())
 
 
-class _Remote(LiveProcess):
+class _BoxProcess(LiveProcess):
+    """A process in the box, controlled through the supervisor."""
+
     def __init__(self, supervisor: SupervisorClient, channel: int, on_stdout: Receiver, on_stderr: Receiver) -> None:
         super().__init__()
         self.channel = channel
@@ -132,7 +141,7 @@ class _Remote(LiveProcess):
 
     @property
     def unread_input(self) -> int:
-        return 0  # The supervisor holds it, and ends a process that leaves too much.
+        return 0  # The supervisor buffers the input, and kills a process that leaves too much unread.
 
     def write(self, data: bytes) -> None:
         self._supervisor.send(frames.DATA, self.channel, data)
@@ -149,7 +158,7 @@ class _Remote(LiveProcess):
 
 
 class _Connection(asyncio.Protocol):
-    """One connection from the box, joined to a service by a pair of sockets."""
+    """One connection from a program in the box, forwarded to a service through a socket pair."""
 
     def __init__(
         self, supervisor: SupervisorClient, channel: int, service: Service, on_end: Callable[["_Connection"], None]

@@ -1,1 +1,1 @@
-"""The first process of a sandbox or container. It runs as a program of its own, on the standard library alone."""
+"""The first process of a sandbox or container. It runs as a separate program and uses only the standard library."""

@@ -1,7 +1,7 @@
-"""Starts a box's processes, carries their pipes and their connections to the gateway, and reaps them.
+"""Starts and reaps a box's processes, and relays their pipes and their gateway connections to the worker.
 
-As process 1 it cannot be killed from inside, and when its input ends, the kernel ends all else in the box. It imports
-little, since every rollout waits for it.
+The supervisor is process 1, so nothing in the box can kill it. It exits when its stdin closes, and the kernel then
+kills everything else in the box. It imports few modules, because every rollout waits for it to start.
 """
 
 import _signal  # pyright: ignore[reportMissingImports]
@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import frames
     from .calls import Box
-else:  # Run as a folder, it has no package.
+else:  # The supervisor runs as a script, where relative imports do not work.
     import frames
     from calls import Box
 
@@ -24,14 +24,18 @@ PIPE_BYTES = 2**20
 _PR_SET_DUMPABLE = 4
 
 
-class Outlet:
-    """A process's stdin or a connection. Writing never blocks, so that one deaf reader stalls nothing else."""
+class Writer:
+    """Buffers writes to a process's stdin or to a connection.
+
+    Writes never block, so a program that stops reading cannot stall the others.
+    """
 
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
         self.descriptor = descriptor
         self.backlog = bytearray()
         self.ending = False
+        """Whether to close the descriptor once the backlog has been written."""
 
 
 class Supervisor:
@@ -39,14 +43,16 @@ class Supervisor:
         self._box = Box()
         self._unpacker = frames.Unpacker()
         self._sources: dict[int, tuple[int, int]] = {}
-        """By descriptor: the kind of frame that its data makes, and its channel."""
-        self._outlets: dict[int, Outlet] = {}
+        """Maps each descriptor that is read to the frame kind and the channel on which its data is sent."""
+        self._writers: dict[int, Writer] = {}
         self._channels: dict[int, int] = {}
-        """By the id of a process that has not been reaped."""
+        """Maps the pid of each process that has not been reaped to its channel."""
         self._groups: dict[int, int] = {}
+        """Maps each process's channel to its process group."""
         self._listeners: dict[int, tuple[_socket.socket, int]] = {}
-        self._connections = -1
-        self._woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._last_connection = -1
+        """The channel of the latest connection. Connections have odd channels."""
+        self._wakeup_pipe, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
@@ -54,33 +60,33 @@ class Supervisor:
     def serve(self) -> None:
         while True:
             poll = select.poll()
-            for descriptor in (0, self._woken, *self._sources, *self._listeners):
+            for descriptor in (0, self._wakeup_pipe, *self._sources, *self._listeners):
                 poll.register(descriptor, select.POLLIN)
-            for outlet in self._outlets.values():
-                if outlet.backlog:
-                    poll.register(outlet.descriptor, select.POLLOUT)
+            for writer in self._writers.values():
+                if writer.backlog:
+                    poll.register(writer.descriptor, select.POLLOUT)
             ready = {descriptor for descriptor, _ in poll.poll()}
             for descriptor in ready & self._sources.keys():
                 self._forward(descriptor)
             for descriptor in ready & self._listeners.keys():
                 self._accept(*self._listeners[descriptor])
-            if self._woken in ready:
-                os.read(self._woken, READ_BYTES)
+            if self._wakeup_pipe in ready:
+                os.read(self._wakeup_pipe, READ_BYTES)
                 self._reap(os.WNOHANG)
             if 0 in ready:
                 if not (data := os.read(0, PIPE_BYTES)):
                     return
                 for frame in self._unpacker.feed(data):
-                    self._obey(*frame)
-            for channel in list(self._outlets):
+                    self._handle_frame(*frame)
+            for channel in list(self._writers):
                 self._flush(channel)
 
     def _send(self, kind: int, channel: int, payload: bytes = b"") -> None:
         sys.stdout.buffer.write(frames.pack(kind, channel, payload))
         sys.stdout.buffer.flush()
 
-    def _obey(self, kind: int, channel: int, payload: bytes) -> None:
-        outlet = self._outlets.get(channel)
+    def _handle_frame(self, kind: int, channel: int, payload: bytes) -> None:
+        writer = self._writers.get(channel)
         if kind == frames.CALL:
             name, *arguments = marshal.loads(payload)
             own = {"spawn": self._spawn, "listen": self._listen, "end_processes": self._end_processes}
@@ -95,22 +101,22 @@ class Supervisor:
                 os.kill(pid, int(payload))
         elif kind == frames.DROP:
             self._drop(channel)
-        elif kind == frames.END and outlet:
-            outlet.ending = True
-        elif kind == frames.DATA and outlet:
-            outlet.backlog += payload
-            if len(outlet.backlog) > frames.MAX_BACKLOG_BYTES:
+        elif kind == frames.END and writer:
+            writer.ending = True
+        elif kind == frames.DATA and writer:
+            writer.backlog += payload
+            if len(writer.backlog) > frames.MAX_BACKLOG_BYTES:
                 self._drop(channel)
 
     def _spawn(self, channel: int, argv: "list[str]", env: "dict[str, str]", cwd: str) -> bytes:
-        """Nothing, for a program that is not there."""
+        """Start a program on the channel. Return b"started", or b"" if there is no such program."""
         env = {
             "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "LANG": "C.UTF-8",
             **os.environ,
             **env,
         }
-        # An agent may have removed its own workspace, and its work must still be judged.
+        # Recreate the workspace if the agent removed it, because its work must still be verified.
         if not os.path.isdir(cwd) or not os.access(cwd, os.X_OK):
             self._box.write(cwd, {}, False)
         places = [os.path.join(cwd, folder, argv[0]) for folder in ([""] if "/" in argv[0] else env["PATH"].split(":"))]
@@ -118,18 +124,19 @@ class Supervisor:
             return b""
         (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
         if not (pid := os.fork()):
-            self._become_program(program, argv, env, cwd, (stdin, stdout, stderr))
+            self._exec_program(program, argv, env, cwd, (stdin, stdout, stderr))
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
-        self._channels[pid], self._groups[channel], self._outlets[channel] = channel, pid, Outlet(to_stdin)
+        self._channels[pid], self._groups[channel], self._writers[channel] = channel, pid, Writer(to_stdin)
         for descriptor, kind in ((from_stdout, frames.DATA), (from_stderr, frames.STDERR)):
             os.set_blocking(descriptor, False)
             self._sources[descriptor] = kind, channel
         return b"started"
 
-    def _become_program(
+    def _exec_program(
         self, program: str, argv: "list[str]", env: "dict[str, str]", cwd: str, pipes: "tuple[int, ...]"
     ) -> None:
+        """In the forked child: attach the pipes, switch to the box's user and exec the program. Never returns."""
         try:
             for number, descriptor in enumerate(pipes):
                 os.dup2(descriptor, number)
@@ -139,7 +146,7 @@ class Supervisor:
             os.chdir(cwd)
             if self._box.owner:
                 uid, gid, groups = self._box.owner
-                # Else a program could not open its own /dev/stdout.
+                # The user must own the pipes, or the program could not open its own /dev/stdout.
                 for descriptor in pipes:
                     os.fchown(descriptor, uid, gid)
                 os.setgroups(groups)
@@ -166,13 +173,13 @@ class Supervisor:
             return
         connection = _socket.socket(fileno=descriptor)
         connection.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-        self._connections += 2
-        self._sources[os.dup(descriptor)] = frames.DATA, self._connections
-        self._outlets[self._connections] = Outlet(connection.detach())
-        self._send(frames.CONNECTED, self._connections, str(service).encode())
+        self._last_connection += 2
+        self._sources[os.dup(descriptor)] = frames.DATA, self._last_connection
+        self._writers[self._last_connection] = Writer(connection.detach())
+        self._send(frames.CONNECTED, self._last_connection, str(service).encode())
 
     def _forward(self, descriptor: int) -> bool:
-        """Whether there was data."""
+        """Read once from the descriptor and send the data to the worker. Return whether there was any."""
         kind, channel = self._sources[descriptor]
         try:
             data = os.read(descriptor, READ_BYTES)
@@ -190,16 +197,16 @@ class Supervisor:
         return False
 
     def _flush(self, channel: int) -> None:
-        outlet = self._outlets[channel]
+        writer = self._writers[channel]
         try:
-            while outlet.backlog:
-                del outlet.backlog[: os.write(outlet.descriptor, outlet.backlog)]
+            while writer.backlog:
+                del writer.backlog[: os.write(writer.descriptor, writer.backlog)]
         except BlockingIOError:
             return
         except OSError:
-            outlet.ending = True
-        if outlet.ending:
-            os.close(self._outlets.pop(channel).descriptor)
+            writer.ending = True
+        if writer.ending:
+            os.close(self._writers.pop(channel).descriptor)
             if channel % 2:
                 self._drop(channel)
 
@@ -207,11 +214,11 @@ class Supervisor:
         return [descriptor for descriptor, (_, its_channel) in self._sources.items() if its_channel == channel]
 
     def _drop(self, channel: int) -> None:
-        """Kill a process's group, or cut a connection."""
-        if outlet := self._outlets.pop(channel, None):
-            os.close(outlet.descriptor)
+        """Kill the process group on this channel, or close the connection on it."""
+        if writer := self._writers.pop(channel, None):
+            os.close(writer.descriptor)
         if group := self._groups.pop(channel, None):
-            # A child that has only just been forked leads no group yet.
+            # A child that was just forked may not lead a group yet, so kill its pid too.
             for target in (-group, group) if group in self._channels else (-group,):
                 try:  # noqa: SIM105  # contextlib is slow to import
                     os.kill(target, _signal.SIGKILL)
@@ -231,7 +238,8 @@ class Supervisor:
                 return
             if (channel := self._channels.pop(pid, None)) is None:
                 continue
-            # Its last words go first. A descendant may keep the pipe open, and keep writing.
+            # Send the remaining output before the exit status. The reads are limited, because a descendant may hold the
+            # pipe open and keep writing.
             for descriptor in self._sources_of(channel):
                 for _ in range(PIPE_BYTES // READ_BYTES):
                     if not self._forward(descriptor):
@@ -247,8 +255,11 @@ class Supervisor:
         return b""
 
 
-def _shut_out_peers() -> None:
-    """Programs of our own user could otherwise write to our pipes through /proc, and forge a verdict."""
+def _block_proc_access() -> None:
+    """Make this process non-dumpable.
+
+    Otherwise programs of the same user could write to its pipes through /proc, and forge a verify result.
+    """
     import _ctypes
 
     class Function(_ctypes.CFuncPtr):
@@ -259,9 +270,9 @@ def _shut_out_peers() -> None:
 
 
 if __name__ == "__main__":
-    # Anywhere else, ending "all processes" would end the user's own.
+    # Outside its own PID namespace, `end_processes` would kill all of the user's processes.
     if os.getpid() != 1:
         sys.exit("the supervisor must be the first process of its own PID namespace")
-    _shut_out_peers()
+    _block_proc_access()
     Supervisor().serve()
     os._exit(0)

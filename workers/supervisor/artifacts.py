@@ -1,4 +1,4 @@
-"""Collects files from a folder that an agent has had its hands on."""
+"""Collects artifacts from a workspace. The agent may have left symlinks or special files there, so none is trusted."""
 
 import base64
 import contextlib
@@ -13,7 +13,7 @@ MAX_ARTIFACTS = 1000
 
 
 def _matches(root: Path, folder: Path, parts: Sequence[str]) -> Iterator[Path]:
-    """Like a glob, but it never lists a folder outside the root, and `**` follows no link."""
+    """Yield the paths that match a glob's parts. No folder outside `root` is listed, and `**` follows no symlink."""
     entries: list[Path] = []
     with contextlib.suppress(OSError):
         entries = sorted(folder.iterdir())

@@ -1,11 +1,11 @@
-"""What a worker can have done in its box, apart from starting processes. Each call returns bytes, or raises OSError."""
+"""The calls that a worker can make on its box's files and user. Each returns bytes or raises OSError."""
 
 import os
 
-TYPE_CHECKING = False  # Importing `typing` would add a quarter to a box's start.
+TYPE_CHECKING = False  # Importing `typing` would make a box's start 25% slower.
 if TYPE_CHECKING:
     from . import files
-else:  # Run as a folder, it has no package.
+else:  # The supervisor runs as a script, where relative imports do not work.
     import files
 
 FALLBACK_HOME = "/home/agent"
@@ -14,10 +14,10 @@ FALLBACK_HOME = "/home/agent"
 class Box:
     def __init__(self) -> None:
         self.owner: tuple[int, int, list[int]] | None = None
-        """The user, group and further groups that programs run as, if not as we do."""
+        """The uid, gid and supplementary groups that programs run as, or None to run them as the supervisor's user."""
 
     def become(self, user: str) -> bytes:
-        """Take the user as `docker run --user` does, and return its home."""
+        """Set the user that later programs run as, given as for `docker run --user`. Return that user's home."""
         import grp
         import pwd
 
@@ -50,14 +50,17 @@ class Box:
         return os.fsencode(os.path.realpath(folders[-1]))
 
     def copy(self, target: str, name: "str | None", entries: "files.Entries") -> bytes:
-        """As COPY does: a file, which has a `name`, goes into the target if that is a folder."""
+        """Copy like a Dockerfile's COPY.
+
+        A single file, given by `name`, goes into `target` if that is a folder, and otherwise becomes `target`.
+        """
         if name and not os.path.isdir(target):
             target, new_name = os.path.split(target)
             entries = {new_name: entries[name]}
         return self.write(os.path.realpath(target), entries, False)
 
     def link(self, links: "dict[str, str]") -> bytes:
-        """Those that the image lacks."""
+        """Create each symlink (path to target) unless the image already has something at that path."""
         for path, target in links.items():
             if not os.path.lexists(path):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -71,6 +74,7 @@ class Box:
         return b""
 
     def read(self, path: str, limit: int) -> bytes:
+        """Return b"+" and the end of the file, or b"" if it does not exist. The prefix marks an empty file as found."""
         return b"+" + files.read(path, limit) if os.path.lexists(path) else b""
 
     def collect(self, root: str, globs: "list[str]", max_bytes: int, exclude: "list[str]") -> bytes:

@@ -1,10 +1,16 @@
-"""Writes in a folder that an agent has had its hands on, replacing whatever is in the way and following no link."""
+"""Reads and writes files in folders that an agent may have changed.
+
+A write replaces whatever is in its way and never follows a symlink.
+"""
 
 import os
 import stat
 
 Entries = dict[str, tuple[int, bytes]]
-"""By relative path: a mode, which tells files, folders and links apart, and a file's content or a link's target."""
+"""Maps a relative path to a mode and data.
+
+The mode says whether the entry is a file, a folder or a symlink. The data is a file's content or a symlink's target.
+"""
 
 
 def text_entries(files: "dict[str, str]") -> Entries:
@@ -25,7 +31,8 @@ def _clear(path: str) -> None:
         try:
             shutil.rmtree(path)
         except (OSError, RecursionError):
-            # Agents leave read-only folders, and folders nested deeper than Python recurses. They go with the box.
+            # Agents can leave read-only folders, and folders nested deeper than Python's recursion limit. Move such a
+            # folder aside; it is removed with the box.
             os.rename(path, f"{os.path.dirname(path)}/.replaced-{os.urandom(8).hex()}")
     elif os.path.lexists(path):
         os.unlink(path)
@@ -41,7 +48,7 @@ def _make_real_folder(path: str, made: "list[str]") -> None:
 
 
 def write(root: str, entries: Entries, emptied: bool = False) -> "list[str]":
-    """Returns the paths that it made. With `emptied`, the root keeps nothing else."""
+    """Write the entries under `root` and return the paths created. With `emptied`, clear `root` first."""
     made: list[str] = []
     _make_real_folder(root, made)
     for name in os.listdir(root) if emptied else ():
@@ -65,7 +72,7 @@ def write(root: str, entries: Entries, emptied: bool = False) -> "list[str]":
 
 
 def read(path: str, limit: int) -> bytes:
-    """The end of a regular file. Raises OSError."""
+    """Return the last `limit` bytes of a regular file. Raises OSError for anything else."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise OSError("not a regular file")

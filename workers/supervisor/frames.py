@@ -1,14 +1,15 @@
-"""What passes between a worker and a supervisor, over the supervisor's stdin and stdout.
+"""The frames that a worker and a supervisor exchange over the supervisor's stdin and stdout.
 
-A frame belongs to a channel: one call, one process or one connection. The worker numbers calls and processes evenly,
-and the supervisor numbers connections oddly. A call's arguments are marshalled; nothing that comes from the box is.
+Each frame belongs to a channel: one call, one process or one connection. The worker gives calls and processes even
+channel numbers, and the supervisor gives connections odd ones. A call's arguments are encoded with `marshal`. Data from
+the box never is, because unmarshalling untrusted data is unsafe.
 """
 
 CALL, DONE, FAILED, DATA, STDERR, END, EXITED, SIGNAL, DROP, CONNECTED = range(10)
 HEADER_BYTES = 9
 MAX_PAYLOAD_BYTES = 256 * 2**20
 MAX_BACKLOG_BYTES = 128 * 2**20
-"""For a channel whose reader does not read."""
+"""The most data that is buffered for a channel whose reader has stopped reading. Beyond it, the channel is dropped."""
 
 
 def pack(kind: int, channel: int, payload: bytes = b"") -> bytes:
@@ -20,7 +21,10 @@ class Unpacker:
         self._unread = bytearray()
 
     def feed(self, data: bytes) -> "list[tuple[int, int, bytes]]":
-        """The frames that are now whole. Raises ValueError for what is no frame."""
+        """Add data and return the frames that it completes, as (kind, channel, payload).
+
+        Raises ValueError if the data is not a valid frame.
+        """
         unread, frames, start = self._unread, [], 0
         unread += data
         while len(unread) - start >= HEADER_BYTES:

@@ -1,4 +1,4 @@
-"""The stages and what they drive."""
+"""The session, scorer and sink workers, and the harnesses, runtimes and gateway that they use."""
 
 from typing import TYPE_CHECKING
 

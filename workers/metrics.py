@@ -18,10 +18,10 @@ class _WorkerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         stage = self._worker.client.stage
         busy = GaugeMetricFamily(
-            "rollstream_busy", "Live sessions, traces being scored, or runs held.", labels=["stage"]
+            "rollstream_busy", "Live sessions, traces being scored, or runs being written.", labels=["stage"]
         )
         busy.add_metric([stage], self._worker.busy)
-        handled = CounterMetricFamily("rollstream_handled", "Work that ended, by how.", labels=["stage", "outcome"])
+        handled = CounterMetricFamily("rollstream_handled", "Finished work, by outcome.", labels=["stage", "outcome"])
         for outcome, count in dict(self._worker.handled).items():
             handled.add_metric([stage, outcome], count)
         outages = CounterMetricFamily("rollstream_redis_failures", "Redis calls that failed.", labels=["stage"])
@@ -30,7 +30,7 @@ class _WorkerCollector(Collector):
 
 
 def serve_metrics(worker: Worker[Any], host: str, port: int) -> int:
-    """Serve from a thread. Returns the port, which matters when it was given as 0."""
+    """Serve the metrics from a background thread. Return the port, which the system chooses if `port` is 0."""
     registry = CollectorRegistry()
     registry.register(_WorkerCollector(worker))
     ProcessCollector(registry=registry)

@@ -1,4 +1,4 @@
-"""What the workers of all three stages share: the loop, the heartbeat, and stopping."""
+"""The base class of all three stages' workers: the main loop, the heartbeat and shutdown."""
 
 import asyncio
 import contextlib
@@ -16,20 +16,24 @@ from ..schemas.job import Job
 ClientT = TypeVar("ClientT", bound=WorkerClient)
 log = logging.getLogger(__name__)
 
-# A worker that is not behind asks for work this often. So a trickle comes in batches, and no outage breaks anything.
+# A worker with no backlog polls for work this often. With polling, work that arrives slowly is still taken in batches,
+# and nothing has to be restored after a Redis outage.
 POLL_SECONDS = 0.2
-# Redis may have cut a batch of traces short at this size or more, so its taker may be behind.
+# Redis limits a batch of traces by size. A batch at least this large may have been cut short, so more may be waiting.
 LARGE_BATCH_BYTES = 2**20
 
 
 def ids(job: Job) -> dict[str, str]:
-    """A log record's `extra`."""
+    """Return the job's ids, to pass as `extra` to a logging call."""
     return {"run": job.run, "rollout": job.rollout}
 
 
 class CrashIsolation:
-    """Work whose earlier holders died may be what killed them. One such job at a time starts, so that it cannot use
-    up the last chances of the others; the next may follow when it has ended, or has run for a while."""
+    """Starts suspect jobs one at a time. A job is suspect if earlier workers died while they held it.
+
+    Such a job may have caused those crashes, and another crash would use up the last attempts of all the suspects in
+    this worker. So the next suspect starts only when the previous one has ended or has run for SECONDS.
+    """
 
     SECONDS = 5
 
@@ -38,6 +42,7 @@ class CrashIsolation:
         self._ends = 0.0
 
     def is_free(self, held: Container[Job]) -> bool:
+        """Return whether another suspect may start, given the jobs that the worker holds."""
         return not self._suspect or self._suspect not in held or time.monotonic() >= self._ends
 
     def begin(self, suspect: Job | None) -> None:
@@ -49,7 +54,7 @@ class Worker(ABC, Generic[ClientT]):
     def __init__(self, client: ClientT) -> None:
         self.client = client
         self.handled: Counter[str] = Counter()
-        """How much work ended in each way."""
+        """The number of finished items, by outcome."""
         self.next_stage: Worker[Any] | None = None
         """The next stage's worker, if it is in this process."""
         self._wake = asyncio.Event()
@@ -58,34 +63,35 @@ class Worker(ABC, Generic[ClientT]):
 
     @property
     @abstractmethod
-    def busy(self) -> int: ...
+    def busy(self) -> int:
+        """The number of items that this worker holds: rollouts, traces or runs, depending on its stage."""
 
     @abstractmethod
     async def step(self, take_more: bool) -> bool:
-        """Move work along. Returns whether more may be waiting."""
+        """Do one round of work, taking new work only if `take_more`. Return whether more may be waiting."""
 
     @abstractmethod
     async def renew(self) -> None:
-        """Renew the leases on what we hold."""
+        """Renew the leases on the work that this worker holds."""
 
     @abstractmethod
     async def hand_back(self) -> None:
-        """Give up what we still hold, so that another worker gets it at once."""
+        """Release the work that this worker still holds, so that another worker can take it at once."""
 
     def unfinished(self) -> bool:
-        """Whether a drain has anything to wait for."""
+        """Return whether there is work in progress that a drain should wait for."""
         return self.busy > 0
 
     def wake(self) -> None:
         self._wake.set()
 
     def wake_next_stage(self) -> None:
-        """Call when work has left. With nothing behind it to make up a batch, it need not wait."""
+        """If this worker is now idle, wake the next stage: no more results are coming to fill its batch."""
         if self.next_stage and not self.busy:
             self.next_stage.wake()
 
     def stop(self, drain: float) -> None:
-        """Take no more work, finish what we hold within `drain` seconds, and hand back the rest."""
+        """Stop taking work, allow `drain` seconds to finish the work in progress, and hand back the rest."""
         self._stopping = True
         asyncio.get_running_loop().call_later(drain if self.unfinished() else 0, self._end_drain)
         self.wake()
@@ -98,17 +104,17 @@ class Worker(ABC, Generic[ClientT]):
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                heart = tasks.create_task(self._beat())
+                heartbeat = tasks.create_task(self._send_heartbeats())
                 with contextlib.suppress(RedisAway):
                     await self._work()
                 self.client.store.patient = False
                 try:
                     await self.hand_back()
-                    heart.cancel()
+                    heartbeat.cancel()
                     await self.client.leave()
                 except RedisAway as error:
-                    heart.cancel()
-                    log.warning("%s. What this worker held is recovered when its leases expire.", error)
+                    heartbeat.cancel()
+                    log.warning("%s. Other workers take over this worker's work when its leases expire.", error)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -122,12 +128,15 @@ class Worker(ABC, Generic[ClientT]):
                 async with asyncio.timeout(POLL_SECONDS):
                     await self._wake.wait()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         refused: set[str] = set()
         while True:
             with contextlib.suppress(RedisAway):
                 await self.renew()
                 for run in set(await self.client.heartbeat(self.busy, self.handled.total())) - refused:
                     refused.add(run)
-                    log.error("Refused: the run is from another version of rollstream", extra={"run": run})
+                    log.error(
+                        "Refused: the run is from another version of rollstream; serve it with workers of that version",
+                        extra={"run": run},
+                    )
             await asyncio.sleep(min(1, self.client.lease / 4))

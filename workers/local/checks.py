@@ -28,9 +28,9 @@ def warn_of_settings(plan: Plan, on_note: OnNote) -> None:
 def warn_of_relative_paths(plan: Plan) -> None:
     for seat in plan.config.env.seats().values():
         for word in getattr(seat.harness, "command", ())[1:]:
-            # Path.is_file raises for a word that is too long to be a name.
+            # Use os.path, because Path.is_file raises an error if the word is too long for a file name.
             if os.path.isfile(f"{plan.spec.config_dir}/{word}"):  # noqa: PTH113
-                log.warning('the agent starts in an empty workspace; for your file, write "{config_dir}/%s"', word)
+                log.warning('the agent starts in an empty workspace; to use your file, write "{config_dir}/%s"', word)
 
 
 def warn_of_the_box(plan: Plan) -> None:
@@ -39,11 +39,15 @@ def warn_of_the_box(plan: Plan) -> None:
     if plan.is_harbor and plan.config.env.agent.runtime.type == "bwrap":
         log.warning(
             "on bwrap the host's programs stand in for each task's image, so scores may differ from Harbor's. "
-            "Of a Dockerfile only WORKDIR, ENV and COPY apply, and the task's user, limits and network do not."
+            "bwrap applies only a Dockerfile's WORKDIR, ENV and COPY, and ignores the task's user, limits and network."
         )
 
 
 async def check_rewards(spec: RunSpec, scored_here: bool) -> None:
+    """Raise UsageError for a broken reward function.
+
+    A missing module is only a warning unless `scored_here`, because the scorers' hosts may have it.
+    """
     async with Scoring() as scoring:
         for problem in await scoring.check(spec):
             if scored_here:
@@ -52,7 +56,10 @@ async def check_rewards(spec: RunSpec, scored_here: bool) -> None:
 
 
 def check_host(spec: RunSpec) -> None:
-    """For a command that runs the agent itself: what is missing here would fail every rollout."""
+    """Raise UsageError if this host lacks a variable, flow, agent or runtime that every rollout needs.
+
+    Only commands that run the agent on this host call this.
+    """
     check_variables(spec)
     try:
         find_flow(spec)
@@ -63,7 +70,10 @@ def check_host(spec: RunSpec) -> None:
 
 
 def check_variables(spec: RunSpec, with_agent: bool = True) -> None:
-    """For a command that does the work itself: a missing key would fail every rollout."""
+    """Raise UsageError if a judge's key variable is unset, or, with `with_agent`, one that a seat or task needs.
+
+    Only commands that do the work on this host call this, since a missing key would fail every rollout.
+    """
     functions = spec.config.functions().items()
     needed = [
         (item.args.get("api_key_var"), f"{key}.args.api_key_var") for key, item in functions if item.fn == "judge"

@@ -1,4 +1,4 @@
-"""Takes an agent through a short rollout against the scripted model, to see what works."""
+"""Runs an agent through a short rollout against the scripted model, and reports which steps work."""
 
 import asyncio
 import contextlib
@@ -21,9 +21,9 @@ from .solo import solo_spec
 
 PROMPTS = ("Use the shell to multiply 1237 by 89.", "Which product did you work out?", f"{STALL}.")
 PRODUCT = "110093"
-# For the agent to reach the model, so that there is something to cancel.
+# How long the last turn runs before it is cancelled, so that the agent has a model call in progress.
 CANCEL_AFTER_SECONDS = 1
-# A command agent has no session, so only a turn shows whether it starts.
+# A `command` agent is launched only for a turn, so checking that it starts needs a turn of up to this long.
 TRIAL_TURN_SECONDS = 3
 WITHOUT_ACP = ("command", "oracle")
 
@@ -32,11 +32,13 @@ WITHOUT_ACP = ("command", "oracle")
 class Finding:
     step: str
     ok: bool | None
-    """None if the agent never got that far."""
+    """Whether the step passed, or None if the agent never reached it."""
     detail: str
 
 
 class _LastTurn(NoEvents):
+    """An event receiver that resolves `started` when the last turn begins."""
+
     def __init__(self) -> None:
         self.started = asyncio.get_running_loop().create_future()
 
@@ -47,13 +49,15 @@ class _LastTurn(NoEvents):
 
 @dataclass(frozen=True)
 class Departure:
+    """One way in which the agent's messages differ from ACP, and how often it occurred."""
+
     what: str
     count: int
 
 
 @dataclass(frozen=True)
 class ProtocolReport:
-    """How the agent's messages compare with the ACP SDK's models. With no messages, the agent spoke no ACP."""
+    """How the agent's messages compare with the ACP SDK's models. `messages` is 0 if the agent sent no ACP."""
 
     messages: int
     departures: list[Departure]
@@ -66,11 +70,12 @@ class ProtocolReport:
 
 
 class _Trial:
-    """A rollout outside any run, whose ACP messages are checked."""
+    """The job, redactor and ACP message check of a trial rollout that belongs to no run."""
 
     def __init__(self, spec: RunSpec, role: str) -> None:
         self.job, self.redactor = Job.first(spec, "check-0"), Redactor()
-        # The check is made before the rollout, so that the time to import the SDK does not count as the agent's.
+        # Create the check before the rollout starts, so that the time to import the SDK is not counted against the
+        # agent.
         self._check = None if spec.config.env.seats()[role].harness.id in WITHOUT_ACP else ProtocolCheck()
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
@@ -84,7 +89,7 @@ class _Trial:
 
 
 async def examine(config: RunConfig) -> tuple[WireTrace, list[Finding], ProtocolReport]:
-    """Give the agent two turns, then cancel a third."""
+    """Run two turns and cancel a third. Return the trace, a finding for each step, and the protocol report."""
     spec = solo_spec(config)
     task = Task(info=TaskInfo(data=WireTaskData(prompt=PROMPTS[0], followups=list(PROMPTS[1:]))))
     events, trial = _LastTurn(), _Trial(spec, PRIMARY)
@@ -102,10 +107,13 @@ async def examine(config: RunConfig) -> tuple[WireTrace, list[Finding], Protocol
 
 
 async def open_and_close(spec: RunSpec, task: Task, role: str) -> tuple[str | None, ProtocolReport]:
-    """Boot the seat's box, set up the task and start its agent. The first value says what went wrong, if anything."""
+    """Boot the seat's box, set up the task, start the agent, then close it all.
+
+    Return the error message, or None on success, and the protocol report.
+    """
     trial = _Trial(spec, role)
     async with Gateway() as gateway:
-        rollout = _Opening(spec, trial.job, task, gateway, NoEvents(), trial.redactor)
+        rollout = _OpenOnlyRollout(spec, trial.job, task, gateway, NoEvents(), trial.redactor)
         rollout.role, rollout.trial = role, trial
         await rollout.run()
     error = rollout.traces[0].errors[-1]
@@ -113,10 +121,12 @@ async def open_and_close(spec: RunSpec, task: Task, role: str) -> tuple[str | No
 
 
 class _Opened(Exception):
-    """Ends the attempt before anything is verified."""
+    """Raised once the seat has opened, to end the attempt before anything is verified."""
 
 
-class _Opening(Rollout):
+class _OpenOnlyRollout(Rollout):
+    """A rollout that only opens one seat, instead of running the flow."""
+
     role: str
     trial: _Trial
     opened = False

@@ -1,4 +1,4 @@
-"""A link in a run's folder to the private Redis of its `run`, by which other commands watch it."""
+"""A symlink in a run's folder to the socket of the run's private Redis, so that other commands can watch the run."""
 
 import contextlib
 import os
@@ -10,14 +10,14 @@ from ..host.cleanup import PREFIX
 
 LINK = ".redis"
 SOCKET = "redis-{}.sock"
-"""Numbered, because a program may have several runs at once."""
+"""The socket's file name. It is numbered, because one program may have several runs at once."""
 
 
 @contextlib.contextmanager
 def linked(folder: Path, socket: str | None) -> Iterator[None]:
-    """Call with the run's lock held."""
+    """Keep a symlink to `socket` in the folder for the duration of the block. The caller must hold the run's lock."""
     (folder / LINK).unlink(missing_ok=True)
-    # Some file systems have no links, and the run does without.
+    # Some file systems do not support symlinks. The run works without one.
     with contextlib.suppress(OSError):
         if socket:
             (folder / LINK).symlink_to(socket)
@@ -28,7 +28,11 @@ def linked(folder: Path, socket: str | None) -> Iterator[None]:
 
 
 def private_url(folder: Path) -> str | None:
-    """A folder may have come from someone else, so only a link to a socket like ours is followed."""
+    """Return the URL of the private Redis that the folder links to, or None.
+
+    The folder may come from someone else, so the link is followed only to this user's socket in a rollstream scratch
+    folder.
+    """
     with contextlib.suppress(OSError):
         socket = (folder / LINK).readlink()
         if socket.match(f"{PREFIX}*/{SOCKET.format('*')}") and socket.lstat().st_uid == os.getuid():

@@ -1,4 +1,7 @@
-"""A Redis for one `run`: on a Unix socket in a folder that only this user can enter, and gone with the run."""
+"""A private Redis server for one `run`.
+
+It listens on a Unix socket in a folder that only this user can enter, and stops when the run ends.
+"""
 
 import asyncio
 import contextlib
@@ -25,7 +28,7 @@ def find_server() -> str | None:
 
 @contextlib.asynccontextmanager
 async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
-    """Yields the URL and the socket's path."""
+    """Start the server, yield its URL and its socket's path, and stop it afterwards."""
     socket = cleanup().scratch / SOCKET.format(next(_numbers))
     if len(os.fsencode(socket)) > MAX_SOCKET_PATH_BYTES:
         raise UsageError(f"{socket} is too long a path for a socket; set TMPDIR to a shorter one, or pass --redis")
@@ -36,13 +39,14 @@ async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
         deadline = asyncio.get_running_loop().time() + START_SECONDS
         while not await _accepts(str(socket)):
             if process.exited.done() or asyncio.get_running_loop().time() > deadline:
-                raise UsageError(f"{server} did not start; mend it, or pass --redis URL. It said:\n{output}")
+                raise UsageError(f"{server} did not start; fix it, or pass --redis URL. Its output:\n{output}")
             await asyncio.sleep(0.01)
-        # Nobody will restart it, so its death must end the wait of its clients.
-        async with asyncio.timeout(None) as life:
+        # Clients wait for Redis to come back, but nothing restarts this server. So if it exits, cancel the caller's
+        # block by making this timeout expire.
+        async with asyncio.timeout(None) as until_exit:
 
             def on_exit(_: object) -> None:
-                life.reschedule(0)
+                until_exit.reschedule(0)
 
             process.exited.add_done_callback(on_exit)
             try:
@@ -53,7 +57,7 @@ async def private_redis(server: str) -> AsyncIterator[tuple[str, str]]:
         if not process.exited.done():
             raise
         problem = describe_exit(process.exited.result())
-        raise UsageError(f"the run's own Redis {problem}; run the same command, without --fresh, to go on") from None
+        raise UsageError(f"the run's own Redis {problem}; run the same command, without --fresh, to resume") from None
     finally:
         await uninterrupted(process.close())
         socket.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A whole run on this machine: the producer, and a worker of each stage."""
+"""Runs a whole run on this machine: the producer, and a worker of each stage."""
 
 import asyncio
 import contextlib
@@ -47,7 +47,7 @@ def run(
     `config` is a TOML file, a shipped example's name, a dict or a RunConfig. The same call again resumes. A failed
     rollout is counted in the result; bad input raises UsageError. On Ctrl-C, finished work is saved before
     KeyboardInterrupt is raised. `on_progress` gets the run's counts a few times a second, and `on_note` gets the
-    remarks that the command prints. Both are called from another thread.
+    notes that the command prints. Both are called from another thread.
     """
     out, url, on_note = Path(out), redis or os.environ.get("REDIS_URL"), on_note or log.info
     if workers < 1:
@@ -76,7 +76,7 @@ def run(
             thread.call(work())
     except KeyboardInterrupt:
         on_note(
-            f"Interrupted. The results so far are in {folder.path}; run the same command, without --fresh, to go on."
+            f"Interrupted. The results so far are in {folder.path}; run the same command, without --fresh, to resume."
         )
         raise
     return Report(folder).figures()
@@ -86,7 +86,7 @@ def run(
 async def _redis_for(
     folder: Path, url: str | None, workers: int, on_note: OnNote
 ) -> AsyncIterator[tuple[Store, str | None, str | None]]:
-    """Yields the store, its URL, and its socket if it is private."""
+    """Yield the store, its URL (None for fakeredis), and its socket's path if the server is private."""
     socket = None
     async with contextlib.AsyncExitStack() as stack:
         if not url and (server := find_server()):
@@ -105,6 +105,7 @@ async def _redis_for(
 
 @contextlib.contextmanager
 def _claim(folder: RunFolder, fresh: bool, on_note: OnNote) -> Iterator[None]:
+    """Create the run's folder and hold its lock. With `fresh`, first move an existing folder aside."""
     if fresh and folder.path.exists():
         with folder.lock("run"):
             on_note(f"Moved the earlier run to {folder.move_aside()}.")

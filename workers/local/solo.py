@@ -1,4 +1,4 @@
-"""One rollout in this process, with no Redis."""
+"""Runs one rollout in this process, without Redis."""
 
 import contextlib
 import uuid
@@ -29,13 +29,14 @@ from ..scorer.scoring import Scoring
 
 
 def solo_spec(config: RunConfig) -> RunSpec:
+    """Return the spec of a one-task run, with the current directory as the config's folder."""
     config, build = name_the_image(config)
     wire, sources = WireRunConfig.model_validate(config.model_dump()), read_sources(config, Path.cwd())
     return RunSpec(uid=uuid.uuid4().hex, config=wire, config_dir=str(Path.cwd()), sources=sources, tasks=1, build=build)
 
 
 async def run_alone(spec: RunSpec, task: Task, agent: BaseAgent, box: Runtime | None = None) -> WireTrace:
-    """Its scored trace. A box that is given is borrowed."""
+    """Run one rollout and return its scored trace. If `box` is given, the rollout borrows it and leaves it open."""
     job = Job.first(spec, f"{group_of(task.info.key)}-0")
     async with Gateway() as gateway, Scoring() as scoring:
         rollout = Rollout(spec, job, task, gateway, NoEvents(), Redactor())
@@ -45,11 +46,18 @@ async def run_alone(spec: RunSpec, task: Task, agent: BaseAgent, box: Runtime | 
 
 
 class Agent(BaseAgent):
-    """An agent that a program can run on one task at a time."""
+    """A seat's harness, runtime and model, which a Python program can run on single tasks without Redis.
+
+    Create one with `make_agent`. `run` and `run_async` each run one rollout in this process and return its trace. To
+    run several rollouts in one box, open it with `open_box` and pass it to `run_async`.
+    """
 
     @contextlib.asynccontextmanager
     async def open_box(self, *guests: "Agent") -> AsyncIterator[Runtime]:
-        """A box of this seat's runtime that the caller owns, fit for this agent and for the guests."""
+        """Start a box of this agent's runtime, yield it, and close it afterwards.
+
+        `guests` are other agents that will run in the box, so that it also has the host files that they need.
+        """
         config, build = name_the_image(self._as_a_run())
         needs = sum((guest.needs() for guest in guests), self.needs())
         box = Agent(config.env.agent).new_box(BoxPlan(needs, build=build))
@@ -61,7 +69,12 @@ class Agent(BaseAgent):
             await uninterrupted(box.close())
 
     async def run_async(self, task: str | Mapping[str, Any], *, box: Runtime | None = None, **tables: Any) -> WireTrace:
-        """One rollout of a prompt or a row, with no Redis. `tables` are a config's, such as `rewards` and `taskset`."""
+        """Run one rollout of `task`, which is a prompt or a task row, and return its scored trace.
+
+        `tables` are other tables of a run's config, such as `rewards` and `taskset`. With `box`, the agent runs in that
+        box, with its own HOME, and leaves it open. A failed rollout is recorded in the trace's `errors`; an invalid
+        task or table raises UsageError.
+        """
         config = self._as_a_run(**tables)
         try:
             built = TaskSet(config.taskset, config).from_memory(task)
@@ -70,7 +83,7 @@ class Agent(BaseAgent):
         return await run_alone(solo_spec(config), built, self, box)
 
     def run(self, task: str | Mapping[str, Any], **tables: Any) -> WireTrace:
-        """The same for a program that is not async, or a notebook."""
+        """Like `run_async`, but blocking. It also works where an event loop is already running, as in a notebook."""
         with contextlib.closing(LoopThread()) as thread:
             return thread.call(self.run_async(task, **tables))
 
@@ -82,5 +95,5 @@ class Agent(BaseAgent):
 
 
 def make_agent(config: AgentConfig | WireAgentConfig | Mapping[str, Any]) -> Agent:
-    """The agent of a seat's config, such as `trace.agent.config`."""
+    """Return the Agent for a seat's config: an `[env.agent]` table as a dict or a model, or `trace.agent.config`."""
     return Agent(AgentConfig.model_validate(config))

@@ -1,4 +1,4 @@
-"""The workers of one `run`."""
+"""Starts and stops the workers of one `run`."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from ..sink.worker import SinkWorker
 log = logging.getLogger(__name__)
 
 COMMAND_MODULE = "rollstream.cli"
-# Shorter than a fleet's, since it is how long a resume on a shared Redis waits after this command is killed.
+# Shorter than a fleet's lease, because after `run` is killed, a resume on a shared Redis has to wait this long.
 LEASE = 10
 FLUSH_SECONDS = 10
 
@@ -37,22 +37,22 @@ class LocalStages:
         self._children: list[Process] = []
 
     async def start(self) -> "list[asyncio.Task[None]]":
-        """The workers' tasks. None ends before `stop` unless something is wrong."""
+        """Start the workers and return their tasks. A task ends before `stop` only if something went wrong."""
         self._tasks = [asyncio.create_task(worker.run()) for worker in (self._session, self._scorer, self._sink)]
         for share in self._shares:
             self._children.append(await self._spawn_session_worker(share))
         return self._tasks
 
     async def stop(self) -> None:
-        """End the agents, recording no result for them, then get finished work on disk.
+        """Stop the agents without recording results for them, then wait for finished rollouts to reach the disk.
 
-        A cancellation skips the wait for that work, but still stops every worker.
+        If this call is cancelled, it skips that wait but still stops every worker.
         """
         try:
             await uninterrupted(self._stop_sessions())
             with contextlib.suppress(TimeoutError, UsageError):
                 async with asyncio.timeout(FLUSH_SECONDS):
-                    while await self._has_results_under_way():
+                    while await self._has_unwritten_results():
                         await asyncio.sleep(0.05)
         finally:
             self._scorer.stop(0)
@@ -65,7 +65,7 @@ class LocalStages:
         for child in self._children:
             await child.close()
 
-    async def _has_results_under_way(self) -> bool:
+    async def _has_unwritten_results(self) -> bool:
         status = await find_run(self._store, self._config.name)
         return bool(status and status.completed + status.unwritten)
 
@@ -78,7 +78,7 @@ class LocalStages:
 
         def on_exit(exited: "asyncio.Future[int]") -> None:
             if exited.result():
-                log.warning("A session worker %s; the others go on. %s", describe_exit(exited.result()), output)
+                log.warning("A session worker %s; the others continue. %s", describe_exit(exited.result()), output)
 
         child.exited.add_done_callback(on_exit)
         return child

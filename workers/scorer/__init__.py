@@ -1,1 +1,1 @@
-"""The scorer stage: it judges finished traces, and needs nothing but the trace to do so."""
+"""The scorer stage: computes the rewards of finished rollouts from their traces alone."""

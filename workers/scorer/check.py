@@ -1,6 +1,6 @@
-"""A program that checks a run's rewards: the spec on stdin, and the findings as JSON on stdout.
+"""A program that checks a run's reward functions. It reads the spec on stdin and prints its findings as JSON.
 
-`pipeline/training/reward_check.py` starts it, since a trainer's process imports no worker.
+`pipeline/training/reward_check.py` runs it as a subprocess, because `pipeline/` must not import `workers/`.
 """
 
 import asyncio

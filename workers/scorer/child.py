@@ -1,4 +1,8 @@
-"""A process that runs reward code. It reads a request line and a trace line, and writes one line back."""
+"""A child process that runs reward code.
+
+It writes one line when it is ready. Then, for each call, it reads a request line and a trace line and writes one line
+back. An empty trace line asks it only to load the function and check its arguments.
+"""
 
 import asyncio
 import inspect
@@ -49,13 +53,13 @@ def _answer(request: dict[str, Any], trace: bytes, runner: asyncio.Runner) -> di
 
 
 def main() -> None:
-    # Reward code that prints or reads must not touch the pipes.
+    # Move the pipes off stdin and stdout, so that reward code that prints or reads input cannot corrupt them.
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # Last, so that a user's module is found without shadowing an installed one.
+    # The current directory goes last, so that a user's module is found but cannot shadow an installed one.
     sys.path.append(os.curdir)
-    # Now, so that it does not count against the first reward's timeout.
+    # Build the model up front, so that the time does not count against the first reward's timeout.
     WireTrace.model_rebuild()
     with asyncio.Runner() as runner:
         answers.write(b"{}\n")

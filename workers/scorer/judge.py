@@ -1,4 +1,4 @@
-"""A model as the judge of the last reply, against a reference answer or a rubric."""
+"""The `judge` reward: a model grades the agent's last reply against a reference answer or a rubric."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ AGREES = Criterion(criterion="The final reply gives the same answer as the refer
 
 
 def judge_messages(trace: WireTrace, args: JudgeArgs, criteria: list[Criterion]) -> list[dict[str, str]]:
-    # The agent cannot know the tag, so it cannot close its section and speak as us.
+    # The tag is random, so that the agent cannot close its section and add instructions to the judge.
     tag = secrets.token_hex(4)
     sections = [("system-prompt", trace.task.data.system_prompt)] if trace.task.data.system_prompt else []
     for turn in trace.turns:
@@ -44,7 +44,10 @@ def judge_messages(trace: WireTrace, args: JudgeArgs, criteria: list[Criterion])
 
 
 def read_verdicts(answer: str, count: int) -> list[bool]:
-    """Models wrap their JSON in prose and fences. Anything short of one clear verdict is an error."""
+    """Return the list of verdicts in the judge's answer, which may wrap its JSON in prose or code fences.
+
+    Raises RewardError unless all such lists agree and hold `count` booleans.
+    """
     text = answer.rpartition("</think>")[2][-100_000:]
     found: list[Any] = []
     for start in re.finditer(r'\{\s*"', text):
@@ -66,7 +69,10 @@ class Judges:
             await self._http.close()
 
     async def judge(self, trace: WireTrace, key: str, args: JudgeArgs, timeout: float) -> float:
-        """The weighted share of criteria met. The exchange goes into the trace, even when its verdict is unreadable."""
+        """Return the weighted fraction of the criteria that the reply meets.
+
+        The request and the answer are recorded in `info.judges`, even if the verdict is unreadable.
+        """
         criteria = args.rubric or [AGREES]
         messages = judge_messages(trace, args, criteria)
         body = encode({**args.sampling.model_dump(), "model": args.model, "messages": messages})

@@ -1,4 +1,7 @@
-"""A trace that parses a field when it is first read. Scoring reads few, and the rest pass on as the bytes they were."""
+"""A trace that parses each field on first access.
+
+Scoring reads few fields, and the others are written back as their original bytes.
+"""
 
 from functools import cache
 from typing import Any, Self
@@ -8,28 +11,33 @@ from pydantic import TypeAdapter
 from ...schemas.encoding import encode, split_object
 from ...schemas.trace import TRACE_VERSION, WireTrace
 
-# Scoring reads these and never changes them.
-_GIVEN = ("task", "agent", "turns", "root_reply", "tools")
+# Scoring may read these fields but never changes them, so they are always written back as stored.
+_READ_ONLY = ("task", "agent", "turns", "root_reply", "tools")
 _FIELDS = WireTrace.model_fields
 _REQUIRED = {field for field, info in _FIELDS.items() if info.is_required()}
-# What scoring needs, and what agents and users shape freely. The session worker's own types vouch for the rest.
+# These fields are validated up front: scoring needs them, or agents and users control their content. The other fields
+# come from the session worker's own typed models, and are trusted.
 _CHECKED = ("rollout", "is_completed", "stop_condition", "info", "errors", "timing", "task", "tools")
 
 
 @cache
 def _adapter(field: str) -> TypeAdapter[Any]:
-    """Of a list, so that the value nests as deeply as in a whole trace, whose readers have a limit."""
+    """Return a validator for a list of the field's type.
+
+    The list nests the value as deeply as it is in a whole trace, so that the parser's depth limit applies just as it
+    will for the trace's readers.
+    """
     return TypeAdapter(list[_FIELDS[field].annotation])  # pyright: ignore[reportInvalidTypeForm]
 
 
 class LazyTrace(WireTrace):
-    """Only for the scorer: `to_json` is the one way to write it. Reading a field may raise ValueError."""
+    """A WireTrace for the scorer only. Serialise it only with `to_json`. Reading a field may raise ValueError."""
 
     __slots__ = ("stored",)
 
     @classmethod
     def of(cls, line: bytes) -> Self:
-        """Raises ValueError."""
+        """Return the trace in a line of JSON. Raises ValueError if it is malformed or its version is too new."""
         trace = cls.__new__(cls)
         object.__setattr__(trace, "stored", split_object(line))
         if missing := _REQUIRED - trace.stored.keys():
@@ -55,6 +63,6 @@ class LazyTrace(WireTrace):
         return self.root_reply or super().last_reply
 
     def to_json(self) -> bytes:
-        read = {field: value for field, value in vars(self).items() if field not in _GIVEN}
+        read = {field: value for field, value in vars(self).items() if field not in _READ_ONLY}
         dumped = {field: _adapter(field).dump_python([value])[0] if value else value for field, value in read.items()}
         return encode(self.stored | dumped)

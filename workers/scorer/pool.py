@@ -1,4 +1,4 @@
-"""The child processes that run reward code. One that hangs, spins or dies takes only its own call with it."""
+"""A pool of child processes that run reward code. A child that hangs or crashes fails only its own call."""
 
 import asyncio
 import contextlib
@@ -55,7 +55,10 @@ class RewardPool:
         self._idle: list[_Child] = []
 
     async def call(self, request: dict[str, Any], trace: bytes, timeout: float) -> dict[str, Any]:
-        """The child's answer: a `score` or an `error`. With no trace, the function is only loaded and checked."""
+        """Run a reward function in a child, and return a dict with its `score` or an `error`.
+
+        If `trace` is empty, the function is only loaded and checked.
+        """
         async with self._slot():
             child = await self._idle_child() or await self._new_child()
             try:
@@ -76,7 +79,10 @@ class RewardPool:
 
     @contextlib.asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
-        """A call that has run for long may never end, so it lets another start. The caller bounds their number."""
+        """Hold one of the pool's slots, for at most SLOW_SECONDS.
+
+        A slow call may never end, so it must not block other calls. The caller limits how many calls run at once.
+        """
         await self._slots.acquire()
         releases = [self._slots.release]
 
@@ -100,12 +106,13 @@ class RewardPool:
         return None
 
     async def _new_child(self) -> _Child:
-        # One at a time: quick rewards free a process before a second one could start.
+        # Start one child at a time. With fast rewards a child is often free again before a second could start.
         async with self._starting:
             if child := await self._idle_child():
                 return child
             child = await _Child().start()
             try:
+                # Wait for the line that says that the child is ready.
                 await child.answer()
             except BaseException:
                 await uninterrupted(child.process.close())

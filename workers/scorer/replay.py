@@ -21,14 +21,17 @@ from .worker import DEFAULT_CONCURRENCY
 
 
 def replay_spec(source: RunFolder, config: str | None) -> RunSpec:
-    """The saved run under a new uid, with the rewards and metrics of the config, if one is given."""
+    """Return the saved run's spec with a new uid.
+
+    If a config is given, its rewards and metrics replace the saved ones.
+    """
     spec = source.read_spec().model_copy(update={"uid": uuid.uuid4().hex})
     if config:
         (scoring, timeout), config_dir = load_scoring(config), find_config(config).parent
         if not scoring.functions():
             raise UsageError(f"{config} has no rewards or metrics; add a table such as [rewards.correct]")
         if not spec.config.taskset.verify and any(item.fn == "verify" for item in scoring.functions().values()):
-            raise UsageError(f"{source.path} ran no verify command, so a replay has no result of one to read")
+            raise UsageError(f"{source.path} ran no verify command, so the verify reward has no result to read")
         for function in scoring.functions().values():
             if function.file:
                 function.fn = str(config_dir / function.fn)
@@ -40,7 +43,7 @@ def replay_spec(source: RunFolder, config: str | None) -> RunSpec:
 
 
 async def replay(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: Scoring) -> None:
-    """The target appears whole or not at all."""
+    """Score the source's traces into `target`. The folder is renamed into place at the end, so it is never partial."""
     if target.path.exists():
         raise UsageError(f"{target.path} exists, and a replay never overwrites; choose another --out, or add --fresh")
     target.path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,6 +82,10 @@ async def _score_all(source: RunFolder, spec: RunSpec, target: RunFolder, scorin
 
 
 def _checked(line: bytes, spec: RunSpec, source: RunFolder, rollout: str) -> list[WireTrace]:
+    """Parse a rollout's traces.
+
+    Raises UsageError if they are invalid or the task lacks a column that a reward needs.
+    """
     try:
         seats = from_lines(line)
         if seats[0].is_completed:

@@ -1,4 +1,4 @@
-"""The built-in rewards on the last reply and on the evidence."""
+"""The built-in rewards, which score the last reply or the result of the verify command."""
 
 import re
 from decimal import MAX_EMAX, Decimal, localcontext
@@ -32,7 +32,7 @@ def numeric(trace: WireTrace, field: str, tolerance: float) -> bool:
     expected = [expected_number(answer) for answer in _answers(trace, field)]
     if (given := last_number(trace.last_reply)) is None:
         return False
-    with localcontext(Emax=MAX_EMAX):  # A reply may be a million digits.
+    with localcontext(Emax=MAX_EMAX):  # The number in a reply may have a million digits.
         return any(abs(given - right) <= Decimal(str(tolerance)) for right in expected)
 
 
@@ -67,7 +67,7 @@ def _chosen(verdict: dict[str, float], key: str | None) -> str:
 
 
 def unclaimed_verdicts(trace: WireTrace, scoring: ScoringConfig) -> dict[str, float]:
-    """The numbers of a Harbor task's verdict that no reward or metric has taken."""
+    """Return the values in a Harbor task's verdict that no configured reward or metric reads."""
     verdict = trace.info.get("verify", {}).get("verdict", {})
     readers = [function for function in scoring.functions().values() if function.fn == "verify" and verdict]
     claimed = {_chosen(verdict, function.args.get("key")) for function in readers}

@@ -1,4 +1,4 @@
-"""Gives a trace its rewards, or an error in their place."""
+"""Computes a trace's rewards and metrics, or records the error that prevented it."""
 
 import math
 import os
@@ -22,7 +22,8 @@ from .pool import DEFAULT_PROCESSES, RewardPool
 if TYPE_CHECKING:
     from .judge import Judges
 
-# Ours, and bounded by the trace's size. A user's function or pattern may do anything, so it runs in a child.
+# These built-in rewards run in the scorer itself, since the trace's size bounds their cost. A user's function or regex
+# can hang or crash, so it runs in a child process.
 IN_PROCESS: dict[str, Callable[..., float]] = {
     "exact": rewards.exact,
     "contains": rewards.contains,
@@ -43,7 +44,7 @@ def _request(spec: RunSpec, function: MetricConfig) -> dict[str, Any]:
 
 
 def _redactor(spec: RunSpec) -> Redactor:
-    """Reward code sees the scorer's environment, and an exception may quote it."""
+    """Return a Redactor for the secrets in the scorer's environment, which a reward's exception might quote."""
     names = [function.args.get("api_key_var") for function in spec.config.functions().values()]
     names += spec.config.secret_variables()
     names += [name for name in os.environ if name.endswith(("_KEY", "_TOKEN", "_SECRET", "_PASSWORD"))]
@@ -72,7 +73,11 @@ class Scoring:
             await self._judges.close()
 
     async def check(self, spec: RunSpec) -> list[str]:
-        """Load users' functions, so that a mistake shows before any agent runs. Returns the imports that failed."""
+        """Load the user's reward functions, so that mistakes show before any agent runs.
+
+        Return a message for each function that needs a module that is not installed here. Any other problem raises
+        UsageError.
+        """
         missing = []
         for key, function in spec.config.functions().items():
             if ":" not in function.fn:
@@ -88,7 +93,11 @@ class Scoring:
         return missing
 
     async def score_seats(self, spec: RunSpec, seats: Sequence[WireTrace]) -> None:
-        """The config's rewards are the primary seat's. The others have what the flow gave them, and share its fate."""
+        """Score the traces of all of a rollout's seats.
+
+        The config's rewards apply to the primary seat only. Other seats get the rewards that the flow gave them, and
+        fail if scoring the primary seat fails.
+        """
         primary, *others = seats
         await self.score(spec, primary)
         for trace in others if primary.is_completed else ():
@@ -97,7 +106,10 @@ class Scoring:
             trace.errors += [] if primary.ok else primary.errors[-1:]
 
     async def score(self, spec: RunSpec, trace: WireTrace) -> None:
-        """Replace any earlier verdict. A trace whose agent did not finish is left as the error that it is."""
+        """Set the trace's rewards and metrics, replacing any earlier ones, or append an error.
+
+        A trace that did not complete is left unchanged.
+        """
         if not trace.is_completed:
             return
         trace.ok, trace.reward, trace.rewards, trace.metrics, trace.extra_usage = False, None, {}, {}, []
@@ -108,7 +120,7 @@ class Scoring:
                 scores[key] = await self._compute(spec, key, function, trace)
             given = _flow_rewards(trace)
             for name in given.keys() & spec.config.rewards.keys():
-                raise RewardError(f"the flow gives a reward named {name!r} too; rename the config's")
+                raise RewardError(f"the flow also gives a reward named {name!r}; rename the one in the config")
             given |= {
                 name: Reward(score=scores[f"rewards.{name}"], weight=config.weight)
                 for name, config in spec.config.rewards.items()

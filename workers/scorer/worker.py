@@ -1,4 +1,4 @@
-"""The scorer worker: from the `completed` stream to the `traces` stream."""
+"""The scorer worker: reads the `completed` stream, scores each rollout, and writes to the `traces` stream."""
 
 import asyncio
 import logging
@@ -26,7 +26,10 @@ Results = dict[Completed, list[WireTrace] | None]
 
 
 def traces_of(spec: RunSpec, entry: Completed) -> list[WireTrace]:
-    """Those of the entry's seats, or a bare one for a rollout that ended without any."""
+    """Return the entry's traces, one for each seat.
+
+    If the entry has none, or they are unreadable, return a minimal error or cancelled trace.
+    """
     job, unreadable = entry.job, None
     if entry.trace:
         try:
@@ -74,10 +77,11 @@ class ScorerWorker(Worker[ScorerClient]):
 
     async def step(self, take_more: bool) -> bool:
         finished = self._finished()
-        # Redis had no more a moment ago, so what has come since can wait for company.
-        resting = finished and self._caught_up and time.monotonic() - self._took_at <= POLL_SECONDS
-        entries, suspect = await self._take(finished) if take_more and not resting else ([], None)
-        # Redis stores one batch while we score the next, unless the next may kill us.
+        # The stream was empty at the last poll, so skip this poll and take a larger batch next time.
+        skip_poll = finished and self._caught_up and time.monotonic() - self._took_at <= POLL_SECONDS
+        entries, suspect = await self._take(finished) if take_more and not skip_poll else ([], None)
+        # Score the new batch while Redis stores the finished one. If the new batch has an entry that may crash this
+        # worker, store the finished one first.
         starting = None if suspect else asyncio.create_task(self._start(entries))
         try:
             await self._publish(finished)
@@ -101,7 +105,8 @@ class ScorerWorker(Worker[ScorerClient]):
         for entry in entries:
             self._held[entry] = asyncio.create_task(self._score(entry))
             self._held[entry].add_done_callback(lambda _: self.wake())
-            # A large request leaves in pieces, one in each turn of the loop.
+            # Yield after each entry: a large request to Redis is sent in pieces, one in each iteration of the event
+            # loop.
             await asyncio.sleep(0)
 
     async def renew(self) -> None:
@@ -122,6 +127,7 @@ class ScorerWorker(Worker[ScorerClient]):
         await asyncio.gather(*self._held.values(), return_exceptions=True)
 
     async def _score(self, entry: Completed) -> list[WireTrace] | None:
+        """Return the entry's scored traces, or None if scoring could not run and there is nothing to publish."""
         job = entry.job
         try:
             if not (spec := await self.client.specs.get(job.run, job.uid, job.spec_version)):

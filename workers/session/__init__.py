@@ -1,1 +1,1 @@
-"""The session stage: it takes jobs, publishes their events, and commits their traces."""
+"""The session stage: takes jobs, runs their rollouts, publishes their events and commits their traces."""

@@ -1,4 +1,4 @@
-"""One attempt's events, from when they happen until Redis has them."""
+"""Buffers one attempt's events until they have been published to Redis."""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,18 +15,21 @@ MERGED_CHARACTERS = 8 * 2**10
 
 
 class EventBuffer:
+    """Numbers and redacts events, and merges consecutive chunks of text into one event."""
+
     def __init__(self, redactor: Redactor, on_pending: Callable[[], None]) -> None:
         self.turn: int | None = None
         self._redactor = redactor
         self._on_pending = on_pending
         self._pending: deque[Event] = deque()
         self._pending_bytes = 0
-        self._seq = 1  # Redis sends the first, rollout.started.
+        self._seq = 1  # Event 1, rollout.started, is added by Redis when the job is taken.
         self._text = self._text_kind = ""
         self._text_turn: int | None = None
 
     def emit(self, kind: EventType, data: Any) -> None:
-        # Only these end a message. Anything else may come between the halves of a secret.
+        # Only turn events and tool calls end a message. Any other event may arrive in the middle of a secret, so text
+        # that could be the start of one stays buffered.
         ends_message = kind.startswith("turn.") or (kind == "update" and data["sessionUpdate"] == "tool_call")
         self._flush_text(whole=ends_message)
         self._add(kind, self.turn, data)
@@ -41,11 +44,15 @@ class EventBuffer:
         self._on_pending()
 
     def pending(self, last: bool = False) -> list[Event]:
-        """The events that Redis may not have. They stay here until they are `sent`."""
+        """Return the events that are not known to be in Redis.
+
+        They stay buffered until `sent` is called. With `last`, text that was held back is included.
+        """
         self._flush_text(whole=last)
         return list(self._pending)
 
     def sent(self, seq: int) -> None:
+        """Drop the events up to and including `seq`, which Redis has stored."""
         while self._pending and self._pending[0].seq <= seq:
             self._pending_bytes -= len(self._pending.popleft().data) + ITEM_OVERHEAD_BYTES
 
@@ -53,7 +60,7 @@ class EventBuffer:
         if not self._text:
             return
         text = self._redactor.text(self._text)
-        # What could be the start of a secret or of a character waits for the next chunk.
+        # Hold back an ending that could be the start of a secret or half of a surrogate pair, until the next chunk.
         held = 0 if whole else self._redactor.unfinished(text) or int("\ud800" <= text[-1] <= "\udbff")
         text, self._text = text[: len(text) - held], text[len(text) - held :]
         if text:
@@ -62,7 +69,8 @@ class EventBuffer:
 
     def _add(self, kind: EventType, turn: int | None, value: Any) -> None:
         self._seq += 1
-        # The trace has everything. When Redis cannot keep up, watchers see a gap in `seq`, and memory stays bounded.
+        # If Redis cannot keep up, drop events to bound memory. Watchers see a gap in `seq`; the trace is still
+        # complete.
         if self._pending_bytes > MAX_PENDING_BYTES and not kind.startswith("turn."):
             return
         data = self._redactor.encode(value)

@@ -1,4 +1,7 @@
-"""The function that our RQ jobs name. Our own workers start jobs in Redis directly; a stock `rq worker` calls this."""
+"""The function that rollstream's RQ jobs name.
+
+Only a stock `rq worker` calls it; rollstream's own workers start jobs directly in Redis.
+"""
 
 import os
 from typing import Any
@@ -14,7 +17,7 @@ _UNLIMITED = 10**9
 
 
 async def run_job(job: dict[str, Any]) -> None:
-    """Run one rollout, under the same lease and fencing as any other."""
+    """Run one rollout, with the same lease and fencing token as under `rollstream worker session`."""
     if job["v"] not in JOB_VERSIONS:
         raise UsageError(f"the job has version {job['v']}, which this rollstream does not know; upgrade it")
     current = get_current_job()

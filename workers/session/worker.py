@@ -73,7 +73,8 @@ class SessionWorker(Worker[SessionClient]):
 
     async def step(self, take_more: bool) -> bool:
         free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
-        # While agents wait to start, more jobs are better left to other workers, and then taken together.
+        # While agents are waiting to start here, take no jobs. Other workers can have them, or this one takes a batch
+        # later.
         if not take_more or free <= 0 or self._start_limiter.waiting:
             return False
         jobs, suspect = await self.client.take(free, suspect=self._isolation.is_free(self._attempts))
@@ -128,6 +129,7 @@ class SessionWorker(Worker[SessionClient]):
             self.wake_next_stage()
 
     async def _attempt(self, attempt: _Attempt) -> str:
+        """Run the rollout and commit it. Return the outcome; "fenced" means that this worker no longer owns the job."""
         job = attempt.job
         await self._gateway_is_up.wait()
         spec = await self.client.specs.get(job.run, job.uid, job.spec_version)
@@ -144,7 +146,7 @@ class SessionWorker(Worker[SessionClient]):
         trace, events = rollout.traces[0], attempt.events.pending(last=True)
         if attempt.interruption == "lost":
             return "fenced"
-        # Work that was finished before the interruption is kept.
+        # A rollout that completed before the interruption is committed as usual.
         if not trace.is_completed and attempt.interruption == "handed_back":
             await self.client.hand_back(job, events)
             return "handed_back"
@@ -159,13 +161,13 @@ class SessionWorker(Worker[SessionClient]):
     def _warn_once(self, spec: RunSpec, job: Job) -> None:
         if spec.uid not in self._warned:
             self._warned.add(spec.uid)
-            # A seat that cannot be built fails its rollout, which says why.
+            # Ignore a seat that cannot be built: its rollout fails with the reason.
             with contextlib.suppress(Exception):
                 for warning in warnings_of(spec.config.env):
                     log.warning(warning, extra={"run": job.run})
 
     async def _publish_events(self) -> None:
-        """Send all attempts' events together: a call costs the same for one event as for a hundred."""
+        """Publish the events of all attempts in batches, since a call costs as much for one event as for a hundred."""
         loop = asyncio.get_running_loop()
         while True:
             await self._has_events.wait()
@@ -179,7 +181,7 @@ class SessionWorker(Worker[SessionClient]):
                 del self._unpublished[job]
             if not self._unpublished:
                 self._has_events.clear()
-            # What is not sent here goes with the commit, so no failure of watching may end the worker.
+            # Events that are not sent here are sent with the commit, so a Redis outage need not stop the worker.
             with contextlib.suppress(RedisAway):
                 if batches:
                     await self.client.publish(batches)

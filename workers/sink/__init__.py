@@ -1,1 +1,1 @@
-"""The sink stage: it puts traces on disk."""
+"""The sink stage: writes traces to disk."""

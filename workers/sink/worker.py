@@ -1,4 +1,4 @@
-"""The sink worker: from the `traces` stream to each run's folder."""
+"""The sink worker: reads the `traces` stream and writes to each run's folder."""
 
 import asyncio
 import itertools
@@ -25,7 +25,7 @@ REMIND_SECONDS = 30
 
 
 class RunWriter:
-    """One run's folder, as this sink sees it. Its methods block, so they run in a thread."""
+    """Writes one run's folder for this sink. Its methods block, so the worker calls them in a thread."""
 
     def __init__(self, folder: RunFolder, uid: str) -> None:
         self.folder = folder
@@ -35,18 +35,19 @@ class RunWriter:
         self.resume_at = 0.0
         self.warned_at: float | None = None
 
-    def is_here(self) -> bool:
+    def holds_this_run(self) -> bool:
+        """Return whether the folder holds this run, rather than nothing or another run of the same name."""
         stored = self.folder.find_spec()
         return stored is not None and stored.uid == self.uid
 
     def can_take_over(self, last_written: str) -> bool:
-        """Whether our folder has all that other sinks acknowledged."""
-        if not self.is_here():
+        """Return whether this sink's folder has every result that other sinks have acknowledged."""
+        if not self.holds_this_run():
             return False
         with self.folder.lock():
-            return self._is_whole(last_written)
+            return self._has_all_results(last_written)
 
-    def _is_whole(self, last_written: str) -> bool:
+    def _has_all_results(self, last_written: str) -> bool:
         self.traces.catch_up()
         return self.traces.reaches(last_written)
 
@@ -58,8 +59,9 @@ class RunWriter:
             }
 
     def write_spec(self, spec: RunSpec, surveyed_at: float) -> None:
-        if self.folder.find_spec() and not self.is_here():
-            # If we were frozen meanwhile, ours may be the run that has been replaced.
+        if self.folder.find_spec() and not self.holds_this_run():
+            # The folder holds another run. If that was written after our survey of Redis, this sink may have been
+            # paused meanwhile and ours may be the outdated run, so do not move the folder aside.
             if surveyed_at < self.folder.config_path.stat().st_mtime <= time.time():
                 raise FolderBusy(f"another run has just taken {self.folder.path}")
             with self.folder.lock("run"):
@@ -70,8 +72,8 @@ class RunWriter:
 
     def write(self, traces: Sequence[tuple[Outline, bytes]], last_written: str, summarise: bool) -> None:
         with self.folder.lock():
-            if not self.is_here() or not self._is_whole(last_written):
-                raise UsageError("results have gone from it; restore them, or run them again with `submit --resume`")
+            if not self.holds_this_run() or not self._has_all_results(last_written):
+                raise UsageError("it is missing earlier results; restore them, or rerun them with `submit --resume`")
             self.traces.write(traces)
             if summarise:
                 self.folder.write_summary(self.traces)
@@ -90,7 +92,8 @@ class SinkWorker(Worker[SinkClient]):
         return len(self._held)
 
     def unfinished(self) -> bool:
-        # A batch is written within one step, and what is not acknowledged waits in the stream.
+        # A drain has nothing to wait for: each batch is written within one step, and unacknowledged entries stay in the
+        # stream.
         return False
 
     async def step(self, take_more: bool) -> bool:
@@ -109,7 +112,7 @@ class SinkWorker(Worker[SinkClient]):
             except RedisAway:
                 raise
             except FolderBusy as problem:
-                # A lock is usually free again at once, so only a lasting wait is worth a line.
+                # A lock is usually released quickly, so log only if the wait lasts.
                 writer.warned_at = writer.warned_at or time.monotonic()
                 _warn(run, writer, f"Waiting: {problem}")
             except (OSError, UsageError) as problem:
@@ -126,6 +129,7 @@ class SinkWorker(Worker[SinkClient]):
         await self.client.renew(self._held, release=True)
 
     async def _serve(self, run: OpenRun, writer: RunWriter) -> bool:
+        """Do the next piece of work for one run. Return whether more may be waiting."""
         if run.name not in self._held and not await self._take_over(run, writer):
             return False
         if writer.spec_version != run.spec_version:
@@ -165,23 +169,27 @@ class SinkWorker(Worker[SinkClient]):
         return True
 
     async def _stall(self, run: OpenRun, writer: RunWriter, problem: Exception) -> None:
+        """Pause the run after a failed write. If it has no folder yet, release it so that another sink can try."""
         writer.resume_at = time.monotonic() + RETRY_SECONDS
         self.handled["stalled"] += 1
         _warn(
-            run, writer, f"Cannot write to {writer.folder.path}: {problem}. Nothing is lost; mend that and it goes on"
+            run,
+            writer,
+            f"Cannot write to {writer.folder.path}: {problem}. Nothing is lost; fix the cause and writing resumes",
         )
         if not run.home:
             await self.client.renew([run.name], release=True)
 
 
 def _warn(run: OpenRun, writer: RunWriter, message: str) -> None:
+    """Log the message, at most once every REMIND_SECONDS for each run."""
     if writer.warned_at is None or time.monotonic() - writer.warned_at >= REMIND_SECONDS:
         writer.warned_at = time.monotonic()
         log.error("%s", message, extra={"run": run.name})
 
 
 def _rollouts(run: OpenRun, entries: Sequence[TraceEntry]) -> Iterator[tuple[Outline, bytes]]:
-    """Each with the lines of all its seats."""
+    """Yield each rollout's outline with the lines of all its seats. A rollout that lacks a seat is skipped."""
     read = [(outline, entry.line) for entry in entries if (outline := _read(run, entry))]
     for _, same in itertools.groupby(read, lambda trace: (trace[0].rollout.id, trace[0].rollout.revision)):
         (primary, *_), lines = zip(*same, strict=True)
@@ -196,5 +204,5 @@ def _read(run: OpenRun, entry: TraceEntry) -> Outline | None:
             return outline
     except (ValueError, RecursionError):
         pass
-    log.error("Skipped entry %s of the traces stream: it is no trace of this run", entry.id, extra={"run": run.name})
+    log.error("Skipped entry %s of the traces stream: it is not a trace of this run", entry.id, extra={"run": run.name})
     return None

@@ -38,7 +38,7 @@ def drop(run: str, feed: str, url: str | None) -> int:
     async def act() -> None:
         async with connect(url) as store:
             await drop_feed(store, run, feed)
-        show(f"{run} keeps no more results for {feed}.")
+        show(f"{run} no longer keeps results for the feed {feed}.")
 
     set_up_logging()
     asyncio.run(act())

@@ -21,7 +21,8 @@ from .logs import set_up_logging
 from .startup import run_with_children
 from .terminal import say
 
-UNHURRIED_SECONDS = 7 * 24 * 3600
+# In effect no time limit, since a person is working in the box.
+DEBUG_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, command: Sequence[str]) -> int:
@@ -44,7 +45,7 @@ def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, co
 
     async def work() -> WireTrace:
         await check_rewards(spec, scored_here=True)
-        say(f"Booting the box of task {task_id}." + ("" if command else " Leave its shell to verify."))
+        say(f"Booting the box of task {task_id}." + ("" if command else " Exit the shell to run the verify step."))
         trace = await run_alone(spec, task, agent)
         trace.agent.name, trace.agent.trainable = "debug", False
         trace.info.setdefault("image_cached", None)
@@ -61,11 +62,11 @@ def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, co
 
 
 def _without_the_agent(spec: RunSpec, task: Task) -> tuple[RunSpec, Task]:
-    """One turn, with no model, no tool servers and no hurry."""
+    """Return copies of the spec and task for a single turn with no model, no MCP servers and a week's time limit."""
     spec, task = spec.model_copy(deep=True, update={"tasks": 1}), task.model_copy(deep=True)
     config, seat = spec.config, spec.config.env.agent
     config.name, config.rollouts, config.taskset.mcp_servers = f"{config.name[:94]}-debug", 1, None
-    seat.model, seat.client, seat.timeout.rollout = None, None, UNHURRIED_SECONDS
+    seat.model, seat.client, seat.timeout.rollout = None, None, DEBUG_TIMEOUT_SECONDS
     config.env = WireEnvConfig(agent=seat)
     task.info.data.followups = []
     if task.harbor:

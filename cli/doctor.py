@@ -36,7 +36,9 @@ class Check(NamedTuple):
 
 def doctor(config: str | None, overrides: Mapping[str, str], url: str | None) -> int:
     if overrides and not config:
-        raise UsageError(f"--{next(iter(overrides))} is a key of a config; name one, as in `rollstream doctor demo`")
+        raise UsageError(
+            f"--{next(iter(overrides))} overrides a config's key; name a config, as in `rollstream doctor demo`"
+        )
 
     async def examine() -> bool:
         healthy = True
@@ -69,12 +71,14 @@ async def _redis(url: str | None) -> AsyncIterator[Check]:
 
 
 async def _host() -> AsyncIterator[Check]:
-    """With no config nothing is needed, so what is missing is no failure."""
+    """Check every built-in runtime and preset. Without a config none is required, so a missing one is not a failure."""
     for name in BUILT_IN["runtime"]:
         try:
             make_agent({"harness": {"id": "oracle"}, "runtime": {"type": name}}).new_box().check_host()
-            loose = name == "subprocess" and not unshare_command()
-            yield Check(OK, name, "works, but with no PID namespaces; see the manual's clean-up" if loose else "works")
+            no_namespaces = name == "subprocess" and not unshare_command()
+            yield Check(
+                OK, name, "works, but with no PID namespaces; see the manual's clean-up" if no_namespaces else "works"
+            )
         except Failure as problem:
             yield Check(ABSENT, name, str(problem))
     for name in PRESETS:

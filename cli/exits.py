@@ -12,7 +12,7 @@ class Exit(IntEnum):
 
 
 def exit_status(failures: int, mean: float | None = None, fail_under: float | None = None) -> Exit:
-    # A run with no mean failed to measure anything, which is not the same as measuring too little.
+    # If failures left the run with no mean, report the failures: measuring nothing is not the same as scoring too low.
     if fail_under is not None and (mean < fail_under if mean is not None else not failures):
         return Exit.UNDER_THRESHOLD
     return Exit.FAILURES if failures else Exit.OK

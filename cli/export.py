@@ -21,7 +21,9 @@ FORMATS = {
 
 
 @dataclass(frozen=True)
-class _Chosen:
+class _SelectedEpisodes:
+    """The run's episodes that pass `--min-reward`. Each iteration reads them from disk again."""
+
     folder: Path
     min_reward: float | None
 
@@ -32,14 +34,14 @@ class _Chosen:
 
 
 def export(folder: Path, kind: str, out: Path, min_reward: float | None) -> int:
-    """The export appears whole or not at all."""
+    """Write the export to a temporary path and rename it at the end, so that `out` is never partial."""
     RunFolder(folder).read_spec()
     if out.exists():
         raise UsageError(f"{out} exists, and an export never overwrites; remove it, or choose another --out")
     out.parent.mkdir(parents=True, exist_ok=True)
     write, unit = FORMATS[kind]
     with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as staging:
-        count = write(_Chosen(folder, min_reward), draft := Path(staging, out.name))
+        count = write(_SelectedEpisodes(folder, min_reward), draft := Path(staging, out.name))
         draft.rename(out)
     show(f"Wrote {count} {unit} to {out}")
     return Exit.OK

@@ -14,12 +14,12 @@ from .exits import Exit
 from .terminal import one_line, say, show, table
 
 CHECK_SECONDS = 120
-OURS = [name for name in BUILT_IN["harness"] if name not in PRESETS]
+BUILT_IN_HARNESSES = [name for name in BUILT_IN["harness"] if name not in PRESETS]
 
 
 def list_harnesses(as_json: bool) -> int:
     plain = {"version": None, "api": None, "path": None}
-    rows = [{"id": name, "installed": "built in", "tested": "run in CI", **plain} for name in OURS]
+    rows = [{"id": name, "installed": "built in", "tested": "run in CI", **plain} for name in BUILT_IN_HARNESSES]
     rows += [_preset_row(name) for name in PRESETS if name not in plugin_names("harness")]
     rows += [{"id": name, "installed": "plugin", "tested": None, **plain} for name in plugin_names("harness")]
     columns = {"id": "Id", "installed": "Installed", "version": "Known version", "api": "Model API", "tested": "Tested"}
@@ -44,12 +44,12 @@ def _preset_row(name: str) -> dict[str, Any]:
 def install(ids: Sequence[str]) -> int:
     wanted = []
     for name in ids:
-        if name in OURS:
+        if name in BUILT_IN_HARNESSES:
             raise UsageError(f"{name} is built in, and needs no install")
         if name not in PRESETS:
             raise UsageError(f"{name!r} is not a preset; {suggest(name, PRESETS)}")
         if not (preset := default_preset(name)).packages:
-            raise UsageError(f"{name} is in no registry; {preset.how_to_get()}")
+            raise UsageError(f"{name} cannot be installed from a package registry; {preset.how_to_get()}")
         wanted.append(preset.packages)
     for packages in wanted:
         if not packages.installed:
@@ -79,7 +79,7 @@ def check(config: str, overrides: Mapping[str, str], as_json: bool) -> int:
         marks = {True: "ok", False: "FAILED", None: "-"}
         rows = [(marks[item.ok], item.step, item.detail) for item in findings]
         summary, *departures = protocol.lines()
-        # Rollouts tolerate most departures. One that matters has already failed a step.
+        # Departures from ACP are only a warning: rollouts tolerate most, and a serious one has already failed a step.
         rows += [("warning" if departures else "ok", "protocol", summary)] if protocol.messages else []
         show("\n".join([table(rows), *(f"  {one_line(line, 600)}" for line in departures), *errors]))
     return Exit.OK if passed else Exit.FAILURES

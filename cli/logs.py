@@ -22,7 +22,7 @@ class _Handler(logging.Handler):
         else:
             origin = [time, level, self._stage] if self._stage else [f"{level}:"]
             line = " ".join([*origin, *(f"{key}={value}" for key, value in ids.items()), message])
-            # An agent's stderr must not pass for lines of our own.
+            # Indent continuation lines, so that an agent's stderr in a message cannot be mistaken for a log line.
             line = line.replace("\n", "\n    ")
         try:
             say(line)

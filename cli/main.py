@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its implementation when it runs, so that light ones start quickly."""
+"""The commands and their options. Each command imports its implementation only when it runs, to start quickly."""
 
 import gc
 import os
@@ -29,14 +29,14 @@ def _options(*options: Decorator) -> Decorator:
 FOLDER = click.Path(file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, max=10**6)
-# Those of schemas/event.py, which is not imported, since its package brings in pydantic.
+# A copy of the types in schemas/event.py. Importing that package would load pydantic, which is slow.
 EVENT_TYPES = (
     *("rollout.started", "turn.started", "update", "meta", "model.call", "turn.ended"),
     *("rollout.completed", "rollout.retried", "rollout.scored"),
 )
 
-redis = click.option("--redis", "url", metavar="URL", envvar="REDIS_URL", help="Default: $REDIS_URL.")
-out = click.option("--out", type=FOLDER, default="runs", metavar="DIR", help="Where runs' folders go. Default: runs.")
+redis = click.option("--redis", "url", metavar="URL", envvar="REDIS_URL", help="The Redis server. Default: $REDIS_URL.")
+out = click.option("--out", type=FOLDER, default="runs", metavar="DIR", help="Where to put run folders. Default: runs.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 config_options = _options(
     click.argument("config"),
@@ -51,17 +51,26 @@ worker_options = _options(
         type=click.FloatRange(min=0.5, max=10**6),
         default=30,
         metavar="SECONDS",
-        help="How long this worker may be silent before others take its work. Default: 30.",
+        help="Other workers take over this worker's work after this long without a heartbeat. Default: 30.",
     ),
     click.option(
-        "--drain", type=SECONDS, default=25, metavar="SECONDS", help="Time to finish in on SIGTERM. Default: 25."
+        "--drain",
+        type=SECONDS,
+        default=25,
+        metavar="SECONDS",
+        help="Time allowed to finish work after SIGTERM. Default: 25.",
     ),
-    click.option("--run", "only", metavar="RUN", help="Serve this run alone."),
+    click.option("--run", "only", metavar="RUN", help="Serve only this run."),
     click.option("--log-format", type=click.Choice(["text", "json"]), default="text"),
     click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info"),
     click.option("--metrics-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve Prometheus metrics."),
-    click.option("--metrics-host", default="127.0.0.1", metavar="HOST", help="Default: 127.0.0.1."),
-    click.option("--supervised", is_flag=True, hidden=True, help="Stop when stdin ends."),
+    click.option(
+        "--metrics-host",
+        default="127.0.0.1",
+        metavar="HOST",
+        help="The address to serve metrics on. Default: 127.0.0.1.",
+    ),
+    click.option("--supervised", is_flag=True, hidden=True, help="Stop when stdin closes."),
 )
 
 
@@ -74,11 +83,13 @@ def cli() -> None:
 @cli.command(cls=ConfigCommand)
 @config_options
 @out
-@click.option("--retry-errors", is_flag=True, help="Also run again what failed or was cancelled.")
+@click.option("--retry-errors", is_flag=True, help="Also rerun the rollouts that failed or were cancelled.")
 @click.option("--fail-under", type=float, metavar="MEAN", help="Exit with 3 if the mean reward is lower.")
-@click.option("--workers", type=COUNT, default=1, metavar="N", help="Processes that share the live sessions.")
+@click.option(
+    "--workers", type=COUNT, default=1, metavar="N", help="Divide the live sessions among N processes. Default: 1."
+)
 def run(**options: Any) -> int:
-    """Run all four stages on this machine. The same command again resumes."""
+    """Run all four stages on this machine. Repeat the command to resume."""
     from .run import run
 
     return run(**options)
@@ -89,7 +100,7 @@ def run(**options: Any) -> int:
 @click.option("--wait", is_flag=True, help="Show progress until every result is on disk.")
 @click.option("--resume", type=FOLDER, metavar="DIR/RUN", help="Reuse the results in this folder.")
 def submit(**options: Any) -> int:
-    """Enqueue a run for the workers. It adds only what is missing."""
+    """Enqueue a run for the workers. Only missing rollouts are added."""
     from .submit import submit
 
     return submit(**options)
@@ -97,15 +108,15 @@ def submit(**options: Any) -> int:
 
 @cli.group()
 def worker() -> None:
-    """Start a worker of one stage. Any number of each can serve one Redis."""
+    """Start a worker for one stage. Any number of each can share one Redis."""
 
 
 @worker.command()
-@click.option("--concurrency", type=COUNT, default=32, metavar="N", help="Live sessions. Default: 32.")
-@click.option("--queue", default="rollouts", metavar="NAME", help="Default: rollouts.")
+@click.option("--concurrency", type=COUNT, default=32, metavar="N", help="Rollouts to run at once. Default: 32.")
+@click.option("--queue", default="rollouts", metavar="NAME", help="The queue to take jobs from. Default: rollouts.")
 @worker_options
 def session(**options: Any) -> int:
-    """Hold live agent sessions."""
+    """Run agents on queued rollouts."""
     from .workers import session
 
     return session(**options)
@@ -114,7 +125,11 @@ def session(**options: Any) -> int:
 @worker.command()
 @click.option("--concurrency", type=COUNT, default=64, metavar="N", help="Traces scored at once. Default: 64.")
 @click.option(
-    "--processes", type=COUNT, default=8, metavar="N", help="For reward code; more while calls are slow. Default: 8."
+    "--processes",
+    type=COUNT,
+    default=8,
+    metavar="N",
+    help="Processes for reward code; more are started while calls are slow. Default: 8.",
 )
 @worker_options
 def scorer(**options: Any) -> int:
@@ -147,8 +162,17 @@ def status(**options: Any) -> int:
 
 @cli.command()
 @click.argument("run")
-@click.option("--rollout", "rollouts", multiple=True, metavar="ID", help="Only this rollout's, or this group's.")
-@click.option("--type", "types", multiple=True, type=click.Choice(EVENT_TYPES), metavar="TYPE", help="Only this type.")
+@click.option(
+    "--rollout", "rollouts", multiple=True, metavar="ID", help="Show only the events of this rollout or group."
+)
+@click.option(
+    "--type",
+    "types",
+    multiple=True,
+    type=click.Choice(EVENT_TYPES),
+    metavar="TYPE",
+    help="Show only events of this type.",
+)
 @as_json
 @redis
 def tail(**options: Any) -> int:
@@ -162,7 +186,7 @@ def tail(**options: Any) -> int:
 @click.argument("run")
 @redis
 def cancel(**options: Any) -> int:
-    """Stop a run. What has no result yet is recorded as cancelled."""
+    """Stop a run. Rollouts with no result yet are recorded as cancelled."""
     from .control import cancel
 
     return cancel(**options)
@@ -172,7 +196,7 @@ def cancel(**options: Any) -> int:
 @click.argument("run")
 @redis
 def retry(**options: Any) -> int:
-    """Run again the rollouts that failed or were cancelled."""
+    """Rerun the rollouts that failed or were cancelled."""
     from .control import retry
 
     return retry(**options)
@@ -183,7 +207,7 @@ def retry(**options: Any) -> int:
 @click.argument("feed")
 @redis
 def drop(**options: Any) -> int:
-    """Stop keeping results for a feed whose reader is gone for good."""
+    """Stop keeping results for a feed whose reader will not return."""
     from .control import drop
 
     return drop(**options)
@@ -192,8 +216,8 @@ def drop(**options: Any) -> int:
 @cli.command()
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.option("--format", "kind", type=click.Choice(["verifiers", "atif", "messages", "parquet"]), required=True)
-@click.option("--out", type=click.Path(path_type=Path), required=True, help="A new file; for atif, a new folder.")
-@click.option("--min-reward", type=float, metavar="REWARD", help="Take only rollouts that scored at least this.")
+@click.option("--out", type=click.Path(path_type=Path), required=True, help="The file to create; for atif, a folder.")
+@click.option("--min-reward", type=float, metavar="REWARD", help="Export only rollouts that scored at least this.")
 def export(**options: Any) -> int:
     """Write a run's traces in another program's format."""
     from .export import export
@@ -216,10 +240,10 @@ def report(**options: Any) -> int:
 @cli.command()
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.argument("rollout", required=False)
-@click.option("--errors", is_flag=True, help="Only those that failed or were cancelled.")
+@click.option("--errors", is_flag=True, help="Show only rollouts that failed or were cancelled.")
 @click.option("--full", is_flag=True, help="Do not shorten long texts.")
 def show(**options: Any) -> int:
-    """Print transcripts: of one rollout, of one task's, or of all."""
+    """Print the transcripts of one rollout, one task or a whole run."""
     from .show import show
 
     return show(**options)
@@ -228,9 +252,9 @@ def show(**options: Any) -> int:
 @cli.command()
 @click.argument("folder", type=FOLDER, default="runs", metavar="[DIR]")
 @redis
-@click.option("--port", type=click.IntRange(0, 65535), default=8700, help="Default: 8700. With 0, any free one.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8700, help="Default: 8700. 0 picks a free port.")
 def dashboard(**options: Any) -> int:
-    """Serve read-only pages of the runs in DIR and in Redis, on loopback."""
+    """Serve read-only web pages of runs. It shows those in DIR and in Redis, and listens on loopback only."""
     from .dashboard.server import dashboard
 
     return dashboard(**options)
@@ -242,10 +266,10 @@ def dashboard(**options: Any) -> int:
     "--agent",
     type=click.Choice(["bash", "acp"]),
     default="bash",
-    help="With acp, also write an agent of your own, on the official ACP SDK. Default: bash, the built-in agent.",
+    help="With acp, also write a starter agent that uses the official ACP SDK. Default: bash, the built-in agent.",
 )
 def init(**options: Any) -> int:
-    """Write a config, tasks and a reward that run as they are."""
+    """Write a starter config, tasks and a reward, ready to run."""
     from .init import init
 
     return init(**options)
@@ -255,7 +279,7 @@ def init(**options: Any) -> int:
 @click.argument("config", required=False)
 @redis
 def doctor(**options: Any) -> int:
-    """Check Redis, runtimes and agents; with a CONFIG, start its agent and call its model."""
+    """Check Redis, runtimes and agents. With a CONFIG, start its agent and call its model."""
     from .doctor import doctor
 
     return doctor(**options)
@@ -265,7 +289,7 @@ def doctor(**options: Any) -> int:
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.option("--config", metavar="FILE", help="Take the rewards and metrics from this file.")
 @click.option("--out", type=FOLDER, required=True, metavar="DIR", help="The new run goes in DIR/RUN.")
-@click.option("--fresh", is_flag=True, help="Move an earlier replay there aside.")
+@click.option("--fresh", is_flag=True, help="If DIR/RUN already exists under --out, move it aside.")
 def replay(**options: Any) -> int:
     """Score saved traces again, with no agent or Redis."""
     from .replay import replay
@@ -279,7 +303,7 @@ def replay(**options: Any) -> int:
 @out
 @click.argument("command", nargs=-1, metavar="[-- COMMAND]")
 def debug(**options: Any) -> int:
-    """Boot a task's box with no agent, run a command or a shell in it, then verify."""
+    """Open a task's box with no agent. Run a command or a shell in it, then verify."""
     from .debug import debug
 
     return debug(**options)
@@ -293,7 +317,7 @@ def harness() -> None:
 @harness.command("list")
 @as_json
 def list_harnesses(**options: Any) -> int:
-    """Show what is installed, and how far each preset has been tested."""
+    """Show which harnesses are installed, and how well each has been tested."""
     from .harness import list_harnesses
 
     return list_harnesses(**options)
@@ -302,7 +326,7 @@ def list_harnesses(**options: Any) -> int:
 @harness.command()
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 def install(**options: Any) -> int:
-    """Put a preset's tested version in this host's cache."""
+    """Install a preset's tested version into this host's cache."""
     from .harness import install
 
     return install(**options)
@@ -312,7 +336,7 @@ def install(**options: Any) -> int:
 @click.argument("config", metavar="ID|CONFIG")
 @as_json
 def check(**options: Any) -> int:
-    """Take an agent through two turns, a tool call and a cancel, and check its messages against ACP."""
+    """Run an agent through two turns, a tool call and a cancel, and check its messages against ACP."""
     from .harness import check
 
     return check(**options)
@@ -335,6 +359,6 @@ def main() -> None:
     except (UsageError, OSError) as error:
         say(f"error: {error}")
         code = Exit.USAGE
-    # Nothing is left to free, and a last collection over all that we imported takes a fifth of a second.
+    # Skip the garbage collection at exit: it frees nothing useful, and takes 0.2 s over all the imported modules.
     gc.freeze()
     sys.exit(code)

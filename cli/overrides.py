@@ -30,7 +30,7 @@ class ConfigCommand(click.Command):
                 raise click.NoSuchOption(name, possibilities=near, ctx=ctx)
             value = value if equals else next(words, "--")
             if not equals and value.startswith("--"):
-                raise click.UsageError(f"{name} is not an option; as a key of the config, it needs a value", ctx)
+                raise click.UsageError(f"{name} is not an option; if it is a config key, it needs a value", ctx)
             overrides[name[2:]] = value
         remaining = super().parse_args(ctx, rest)
         ctx.params["overrides"] = overrides

@@ -18,7 +18,7 @@ Figures = dict[str, Any]
 
 def report(folder: Path, second: Path | None, by: str | None, as_json: bool) -> int:
     if second and by:
-        raise UsageError("--by splits one run; leave it out to compare two")
+        raise UsageError("--by works on a single run; leave it out to compare two runs")
     first = Report(RunFolder(folder), by)
     figures = compare(first, Report(RunFolder(second))) if second else first.figures()
     show(
@@ -45,7 +45,7 @@ def _counts(figures: Figures) -> str:
 
 
 def headline(figures: Figures) -> str:
-    """The mean, never without what is missing from it."""
+    """Return the mean reward, together with the rollouts that it leaves out and any cautions about it."""
     lines = [
         f"{figures['run']}: {figures['rollouts']} rollouts of {figures['tasks']} tasks; {_counts(figures)}",
         f"Mean reward: {_estimate(figures['reward'])}"

@@ -32,7 +32,7 @@ def run(
     workers: int,
 ) -> int:
     set_up_logging()
-    # Failed rollouts are summed up at the end, by cause.
+    # Do not log each failed rollout: the summary at the end lists the failures by cause.
     for stage in ("session", "scorer"):
         logging.getLogger(f"rollstream.workers.{stage}").setLevel(logging.ERROR)
     if dry_run:
@@ -67,5 +67,5 @@ def run(
     if failures := figures["errors"] + figures["cancelled"]:
         if reason := progress.latest["stopped_because"]:
             say(reason)
-        say(f"Add --retry-errors to run again the {failures} that have no score.")
+        say(f"Add --retry-errors to rerun the {failures} rollouts that have no score.")
     return exit_status(failures, figures["reward"]["mean"], fail_under)

@@ -23,9 +23,7 @@ def show(folder: Path, rollout: str | None, errors: bool, full: bool) -> int:
             shown += 1
     if not shown and rollout and not errors:
         examples = ", ".join(known) or "none yet"
-        raise UsageError(
-            f"{folder} has no result for {rollout!r}; give a task's id, or a rollout's, such as {examples}"
-        )
+        raise UsageError(f"{folder} has no result for {rollout!r}; give a task id or a rollout id, such as {examples}")
     if not shown:
         terminal.say(f"{folder} has no {'failed or cancelled rollouts' if errors else 'results yet'}.")
     return Exit.OK
@@ -94,7 +92,11 @@ class _Transcript:
         yield terminal.one_line("; ".join(figures), 2000)
 
     def _block(self, label: str, text: str) -> str:
-        """Every further line is behind a bar, so that no text can pass for a line of ours."""
+        """Format labelled text.
+
+        Each line of multi-line text gets a "|" prefix, so that an agent's text cannot be mistaken for this command's
+        own output.
+        """
         text, half = text.replace("\r\n", "\n").strip("\n"), SHOWN_CHARACTERS // 2
         if len(text) > SHOWN_CHARACTERS and not self._full:
             text = f"{text[:half]}\n[{len(text) - 2 * half:,} more characters; see --full]\n{text[-half:]}"

@@ -1,4 +1,4 @@
-"""Prepares the process of a command that holds many child processes."""
+"""Tunes the process of a command that runs many child processes."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,11 @@ T = TypeVar("T")
 
 
 def prepare_for_children() -> None:
-    """These settings hold for the whole process, so only the command makes them, never the Python API."""
-    # By default the garbage collector walks all our modules again and again, and every live session waits meanwhile.
+    """Tune garbage collection and child watching.
+
+    These settings affect the whole process, so only commands apply them, never the Python API.
+    """
+    # By default the garbage collector repeatedly scans all imported modules, and every live session stalls meanwhile.
     gc.freeze()
     gc.set_threshold(5000, 4, 4)
     # Before 3.12, asyncio starts a thread to wait for each child, unless it is told to use pidfds.
@@ -34,7 +37,7 @@ def prepare_for_children() -> None:
 
 
 def run_with_children(main: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, in a prepared process."""
+    """Call `asyncio.run`, after preparing the process to run many children."""
     raise_file_limit()
     prepare_for_children()
     return asyncio.run(main)

@@ -28,7 +28,7 @@ def submit(
     resume: Path | None,
 ) -> int:
     if fresh and resume:
-        raise UsageError("--fresh starts over and --resume goes on; choose one")
+        raise UsageError("--fresh starts over and --resume continues a run; choose one")
     set_up_logging()
     plan = producer.Plan.load(config, overrides)
     warn_of_settings(plan, say)

@@ -1,4 +1,4 @@
-"""Prints text that agents and users wrote, without letting it drive the terminal."""
+"""Prints text from agents and users with control characters escaped, so that it cannot control the terminal."""
 
 import re
 import sys
@@ -13,18 +13,18 @@ def printable(text: str) -> str:
 
 def one_line(text: str, width: int = 200) -> str:
     text = " ".join(text.split())
-    # A message says what failed at its start, and a traceback says why at its end.
+    # Cut the middle: an error message says what failed at its start, and a traceback says why at its end.
     return text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}"
 
 
 def show(text: str = "") -> None:
-    """A command's result, on stdout."""
+    """Print a command's result to stdout."""
     encoding = sys.stdout.encoding
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def say(text: str) -> None:
-    """A remark, on stderr."""
+    """Print a note or a warning to stderr."""
     print(printable(text), file=sys.stderr, flush=True)
 
 

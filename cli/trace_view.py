@@ -1,4 +1,4 @@
-"""A trace in the order in which a person reads it, for the terminal and the dashboard alike."""
+"""Arranges a trace in reading order, for both `rollstream show` and the dashboard."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -14,19 +14,21 @@ PHASES = ("boot", "setup", "agent", "finalize", "scoring")
 
 @dataclass
 class Step:
+    """One message of a conversation, with the model call that produced it and the tool calls that it made."""
+
     node: int
     message: Message
     turn: int | None = None
-    """The turn that it opens, from 1."""
+    """The number, from 1, of the turn that this message starts, if it starts one."""
     call: ModelCall | None = None
     tools: list[tuple[ToolCall, Message | None]] = field(default_factory=list)
-    """Each with its result, if one came."""
+    """Each tool call with its result, or with None if no result came."""
 
 
 @dataclass
 class Branch:
     fork: int | None
-    """The node that it follows; None for a conversation of its own."""
+    """The node that this branch follows, or None if the branch is a separate conversation."""
     steps: list[Step]
 
 
@@ -41,23 +43,26 @@ def as_text(value: Any, indent: int | None = 2) -> str:
 
 
 def arguments_of(call: ToolCall) -> dict[str, str]:
-    """By name, so that a command or a file's text keeps its lines. What is no object stands under an empty name."""
+    """Return a tool call's arguments as text by name, so that a command or a file's text keeps its line breaks.
+
+    Arguments that are not a JSON object are returned whole, under an empty name.
+    """
     arguments = named_arguments(call)
     return {"": call.arguments} if arguments is None else {name: as_text(it) for name, it in arguments.items()}
 
 
 def branches(trace: WireTrace) -> list[Branch]:
-    """The conversation that led to the reply, then each that left it: subagents, compactions, side calls."""
+    """Return the conversation that led to the reply, then each other branch: subagents, compactions, side calls."""
     last_child = {node.parent: index for index, node in enumerate(trace.nodes)}
     paths = [main_path(trace)]
     while paths[0] and (following := last_child.get(paths[0][-1])):
         paths[0].append(following)
-    told = set(paths[0])
-    for leaf in (index for index in range(len(trace.nodes)) if index not in last_child and index not in told):
+    visited = set(paths[0])
+    for leaf in (index for index in range(len(trace.nodes)) if index not in last_child and index not in visited):
         paths.append([])
         node = leaf
-        while node is not None and node not in told:
-            told.add(node)
+        while node is not None and node not in visited:
+            visited.add(node)
             paths[-1].append(node)
             node = trace.nodes[node].parent
         paths[-1].reverse()
@@ -67,21 +72,25 @@ def branches(trace: WireTrace) -> list[Branch]:
 
 
 def _steps(trace: WireTrace, path: Iterable[int]) -> Iterator[Step]:
-    calls, asker = {call.node: call for call in trace.calls}, None
+    calls, caller = {call.node: call for call in trace.calls}, None
     for node in path:
         message = trace.nodes[node].message
-        unanswered = [None if result else call.id for call, result in asker.tools] if asker else []
-        if asker and message.tool_call_id is not None and message.tool_call_id in unanswered:
+        unanswered = [None if result else call.id for call, result in caller.tools] if caller else []
+        if caller and message.tool_call_id is not None and message.tool_call_id in unanswered:
             position = unanswered.index(message.tool_call_id)
-            asker.tools[position] = asker.tools[position][0], message
+            caller.tools[position] = caller.tools[position][0], message
             continue
         step = Step(node, message, call=calls.get(node), tools=[(call, None) for call in message.tool_calls or []])
-        asker = step if message.role == "assistant" else asker
+        caller = step if message.role == "assistant" else caller
         yield step
 
 
 def _number_turns(trace: WireTrace, steps: list[Step]) -> None:
-    """Agents wrap a prompt in words of their own, and add messages that open no turn."""
+    """Mark the user message that starts each turn.
+
+    It is the one that contains the turn's prompt, because agents wrap prompts in their own text and add user messages
+    that start no turn.
+    """
     turn = 0
     for step in steps:
         may_open = step.message.role == "user" and turn < len(trace.turns)
@@ -90,7 +99,11 @@ def _number_turns(trace: WireTrace, steps: list[Step]) -> None:
 
 
 def metadata_timeline(trace: WireTrace) -> list[tuple[int | None, str, Any]]:
-    """Turn from 1, namespace and value. A trace has the order within a namespace, but not between them."""
+    """Return the ACP metadata as (turn, namespace, value), ordered by turn.
+
+    Turns count from 1; None means outside any turn. A trace records the order within a namespace, but not between
+    namespaces.
+    """
     timeline = []
     for namespace, values in trace.info.get("acp_meta", {}).items():
         turns = {index: number for number, it in enumerate(trace.turns, 1) for index in it.meta.get(namespace, [])}
@@ -106,6 +119,6 @@ def seconds_by_phase(trace: WireTrace) -> dict[str, float]:
 
 
 def task_columns(trace: WireTrace) -> dict[str, Any]:
-    """What the conversation does not show, such as the right answer."""
+    """Return the task's columns that the conversation does not already show, such as the expected answer."""
     said = ("id", "prompt", "followups", "system_prompt") if trace.turns else ("id",)
     return {name: value for name, value in trace.task.data.row().items() if name not in said and value not in ("", {})}

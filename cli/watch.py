@@ -33,12 +33,12 @@ COUNTS = ("total", "queued", "running", "scored", "errors", "cancelled")
 
 
 def _locate(run: str, url: str | None) -> tuple[str, str]:
-    """The run's name and its Redis, from a name or a folder."""
+    """Return the run's name and its Redis URL. `run` is a name or a folder."""
     folder = Path(run) if "/" in run else Path("runs", run)
     if url := url or private_url(folder):
         return folder.name, url
     raise UsageError(
-        f"no `rollstream run` is writing to {folder} on a Redis of its own. Read a finished run with `rollstream show` "
+        f"no `rollstream run` is writing to {folder} with a private Redis. Read a finished run with `rollstream show` "
         "or `rollstream report`; for a fleet's run, pass --redis URL or set REDIS_URL"
     )
 
@@ -126,7 +126,7 @@ def tail(run: str, rollouts: Sequence[str], types: Sequence[str], as_json: bool,
 
     async def follow() -> None:
         async with connect(url) as store:
-            # A fleet's Redis comes back. A run's own goes for good when the run ends.
+            # Wait out an outage of a fleet's Redis. A private Redis stops when its run ends, so do not wait for that.
             with contextlib.suppress(RedisAway):
                 async for event in follow_events(store if private else store.with_patience(), run):
                     ids = {event["rollout"], event["rollout"].rpartition("-")[0]}

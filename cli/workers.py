@@ -37,7 +37,7 @@ def session(concurrency: int, queue: str, **common: Any) -> int:
     from ..workers.runtimes.mounts import hide_socket
     from ..workers.session.worker import SessionWorker
 
-    check_name(queue, "the one name of a worker's queue")
+    check_name(queue, "the name of a worker's single queue")
     options = Options(**common)
     hide_socket(options.url)
     return _serve(
@@ -68,7 +68,7 @@ def sink(out: Path, **common: Any) -> int:
 
 def _serve(stage: str, options: Options, build: Callable[[Store], Worker[Any]]) -> int:
     async def serve() -> int:
-        # A worker may well start before its Redis, or during an outage.
+        # `open_store` does not wait for a connection, since a worker may start before its Redis or during an outage.
         async with open_store(options.url) as store:
             worker = build(store)
             _stop_on_signals(worker, options)

@@ -1,4 +1,4 @@
-"""Which runs there are: the folders under one folder, and what Redis has."""
+"""Finds the runs to show: the run folders under the dashboard's folder, and the runs in Redis."""
 
 import contextlib
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ class Catalog:
         runs = {name: self._view(name, spec, folder) for name, folder, spec in folders}
         for store, status in live:
             views = [view for view in runs.values() if view.spec.uid == status.uid]
-            with _noting(problems):
+            with _collect_errors(problems):
                 if not views and (spec := await fetch_spec(store, status.name, status.uid)):
                     name = f"{status.name}@redis" if status.name in runs else status.name
                     runs[name] = self._view(name, spec, None)
@@ -62,7 +62,7 @@ class Catalog:
         for traces in (found for depth in range(3) for found in self.root.glob("*/" * depth + "traces.jsonl")):
             folder = RunFolder(traces.parent)
             name = self.root.resolve().name if folder.path == self.root else str(folder.path.relative_to(self.root))
-            with _noting(problems):
+            with _collect_errors(problems):
                 changed = folder.config_path.stat().st_mtime_ns if folder.config_path.exists() else 0
                 if self._specs.get(folder.path, (None,))[0] != changed:
                     self._specs[folder.path] = changed, folder.read_spec()
@@ -78,18 +78,18 @@ class Catalog:
             await known[url].redis.aclose()
         live, workers = [], []
         for store in filter(None, [self.store, *self._private_stores.values()]):
-            # A run's own Redis goes when the run ends, which is no problem.
-            with _noting(problems if store is self.store else []):
+            # A run's private Redis stops when the run ends, so its errors are not reported.
+            with _collect_errors(problems if store is self.store else []):
                 workers += await list_workers(store)
                 for name in await list_runs(store):
-                    with _noting(problems if store is self.store else []):
+                    with _collect_errors(problems if store is self.store else []):
                         live += [(store, status)] if (status := await find_run(store, name)) else []
         return live, workers
 
 
 @contextlib.contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
-    """One broken run, or a Redis that is away, must not hide the rest."""
+def _collect_errors(problems: list[str]) -> Iterator[None]:
+    """Add an error to `problems` instead of raising it, so that one broken run or Redis does not hide the others."""
     try:
         yield
     except (UsageError, OSError) as problem:

@@ -1,4 +1,4 @@
-"""The trace of a live rollout, as far as its events tell it."""
+"""Builds a partial trace of a running rollout from its events."""
 
 from typing import Any
 
@@ -31,7 +31,8 @@ class _Seat:
         elif kind == "turn.ended":
             trace.turns[-1].reply, trace.turns[-1].stop_reason = data["reply"], data["stop_reason"]
         elif kind == "model.call":
-            # Its node is one of the gateway's, and these nodes come from the updates.
+            # Drop the call's node index: it refers to the gateway's nodes, and this trace builds its nodes from
+            # updates.
             trace.calls.append(ModelCall.model_validate(data | {"node": None}))
         elif kind == "meta":
             history = trace.info.setdefault("acp_meta", {}).setdefault(data["namespace"], [])
@@ -47,7 +48,7 @@ def live_traces(spec: RunSpec, rollout: str, task: bytes, events: list[dict[str,
     seats, role = {PRIMARY: _Seat(spec.new_trace(job, known))}, PRIMARY
     for event in events:
         data = decode(event["data"])
-        # An update names no seat, and belongs to the one that spoke last.
+        # An update does not name its seat, so it belongs to the seat that was named last.
         role = role if event["type"] == "update" else data.get("seat", role)
         seats[role] = seats.get(role) or _Seat(spec.new_trace(job, known, role))
         seats[role].add(event["type"], bool(event["turn"]), data)

@@ -1,4 +1,4 @@
-"""What each page shows."""
+"""The request handlers, which gather the data for each page."""
 
 import asyncio
 from typing import Any
@@ -20,8 +20,8 @@ CHANGES_SHOWN = 500
 UNDER_WAY = {"queued": "queued", "running": "running", "completed": "scoring"}
 
 
-def _gaps(view: RunView) -> list[str]:
-    """Why its figures do not cover all of its results."""
+def _coverage_notes(view: RunView) -> list[str]:
+    """Return notes that explain why the run's figures do not cover all of its results, if they do not."""
     if view.is_reading:
         return [f"Still reading {view.name}; this covers its first {len(view.results.rows):,} results."]
     if view.status and view.unseen and view.status.home:
@@ -52,7 +52,7 @@ class Pages:
         return render(template, **{"live": True, "notes": notes, "catalog": self._catalog} | values)
 
     def _notes(self, view: RunView) -> list[str]:
-        return _gaps(view) + (view.status.notes(self._catalog.workers) if view.status else [])
+        return _coverage_notes(view) + (view.status.notes(self._catalog.workers) if view.status else [])
 
     async def _runs(self, _: web.Request) -> web.Response:
         await self._catalog.refresh()
@@ -60,7 +60,10 @@ class Pages:
         stored = {view: view.stored_summary() for view in views}
         await asyncio.gather(*(view.catch_up() for view in views if not stored[view]))
         runs = [(view, stored[view] or view.results.tally.summary()) for view in views]
-        notes = [*self._catalog.problems, *(note for view in views if not stored[view] for note in _gaps(view))]
+        notes = [
+            *self._catalog.problems,
+            *(note for view in views if not stored[view] for note in _coverage_notes(view)),
+        ]
         return self._render("runs.html", [], runs=runs, notes=notes)
 
     async def _run(self, request: web.Request) -> web.Response:

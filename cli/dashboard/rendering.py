@@ -1,4 +1,4 @@
-"""Turns a template into a page. Whatever it prints is text: markup is escaped, and control codes are spelled out."""
+"""Renders templates. Every value is shown as plain text: markup is escaped, and control characters are spelled out."""
 
 import re
 import time
@@ -28,7 +28,7 @@ def _finalize(value: Any) -> Any:
 
 
 def _pictures(message: Message) -> list[str]:
-    """Those that the trace holds itself. An address is never fetched."""
+    """Return the message's images that are embedded as data URLs. Remote images are never loaded."""
     parts = message.content if isinstance(message.content, list) else []
     return [url for part in parts if _PICTURE.fullmatch(url := str(part.get("image_url", {}).get("url")))]
 

@@ -1,4 +1,4 @@
-"""A row for each result of a run, kept up to date as results come, for those who browse them."""
+"""Keeps a summary row for each result of a run, and adds rows as new results arrive."""
 
 import os
 import time
@@ -19,7 +19,8 @@ from ...schemas.job import RunSpec
 from ...schemas.trace import Status
 
 EXCERPT_CHARACTERS = 160
-SEAM_BYTES = 256
+# How many of the last bytes read are kept, to detect that the file has been rewritten.
+LAST_READ_BYTES = 256
 
 
 class _Turn(msgspec.Struct):
@@ -27,7 +28,9 @@ class _Turn(msgspec.Struct):
     reply: str = ""
 
 
-class _Browsed(Details, kw_only=True):
+class _RowFields(Details, kw_only=True):
+    """The fields of a trace that a Row needs."""
+
     turns: list[_Turn] = []
 
 
@@ -40,16 +43,16 @@ class Row(msgspec.Struct, gc=False):
     full_marks: float
     stop: str
     cause: str
-    """The type of the error that it ended in, if it did."""
+    """The type of the error that the rollout ended with, or "" if there was none."""
     prompt: str
     outcome: str
-    """The gist of that error's message, or else the start of the last reply."""
+    """A summary of that error's message, or else the start of the last reply."""
     turns: int
     tokens: int
     seconds: float
     ended: float
     place: tuple[int, int] | str
-    """Its offset and size in the file, or the ids of its first and last entry in the stream."""
+    """Where the trace is: its offset and size in the file, or the ids of its first and last entries in the stream."""
 
     @property
     def group(self) -> str:
@@ -60,13 +63,13 @@ class Row(msgspec.Struct, gc=False):
         return self.status == "scored" and self.stop not in UNSPENT
 
 
-def _gist(message: str) -> str:
-    """A traceback or a log says most at its end."""
+def _summarise_error(message: str) -> str:
+    """Return a message's first line and its last, since a traceback or a log is most informative at its end."""
     first, *rest = message.strip().splitlines() or [""]
     return f"{first.partition('; its stderr')[0]}: {rest[-1].strip()}" if rest else first
 
 
-def _row(trace: _Browsed, place: tuple[int, int] | str) -> Row:
+def _row(trace: _RowFields, place: tuple[int, int] | str) -> Row:
     error = trace.errors[-1] if trace.errors and not trace.ok else None
     spans = [span for phase, span in trace.spans().items() if phase != "scoring"]
     usages = [call.usage for call in trace.calls if call.usage]
@@ -81,7 +84,7 @@ def _row(trace: _Browsed, place: tuple[int, int] | str) -> Row:
         stop=trace.stop_condition or NO_VALUE,
         cause=error.type if error else "",
         prompt=trace.turns[0].prompt[:EXCERPT_CHARACTERS] if trace.turns else "",
-        outcome=(_gist(error.message) if error else reply)[:EXCERPT_CHARACTERS],
+        outcome=(_summarise_error(error.message) if error else reply)[:EXCERPT_CHARACTERS],
         turns=len(trace.turns),
         tokens=sum(it.prompt_tokens + it.cached_input_tokens + it.completion_tokens for it in usages),
         seconds=sum(span.end - span.start for span in spans),
@@ -99,7 +102,7 @@ class Results:
         self.rows: dict[str, Row] = {}
         self.groups: dict[str, dict[str, Row]] = defaultdict(dict)
         self._offset = 0
-        self._seam, self._line, self._entry = b"", 1, "0-0"
+        self._last_read, self._line, self._entry = b"", 1, "0-0"
         self._tally: Tally | None = None
 
     @property
@@ -115,7 +118,11 @@ class Results:
         return {row.task: row.task_hash for row in self.rows.values()}
 
     def of_tasks(self, tasks: Iterable[str]) -> dict[str, list[Row]]:
-        """In a run that a program feeds, a task may have many groups, under any names."""
+        """Return the rows of each task.
+
+        They cannot be looked up by group: when a program submits the tasks, a task may have many groups, with arbitrary
+        names.
+        """
         found: dict[str, list[Row]] = {task: [] for task in tasks}
         for row in self.rows.values():
             if row.task in found:
@@ -124,38 +131,41 @@ class Results:
 
     def read_lines(self, path: Path, offset: int, size: int) -> bytes:
         with path.open("rb") as file:
-            if not self._is_as_read(file):
+            if not self._is_unchanged(file):
                 raise UsageError(f"{path} has just been rewritten; load this page again.")
             return os.pread(file.fileno(), size, offset)
 
-    def _is_as_read(self, file: BinaryIO) -> bool:
-        """A retry rewrites the file, and so may a user. Then what we read last is no longer where it was."""
-        return os.pread(file.fileno(), len(self._seam), self._offset - len(self._seam)) == self._seam
+    def _is_unchanged(self, file: BinaryIO) -> bool:
+        """Return whether the last bytes read are still at the same offset.
+
+        If not, a retry or a user has rewritten the file.
+        """
+        return os.pread(file.fileno(), len(self._last_read), self._offset - len(self._last_read)) == self._last_read
 
     def read_file(self, path: Path, seconds: float) -> bool:
-        """Go on for about that long. Returns whether it reached the end."""
+        """Read new results from the file for about `seconds`. Return whether the end of the file was reached."""
         deadline = time.monotonic() + seconds
         with path.open("rb", buffering=2**20) as file:
-            if not self._is_as_read(file):
+            if not self._is_unchanged(file):
                 self._clear()
             file.seek(self._offset)
-            for trace, lines in scan(file, self.spec.uid, _Browsed, self._line):
+            for trace, lines in scan(file, self.spec.uid, _RowFields, self._line):
                 if trace:
                     self._add(_row(trace, (self._offset, len(lines))))
                 self._offset += len(lines)
                 self._line += trace.rollout.seats if trace else 1
-                self._seam = (self._seam + lines[-SEAM_BYTES:])[-SEAM_BYTES:]
+                self._last_read = (self._last_read + lines[-LAST_READ_BYTES:])[-LAST_READ_BYTES:]
                 if time.monotonic() > deadline:
                     return False
         return True
 
     async def read_stream(self, store: Store) -> bool:
-        """Take a batch of what Redis still has. Returns whether it reached the end."""
+        """Read the next batch of results from the traces stream. Return whether the end of the stream was reached."""
         results = await read_results(store, self.spec.name, f"({self._entry}")
         for first, last, lines in results:
             self._entry = last
             try:
-                trace = msgspec.json.decode(lines[0], type=_Browsed)
+                trace = msgspec.json.decode(lines[0], type=_RowFields)
             except ValueError as error:
                 raise UsageError(f"entry {first} of the traces stream is not a trace ({error})") from None
             if trace.rollout.run_uid == self.spec.uid:

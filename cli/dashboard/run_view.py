@@ -1,4 +1,4 @@
-"""One run as the dashboard sees it: from its folder where that is here, and from Redis while it has the run."""
+"""The dashboard's view of one run, read from its folder if that is on this host, and from Redis while it is there."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from ...schemas.trace import WireTrace
 from . import charts
 from .results import Results, Row
 
-PATIENCE_SECONDS = 1
+READ_WAIT_SECONDS = 1
 SLICE_SECONDS = 0.02
 KEPT_EVENTS = 100_000
 
@@ -51,11 +51,14 @@ class RunView:
 
     @property
     def unseen(self) -> int:
-        """Results that left the stream before we looked, and are on another host's disk."""
+        """The number of results that were trimmed from the stream before we read it, and are only on another host."""
         return max(0, self.status.results - len(self.results.rows)) if self.status and not self.folder else 0
 
     def stored_summary(self) -> dict[str, Any] | None:
-        """If it is current. It saves reading every finished run for the list of them."""
+        """Return the run's summary.json if it is up to date, or None.
+
+        It lets the list of runs avoid reading every finished run's traces.
+        """
         if self.folder and not self.is_live:
             try:
                 path = self.folder.path / "summary.json"
@@ -66,7 +69,7 @@ class RunView:
         return None
 
     def overview(self) -> dict[str, Any]:
-        """The figures and charts over all results. They are worked out again only when there are new ones."""
+        """Return the figures and charts over all results. They are recomputed only when there are new results."""
         if (tally := self.results.tally) is not self._overview[0]:
             rows = self.results.rows.values()
             failed = [row for row in rows if row.cause]
@@ -83,10 +86,13 @@ class RunView:
         return self._overview[1]
 
     async def catch_up(self) -> None:
-        """Read what is new. A large file goes on in the background, and pages show what there is."""
+        """Read new results, waiting at most READ_WAIT_SECONDS.
+
+        Reading a large file continues in the background, and pages show the results read so far.
+        """
         if not self._reading or self._reading.done():
             self._reading = asyncio.create_task(self._read())
-        await asyncio.wait([self._reading], timeout=PATIENCE_SECONDS)
+        await asyncio.wait([self._reading], timeout=READ_WAIT_SECONDS)
 
     async def _read(self) -> None:
         try:
@@ -99,7 +105,7 @@ class RunView:
             self.problem = str(problem)
 
     async def lines(self, row: Row) -> bytes:
-        """As stored: a line for each seat."""
+        """Return the rollout's traces as stored, one line for each seat."""
         if self.folder and not isinstance(row.place, str):
             return self.results.read_lines(self.folder.traces_path, *row.place)
         found = await live.read_results(self.store, self.spec.name, *str(row.place).split()) if self.store else []
@@ -112,12 +118,12 @@ class RunView:
         return read_seats(await self.lines(row), f"Rollout {row.id}")
 
     async def events(self, rollout: str) -> list[dict[str, str]]:
-        """Those of its latest attempt."""
+        """Return the events of the rollout's latest attempt."""
         async with self._reading_events:
             if self.store:
                 after = self._events[-1]["id"] if self._events else "0-0"
                 self._events.extend(await live.read_events(self.store, self.spec.name, after))
         events = [event for event in self._events if event.get("rollout") == rollout]
-        # A resume on a new Redis counts attempts from 1 again.
+        # A resume on a new Redis numbers attempts from 1 again, so start at the last rollout.started event.
         start = max((index for index, event in enumerate(events) if event["type"] == "rollout.started"), default=0)
         return [event for event in events[start:] if event["attempt"] == events[-1]["attempt"]]

@@ -18,7 +18,7 @@ from .pages import Pages
 from .rendering import render
 
 HEADERS = {
-    # Behind the escaping, a second wall: no script but our file runs, and nothing loads from elsewhere.
+    # A second defence after escaping: only our own script file may run, and nothing loads from another origin.
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
     "img-src 'self' data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -32,7 +32,7 @@ LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 async def _guard(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
-    # Any web page can point a name of its own at 127.0.0.1, and then read what answers to it.
+    # Prevent DNS rebinding: any web page could point its own host name at 127.0.0.1 and then read the dashboard.
     if request.url.host not in LOOPBACK_NAMES:
         return web.Response(status=403, text="Open the dashboard as 127.0.0.1 or localhost.", headers=HEADERS)
     try:
@@ -63,7 +63,7 @@ def dashboard(folder: Path, url: str | None, port: int) -> int:
 
     set_up_logging()
     if not folder.is_dir():
-        say(f"Note: there is no folder {folder} yet. Runs show as they come; for others, name their folder.")
+        say(f"Note: there is no folder {folder} yet. New runs will appear; to see runs elsewhere, pass their folder.")
     asyncio.run(serve())
     return Exit.OK
 

@@ -1,4 +1,4 @@
-"""The table of rollouts: which rows, and in which order."""
+"""Filters, sorts and pages the table of rollouts."""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping
@@ -19,7 +19,7 @@ def _number(text: str) -> float | None:
 
 
 class Table:
-    """Its state is all in the URL's query, so that any view can be shared."""
+    """One page of the table. Its state is all in the URL's query, so that any view can be shared as a link."""
 
     def __init__(self, rows: Collection[Row], query: Mapping[str, str]) -> None:
         self.filters = {name: query[name] for name in FILTERS if query.get(name)}
@@ -51,9 +51,9 @@ class Table:
     def _sorted(self, rows: list[Row]) -> list[Row]:
         column, descending = self.sort.removeprefix("-"), self.sort.startswith("-")
         if column == "task":
-            # Task 9 comes before task 10.
+            # Pad numeric ids, so that task 9 sorts before task 10.
             return sorted(rows, key=lambda row: row.task.zfill(20 * row.task.isdecimal()) + row.id, reverse=descending)
         key = attrgetter(column)
-        # No reward is not a low one, so those rows come last either way.
+        # A missing reward is not a low reward, so those rows come last in both directions.
         known, unknown = [row for row in rows if key(row) is not None], [row for row in rows if key(row) is None]
         return sorted(known, key=key, reverse=descending) + unknown

@@ -7,6 +7,7 @@ addEventListener("pointerdown", () => (pointerIsDown = true));
 for (const type of ["pointerup", "pointercancel", "contextmenu"]) addEventListener(type, () => (pointerIsDown = false));
 addEventListener("input", (event) => event.target.closest("[data-region]")?.setAttribute("data-edited", ""));
 
+// A region that the user is clicking, selecting text in or editing is not replaced.
 function isInUse(region) {
   const selection = getSelection();
   const hasSelection = !selection.isCollapsed && region.contains(selection.anchorNode);
@@ -23,12 +24,13 @@ function swap(region, fresh) {
   scrollers(region).forEach((element, index) => element.scrollTo(...(positions[index] ?? [0, 0])));
 }
 
+// Updates the page once, and returns whether to keep polling.
 async function refresh() {
   const response = await fetch(location.href);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const fresh = regionsOf(page);
   if (fresh.map((region) => region.id).join() !== [...served.keys()].join()) {
-    // Another kind of page: what was missing has come, or the run has gone.
+    // The page has different regions: a missing run or rollout has appeared, or the run has been removed.
     location.reload();
     return false;
   }
@@ -44,7 +46,7 @@ async function refresh() {
 async function follow() {
   let isLive = "live" in document.querySelector("main").dataset;
   for (let took = 0; isLive; ) {
-    // A page that is slow to make is asked for less often.
+    // Poll less often if the page is slow to load.
     await new Promise((resolve) => setTimeout(resolve, Math.max(PAUSE_MS, 3 * Math.min(took, 2000))));
     if (document.hidden) continue;
     const started = performance.now();

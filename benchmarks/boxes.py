@@ -1,4 +1,4 @@
-"""What each runtime adds to a rollout."""
+"""Measures the time that each runtime adds to a rollout."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ TASK = {"prompt": "How many lines does a.txt have?", "files": {"a.txt": "1\n2\n"
 async def _medians(runtimes, rounds):
     seconds = {runtime["type"]: [] for runtime in runtimes}
     for _ in range(rounds):
-        # In turns, so that a change in the machine's load touches all alike.
+        # Alternate between the runtimes, so that a change in the machine's load affects them equally.
         for runtime in runtimes:
             agent, started = make_agent(SEAT | {"runtime": runtime}), time.monotonic()
             trace = await agent.run_async(TASK)
@@ -30,7 +30,7 @@ async def _medians(runtimes, rounds):
 
 
 def boxes(rounds=60):
-    """One rollout of the bash agent at a time: a file, a command and two calls of the scripted model."""
+    """Time per rollout in each runtime, one at a time: the bash agent, a file, a command, two scripted model calls."""
     with base_image() if shutil.which("podman") else contextlib.nullcontext() as image:
         runtimes = [{"type": "subprocess"}, {"type": "bwrap"}, *([{"type": "podman", "image": image}] if image else [])]
         medians = run_with_children(_medians(runtimes, rounds))

@@ -1,4 +1,4 @@
-"""How soon the commands answer."""
+"""Measures how long the commands take."""
 
 import json
 import statistics
@@ -25,7 +25,7 @@ def _median_seconds(fleet, args, rounds):
 
 
 def commands():
-    """From start to exit; medians of 11."""
+    """Time from a command's start to its exit; the median of 11 runs."""
     with rig.fleet() as fleet:
         report("run demo", f"{_median_seconds(fleet, ['run', 'demo', '--fresh'], 11):.2f} s")
         for args in (["--help"], ["status"], ["tail", "demo"]):
@@ -34,7 +34,10 @@ def commands():
 
 
 def inflated_demo(fleet, count):
-    """The demo's traces, repeated as distinct tasks (the costliest case) and padded to about 20 KB."""
+    """Write a run of `count` traces and return its folder.
+
+    They are copies of the demo's, padded to about 20 KB, and each has its own task, which is the most expensive case.
+    """
     fleet.run("run", "demo")
     traces = list(fleet.traces("demo").values())
     config = json.loads((fleet.path / "runs/demo/config.json").read_text())

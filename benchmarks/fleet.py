@@ -1,4 +1,4 @@
-"""How a fleet shares itself between runs, and how soon it recovers."""
+"""Measures how a fleet divides its capacity between runs, and how soon it recovers from a worker's death."""
 
 import time
 
@@ -11,7 +11,7 @@ SLEEP = {"harness": {"id": "command", "command": ["sh", "-c", 'read -r seconds; 
 
 
 def sharing():
-    """A run of 20 behind one of 100,000 tasks."""
+    """How a run of 20 tasks is served when it is submitted after a run of 100,000."""
     with rig.fleet() as fleet:
         fleet.config(["0.5"] * 100_000, name="large", agent=SLEEP)
         fleet.config(["0.5"] * 20, name="small", agent=SLEEP)
@@ -25,18 +25,18 @@ def sharing():
         until(lambda: fleet.count("done", "large"))
         report("cancelling the large run, until every result is on disk", f"{time.monotonic() - started:.0f} s")
         others = sum(min(starts) <= it["timing"]["start"] <= max(starts) for it in fleet.traces("large").values())
-        report("its rollouts that started among the small run's 20", others)
+        report("rollouts of the large run that started among the small run's 20", others)
 
 
 def recovery():
-    """From SIGKILL of a worker to the second attempt, with the default lease of 30 s."""
+    """Time from killing a worker with SIGKILL to the second attempt, with the default lease of 30 s."""
     with rig.fleet() as fleet:
         fleet.config([fleet.gated()])
         fleet.run("submit", "run.toml")
-        [doomed] = fleet.workers("session")
+        [worker] = fleet.workers("session")
         wait_for(lambda: fleet.launches)
         rig.serving(fleet, "session")
-        doomed.kill()
+        worker.kill()
         started = time.monotonic()
         wait_for(lambda: fleet.launches == 2)
         report("attempt 2 started after", f"{time.monotonic() - started:.1f} s")

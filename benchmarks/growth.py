@@ -1,19 +1,22 @@
-"""How cost grows with the work, and throughput with the workers."""
+"""Measures how cost grows with the amount of work, and throughput with the number of workers."""
 
 import psutil
 
 from . import rig
-from .rig import all_right, configure, own_cpu, report, serving, sums
+from .rig import configure, own_cpu, report, serving, sums, wait_all_correct
 
 
 def _fleet_cost(url, count, **shape):
-    """The CPU of the three workers and Redis, without the agents' and their own start-up."""
+    """Run `count` rollouts and return the CPU seconds of the three workers and Redis.
+
+    The agents and the workers' start-up are not counted.
+    """
     with rig.fleet() as fleet:
         configure(fleet, sums(count, **shape), url)
         names, parts = ("session", "scorer", "sink", "Redis"), [*serving(fleet), fleet.redis.process]
         before = list(map(own_cpu, parts))
         fleet.run("submit", "run.toml")
-        all_right(fleet, count)
+        wait_all_correct(fleet, count)
         spent = [own_cpu(part) - earlier for part, earlier in zip(parts, before, strict=True)]
         each = ", ".join(f"{name} {cpu / count * 1000:.2f}" for name, cpu in zip(names, spent, strict=True))
         memory = ", ".join(f"{psutil.Process(part.pid).memory_info().rss / 1e6:.0f}" for part in parts)
@@ -25,7 +28,7 @@ def _fleet_cost(url, count, **shape):
 
 
 def growth():
-    """Ten times the rollouts, the turns and the size of a trace."""
+    """How CPU cost grows with ten times the rollouts, the turns or the size of a trace."""
     pairs = {
         "rollouts": [{"count": 300}, {"count": 3000}],
         "turns": [{"count": 50, "turns": 10}, {"count": 50, "turns": 100}],
@@ -39,14 +42,14 @@ def growth():
 
 
 def workers(delay=4, lanes=8, waves=5):
-    """1, 2 and 4 session workers, with a slow model."""
+    """Throughput of 1, 2 and 4 session workers, with a slow model."""
     rates = []
     for count in (1, 2, 4):
         with rig.model(delay) as url, rig.fleet() as fleet:
             configure(fleet, sums(rollouts := count * lanes * waves), url)
             serving(fleet, *["session"] * count, "scorer", "sink", concurrency=lanes)
             fleet.run("submit", "run.toml")
-            timings = [trace["timing"] for trace in all_right(fleet, rollouts)]
+            timings = [trace["timing"] for trace in wait_all_correct(fleet, rollouts)]
         rates.append(rollouts / (max(it["scoring"]["end"] for it in timings) - min(it["start"] for it in timings)))
         share = rates[-1] / count / rates[0]
         met = share >= 0.9 if count > 1 else None

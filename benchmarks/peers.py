@@ -1,4 +1,4 @@
-"""rollstream, verifiers and the floor, with the same agent, model and tasks."""
+"""Compares rollstream with verifiers and with the floor (`workload/floor.py`), on the same agent, model and tasks."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ VERIFIERS = ROOT / ".venv-verifiers"
 
 
 class Sides:
-    """Each method runs all the tasks, checks that every answer was right, and returns the Cost."""
+    """The programs being compared. Each method runs all the tasks with one, checks the answers and returns the Cost."""
 
     def __init__(self, folder, url, agent, count, concurrency):
         self._project, self._url, self._agent = Project(folder), url, agent
@@ -65,7 +65,10 @@ def sides(count, concurrency, agent=AGENT):
 
 
 def _measure(names, count, concurrency, rounds, agent=AGENT):
-    """Medians by side: CPU a rollout, and rollouts a second. Sides take turns, so that a change in load touches all."""
+    """Return each side's median CPU seconds per rollout and rollouts per second.
+
+    The sides alternate, so that a change in the machine's load affects them equally.
+    """
     with sides(count, concurrency, agent) as run:
         costs = zip(*([getattr(run, name)() for name in names] for _ in range(rounds)), strict=True)
     figures = {}
@@ -78,7 +81,7 @@ def _measure(names, count, concurrency, rounds, agent=AGENT):
 
 
 def single():
-    """One rollout, from the command's start to its exit; medians of 5 after a warm-up."""
+    """Time for one rollout, from the command's start to its exit; the median of 5 runs after a warm-up."""
     with sides(1, 1) as run:
         rounds = [(run.rollstream().seconds, run.verifiers().seconds) for _ in range(6)][1:]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
@@ -86,7 +89,7 @@ def single():
 
 
 def overhead(rollouts=2000, peer_rollouts=200, rounds=3):
-    """A light agent, 32 at once."""
+    """CPU cost and throughput with a light agent, 32 rollouts at once."""
     figures = _measure(["floor", "rollstream"], rollouts, 32, rounds)
     ratio = figures["rollstream"][0] / figures["floor"][0]
     report("CPU against the floor", f"{ratio:.2f} x", "at most 1.35", ratio <= 1.35)
@@ -96,7 +99,7 @@ def overhead(rollouts=2000, peer_rollouts=200, rounds=3):
 
 
 def pi(rollouts=24, rounds=3):
-    """A heavy agent, Pi, 4 at once."""
+    """CPU cost and throughput with a heavy agent, Pi, 4 rollouts at once."""
     _measure(
         ["floor", "rollstream", "verifiers"], rollouts, 4, rounds, [str(WORKLOAD / "pi.sh"), str(Pi.packages.folder)]
     )

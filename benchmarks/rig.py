@@ -27,13 +27,13 @@ def report(what, figure, target="", met=None):
 
 
 def spread(values, form):
-    """The median, then the range."""
+    """Format the values as "median (min to max)"."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 @contextlib.contextmanager
 def model(delay=0):
-    """Gives its base URL."""
+    """Start the mock model server and yield its base URL."""
     with subprocess.Popen([sys.executable, WORKLOAD / "model.py", str(delay)], stdout=subprocess.PIPE) as server:
         try:
             yield f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
@@ -60,13 +60,13 @@ def sums(count, turns=1, padding=0):
 
 
 def configure(project, tasks, url, command=AGENT, **more):
-    """Writes run.jsonl and run.toml. `metadata.grace` is 0, since verifiers does not wait either."""
+    """Write run.jsonl and run.toml. `metadata.grace` is 0, since verifiers does not wait for late updates either."""
     seat = {"model": "adder", "client": {"base_url": url}, "harness": {"command": command}}
     project.config(tasks, agent=seat, **{"rewards": {"correct": {"fn": "numeric"}}} | more)
 
 
 def serving(fleet, *stages, concurrency=32):
-    """Workers that have finished starting."""
+    """Start a worker for each stage (by default all three), wait until they are serving, and return them."""
     workers = [
         fleet.worker(stage, *(["--concurrency", concurrency] if stage == "session" else []))
         for stage in stages or ("session", "scorer", "sink")
@@ -77,14 +77,15 @@ def serving(fleet, *stages, concurrency=32):
 
 
 def until(condition, seconds=900):
-    """It looks seldom, to stay out of the measurement."""
+    """Wait until the condition holds. It is polled only every 0.1 s, so that polling does not skew the measurement."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.1)
 
 
-def all_right(fleet, count):
+def wait_all_correct(fleet, count):
+    """Wait for the run to finish, assert that every rollout scored 1 on its first attempt, and return the traces."""
     until(lambda: fleet.count("done"))
     traces = list(fleet.traces().values())
     assert [(trace["reward"], trace["rollout"]["attempt"]) for trace in traces] == [(1, 1)] * count
@@ -92,7 +93,7 @@ def all_right(fleet, count):
 
 
 def own_cpu(*processes):
-    """Seconds, without their children's."""
+    """Return the CPU seconds that the processes have used, not counting their children."""
     return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
 
 
@@ -102,15 +103,19 @@ class Cost(NamedTuple):
     output: str
 
 
-def _cpu_of_newcomers(bystanders):
+def _machine_cpu_without(excluded):
     times = psutil.cpu_times()
-    return times.user + times.nice + times.system + times.irq + times.softirq - own_cpu(*bystanders)
+    return times.user + times.nice + times.system + times.irq + times.softirq - own_cpu(*excluded)
 
 
 def cost_of(argv, **options):
-    """Run a command. Its CPU is the whole machine's, less the model's and ours: `wait4` would miss what is orphaned."""
-    bystanders = [psutil.Process(), *psutil.Process().children()]
-    before, started = _cpu_of_newcomers(bystanders), time.monotonic()
+    """Run a command and return its Cost.
+
+    Its CPU time is the whole machine's, minus that of this process and the model server, because `wait4` would miss
+    orphaned descendants.
+    """
+    excluded = [psutil.Process(), *psutil.Process().children()]
+    before, started = _machine_cpu_without(excluded), time.monotonic()
     done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, check=False, **options)
     assert done.returncode == 0, done.stderr[-3000:]
-    return Cost(time.monotonic() - started, _cpu_of_newcomers(bystanders) - before, done.stdout)
+    return Cost(time.monotonic() - started, _machine_cpu_without(excluded) - before, done.stdout)

@@ -1,4 +1,4 @@
-"""One session worker under load."""
+"""Measures one session worker under load."""
 
 import json
 import statistics
@@ -7,7 +7,7 @@ import time
 import psutil
 
 from . import rig
-from .rig import AGENT, STRESS_AGENT, all_right, configure, report, serving, spread, sums, until
+from .rig import AGENT, STRESS_AGENT, configure, report, serving, spread, sums, until, wait_all_correct
 
 EVENTS = "rollstream:run:events"
 
@@ -23,7 +23,7 @@ def _pss_without_agents(worker):
 
 
 def live(count=1000):
-    """Live sessions in one worker, each waiting in a model call."""
+    """Memory used by many live sessions in one worker, each waiting on a model call."""
     with rig.model(delay=count / 10) as url, rig.fleet() as fleet:
         configure(fleet, sums(count), url)
         worker, *_ = serving(fleet, concurrency=count)
@@ -37,14 +37,14 @@ def live(count=1000):
         time.sleep(20)
         report("Redis, while they wait", f"{(rig.own_cpu(fleet.redis.process) - before) / 20:.1%} of a core")
         assert fleet.count("running") == count
-        all_right(fleet, count)
+        wait_all_correct(fleet, count)
     each = (loaded - idle) / count
     report(f"{count} sessions, no lease lost", f"{loaded:.0f} MB, {idle:.0f} when idle; {descriptors:.1f} files each")
     report("a session, with its wrappers", f"{each:.2f} MB", "at most 0.5", each <= 0.5)
 
 
 def updates(agents=8, each=100_000):
-    """Updates into the stream, from agents that send them as fast as they are read."""
+    """How many updates per second reach the events stream, from agents that send them as fast as they are read."""
     for kind in ("agent_message_chunk", "tool_call_update"):
         with rig.model() as url, rig.fleet() as fleet:
             _stress(fleet, url, agents, "flood", kind, each, limits={"tail_bytes": 2**30})
@@ -60,12 +60,15 @@ def updates(agents=8, each=100_000):
 
 
 def _delays(fleet, seconds):
-    """Of the chunks that arrive in that time: from the agent's write to the return of XREAD."""
+    """Measure, for `seconds`, each chunk's delay from the agent's write to the return of XREAD.
+
+    Return the 99th percentile and a summary.
+    """
     client, delays, deadline = fleet.redis.client, [], time.monotonic() + seconds
     position = client.xrevrange(EVENTS, count=1)[0][0]
     while time.monotonic() < deadline:
         reply, now = client.xread({EVENTS: position}, block=1000), time.time()
-        for position, event in reply[0][1] if reply else ():  # noqa: B007  # the last one is kept
+        for position, event in reply[0][1] if reply else ():  # noqa: B007  # the next XREAD uses the last position
             if event["type"] == "update":
                 delays += [now - float(sent) for sent in json.loads(event["data"])["content"]["text"].split()]
     cuts = statistics.quantiles(delays, n=100)
@@ -73,7 +76,7 @@ def _delays(fleet, seconds):
 
 
 def latency(sessions=200, per_second=20):
-    """From an update to its being visible in XREAD."""
+    """Time from an agent's update until XREAD returns it."""
     with rig.model() as url, rig.fleet() as fleet:
         _stress(fleet, url, sessions, "drip", per_second, 600)
         serving(fleet, concurrency=sessions + 500)
@@ -92,7 +95,7 @@ def latency(sessions=200, per_second=20):
 
 
 def _added_ms(calls, history):
-    """The median over one rollout's calls, and the size of the last."""
+    """Return the median milliseconds that the gateway adds to one rollout's calls, and the last call's size."""
     with rig.model() as url, rig.fleet() as fleet:
         _stress(fleet, url, 1, "converse", url, calls, history)
         serving(fleet)
@@ -104,7 +107,7 @@ def _added_ms(calls, history):
 
 
 def gateway(calls=200, rounds=11):
-    """What the gateway adds to a call's first byte."""
+    """Time that the gateway adds before the first byte of a model's response."""
     medians = []
     for history in (100_000, 1_000_000):
         added, sizes = zip(*(_added_ms(calls, history) for _ in range(rounds)), strict=True)

@@ -1,4 +1,4 @@
-"""The producer, the scorer and the sink, each alone."""
+"""Measures the producer, the scorer and the sink separately."""
 
 import asyncio
 import statistics
@@ -11,13 +11,13 @@ from rollstream.schemas import WireTrace
 from tests.support.world import ROLLSTREAM, wait_for
 
 from . import rig
-from .rig import all_right, configure, report, serving, spread, sums
+from .rig import configure, report, serving, spread, sums, wait_all_correct
 
 TURNS, PADDING = 8, 800
 
 
 async def _complete_all(url, trace):
-    """Stand in for the session workers: give every rollout the same real trace."""
+    """Do the session workers' part: complete every rollout with the same real trace."""
     async with connect(url) as store:
         client = SessionClient(store, "rollouts")
         while jobs := (await client.take(100))[0]:
@@ -27,7 +27,7 @@ async def _complete_all(url, trace):
 
 
 def _rate(count, progress):
-    """Between the first tenth and the end."""
+    """Return the items done per second, measured from 10% of `count` to the end."""
     first = wait_for(lambda: (done := progress()) >= count / 10 and (done, time.monotonic()))
     wait_for(lambda: progress() == count)
     return (count - first[0]) / (time.monotonic() - first[1])
@@ -41,7 +41,7 @@ def _scorers_rate(fleet, run, count, trace):
 
 
 def _rates(count):
-    """Of the scorer, the sink, and a scorer with a reward from a file; then the size of a trace."""
+    """Return the rates of the scorer, the sink, and the scorer with a reward from a file, then a trace's size."""
     with rig.model() as url, rig.fleet() as fleet:
         configure(fleet, sums(1, TURNS, PADDING), url, name="sample")
         fleet.run("run", "sample.toml")
@@ -50,7 +50,7 @@ def _rates(count):
         scorer = _scorers_rate(fleet, "run", count, trace)
         serving(fleet, "sink")
         sink = _rate(count, lambda: count - fleet.redis.client.hlen("rollstream:run:unwritten"))
-        all_right(fleet, count)
+        wait_all_correct(fleet, count)
         fleet.close()
         fleet.write("own.py", "def f(trace): return trace.last_reply.endswith('7')")
         own = {"limits": {"lag_bytes": 2**40}, "rewards": {"correct": {"fn": "own.py:f"}}}
@@ -59,7 +59,7 @@ def _rates(count):
 
 
 def throughput(count=10_000, rounds=5):
-    """The scorer, then the sink, on a backlog of real traces."""
+    """Traces per second through the scorer, then the sink, on a backlog of real traces."""
     scorer, sink, own, sizes = zip(*(_rates(count) for _ in range(rounds)), strict=True)
     for what, rates in {f"scorer, {sizes[0] / 1000:.1f} KB traces of {TURNS} turns": scorer, "sink": sink}.items():
         report(what, f"{spread(rates, ',.0f')} a second", "2,000/s", statistics.median(rates) >= 2000)
@@ -67,13 +67,13 @@ def throughput(count=10_000, rounds=5):
 
 
 def submit():
-    """Submitting small tasks."""
+    """Time and memory needed to submit many small tasks."""
     peaks = []
     for count in (10_000, 100_000):
         with rig.fleet() as fleet:
             configure(fleet, sums(count), "http://127.0.0.1:1/v1")
             started = time.monotonic()
-            # GNU time, since a child's peak memory starts at that of its parent, and ours holds the tasks.
+            # Measure with GNU time: a child's peak memory starts at its parent's, and this process holds all the tasks.
             argv = ["/usr/bin/time", "--format=%M", ROLLSTREAM, "submit", "run.toml"]
             done = subprocess.run(argv, cwd=fleet.path, env=fleet.env, capture_output=True, check=True)
             seconds = time.monotonic() - started

@@ -1,6 +1,6 @@
-"""The lightest ACP agent that we could write: one streamed model call a turn. Run it with `python -S -E`."""
+"""A minimal ACP agent that makes one streamed model call per turn. Run it with `python -S -E`."""
 
-import _socket  # `socket` would add a fifth to its start-up, and so flatter whoever drives it.
+import _socket  # `socket` would slow start-up by 20%, which would make a runner's overhead look smaller.
 import json
 import os
 import sys
@@ -19,7 +19,7 @@ def say(text):
 
 
 def http_request(base_url, messages):
-    """The address to connect to, and the bytes to send."""
+    """Return the address to connect to and the bytes to send."""
     address, _, prefix = base_url.removeprefix("http://").partition("/")
     body = json.dumps({"model": "adder", "stream": True, "messages": messages}).encode()
     head = f"POST /{prefix}/chat/completions HTTP/1.0\r\nHost: {address}\r\nContent-Type: application/json\r\n"

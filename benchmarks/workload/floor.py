@@ -1,4 +1,6 @@
-"""The least that running a rollout takes: start the agent, ask, read the reply. It prints how many were right.
+"""The floor: the least work that a rollout needs. It starts the agent, sends the prompt and reads the reply.
+
+It prints the number of correct answers.
 
 Usage: floor.py TASKS.jsonl CONCURRENCY AGENT...
 """
@@ -32,7 +34,7 @@ async def is_solved(task):
 
 
 async def main():
-    # As in later Pythons, and in rollstream: no thread for each child.
+    # Wait for children with pidfds rather than a thread each, as rollstream and Python 3.12+ do.
     if sys.version_info < (3, 12):
         asyncio.set_child_watcher(watcher := asyncio.PidfdChildWatcher())
         watcher.attach_loop(asyncio.get_running_loop())

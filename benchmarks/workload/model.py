@@ -1,6 +1,6 @@
-"""A chat completions endpoint that adds. It prints its port. Usage: model.py SECONDS_A_CALL
+"""A mock chat completions server that adds two numbers. It prints its port. Usage: model.py SECONDS_PER_CALL
 
-"Add 2 and 3." gets "The sum is 5". With "Pad with N bytes." in the prompt, those come first.
+It answers "Add 2 and 3." with "The sum is 5". If the prompt says "Pad with N bytes.", N bytes of filler come first.
 """
 
 import asyncio

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: pi.sh FOLDER_OF_ITS_INSTALLATION. Starts Pi on $OPENAI_BASE_URL in the same way for every side.
+# Usage: pi.sh INSTALL_FOLDER. Starts Pi against $OPENAI_BASE_URL, in the same way for every program compared.
 set -eu
 HOME=$(mktemp -d)
 export HOME TMPDIR="$HOME" PATH="$1:$PATH" PI_ACP_PI_COMMAND="$1/node_modules/.bin/pi" PI_OFFLINE=1 PI_TELEMETRY=0

@@ -1,4 +1,4 @@
-"""An ACP agent whose prompt is a JSON list: the name of a function here, and its arguments."""
+"""An ACP agent for load tests. Its prompt is a JSON list: the name of a function in this file, then its arguments."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from agent import http_request, notification, say, serve
 
 
 def flood(kind, count):
-    """As fast as they are read."""
+    """Send `count` updates as fast as the worker reads them."""
     fields = {
         "agent_message_chunk": {"content": {"type": "text", "text": "word "}},
         "tool_call_update": {"toolCallId": "call", "status": "in_progress", "rawOutput": "a line of output"},
@@ -22,7 +22,7 @@ def flood(kind, count):
 
 
 def drip(per_second, seconds):
-    """Each chunk is the time at which it was sent."""
+    """Send chunks at a steady rate. Each chunk's text is the time at which it was sent."""
     for _ in range(per_second * seconds):
         say(f"{time.time()} ")
         time.sleep(1 / per_second)
@@ -42,7 +42,10 @@ def _first_byte(base_url, messages):
 
 
 def converse(model_url, calls, history_bytes):
-    """Make each call twice, directly and through the gateway. A tool's call and result join the history each time."""
+    """Make each model call twice, directly and through the gateway, and reply with the median difference in time.
+
+    Each round adds a tool call and its result to the history.
+    """
     messages, added = [{"role": "system", "content": "word " * (history_bytes // 5)}], []
     for number in range(calls):
         call = {"id": f"call-{number}", "type": "function", "function": {"name": "sh", "arguments": '{"line": "ls"}'}}

@@ -1,4 +1,4 @@
-"""Builds and locks the environment of verifiers' ACP runner, which it would otherwise fetch in the first rollout."""
+"""Builds and locks the environment of verifiers' ACP runner, so that the first rollout does not have to download it."""
 
 import hashlib
 import subprocess

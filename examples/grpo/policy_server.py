@@ -1,6 +1,6 @@
-"""Serves the model under training on a CPU, and answers as vLLM does when it is asked for token ids.
+"""Serves the model being trained on a CPU, and returns token ids in the same format as vLLM.
 
-It shares the trainer's weights, so nothing has to be synced. With a GPU, use vLLM itself.
+It shares the trainer's weights, so they never need to be synced. With a GPU, use vLLM itself.
 """
 
 import json
@@ -53,7 +53,7 @@ def serve(model: Any, tokenizer: Any, port: int) -> None:
 def _complete(model: Any, tokenizer: Any, requests: list[Json]) -> list[Json]:
     conversations, end = [request["messages"] for request in requests], tokenizer.eos_token_id
     prompts = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, return_dict=False)
-    # Generation alone needs the cache, which the trainer switches off.
+    # The trainer turns the key-value cache off, but generation needs it, so `use_cache` is set here.
     output = model.generate(
         **tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt"),
         **{"do_sample": True, "top_k": 0, "temperature": requests[0]["temperature"], "use_cache": True},

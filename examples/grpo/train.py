@@ -19,9 +19,10 @@ WORDS = (
 
 
 class CheckedRollouts(TrlRollouts):
-    """Before each step, has the trainer compute again the logprobs that were captured for a two-turn rollout."""
+    """Checks the captured logprobs before each step, by having the trainer recompute those of one two-turn rollout."""
 
     difference = 0.0
+    """The largest difference between a captured and a recomputed logprob at the last step."""
 
     def __call__(self, prompts: Any, trainer: Any) -> dict[str, list[Any]]:
         rows = super().__call__(prompts, trainer)

@@ -125,6 +125,8 @@ async def _model(role: str, seat: AgentConfig) -> Check:
         api = await probe_model(seat)
     except Failure as problem:
         return Check(
-            FAILED, what, f"{problem}\nSee that it is served, and check env.{role}.model and env.{role}.client."
+            FAILED,
+            what,
+            f"{problem}\nCheck that the server is running, and check env.{role}.model and env.{role}.client.",
         )
     return Check(OK, what, f"{seat.model} answered over {api} in {asyncio.get_running_loop().time() - started:.1f} s")

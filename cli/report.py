@@ -52,7 +52,7 @@ def headline(figures: Figures) -> str:
         + (" (standard error over tasks)" if figures["reward"]["stderr"] is not None else ""),
     ]
     if figures["unfinished"]:
-        lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are in no figure here")
+        lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are not in these figures")
     if count := figures["scored_without_model_calls"]:
         lines.append(f"Caution: {count} scored rollouts never called the model; does the agent use OPENAI_BASE_URL?")
     if spent := figures["stop_conditions"].keys() - UNSPENT:

@@ -35,7 +35,7 @@ Seconds = Annotated[float, Field(gt=0)]
 
 def check_name(name: str, what: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(_NAME[0], name):
-        raise UsageError(f"{name!r:.120} will not do as {what}; {_NAME[1]}")
+        raise UsageError(f"{name!r:.120} is not valid as {what}; {_NAME[1]}")
     return name
 
 

@@ -160,7 +160,7 @@ def _is_another_run(status: RunStatus | None, plan: Plan, folder: RunFolder, tra
         return False
     if status.uid == plan.spec.uid:
         if status.home != folder.home and (status.holder or not traces.reaches(status.last_written)):
-            raise UsageError(f"run {status.name!r} has gone on in {status.home}; resume there, or {START_OVER}")
+            raise UsageError(f"run {status.name!r} has continued in {status.home}; resume there, or {START_OVER}")
         return False
     if not status.home and not traces.results:
         return False

@@ -37,7 +37,7 @@ AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & sleep "$pause
 REWARD = "def correct(trace):\n    return trace.last_reply.split()[-1] == str(trace.task.data.answer)\n"
 WITHOUT_FENCING = """
 from rollstream.cli.main import main
-from rollstream.pipeline import store
+from rollstream.pipeline.redis import store
 
 for old, new in (
     ("if not publish(a) then return 'fenced' end", "publish(a)"),

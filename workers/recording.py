@@ -54,7 +54,7 @@ class SizeLimit:
     """Counts the bytes that a rollout records of one kind of data."""
 
     def __init__(self, what: str, limit: int = MAX_RECORDED_BYTES, remedy: str = "reduce the agent's output") -> None:
-        self._message = f"{what} passed the limit of {limit:,} bytes for one rollout; {remedy}"
+        self._message = f"{what} exceeded the limit of {limit:,} bytes for one rollout; {remedy}"
         self._left = limit
 
     def spend(self, size: int) -> None:

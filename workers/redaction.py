@@ -87,10 +87,10 @@ class Redactor:
         The held bytes could be the start of a secret. Pass them in again in front of the next chunk.
         """
         text = self.text(data.decode("latin-1"))
-        cut = len(text) - self.unfinished(text)
+        cut = len(text) - self.partial_secret_length(text)
         return text[:cut].encode("latin-1"), text[cut:].encode("latin-1")
 
-    def unfinished(self, text: str) -> int:
+    def partial_secret_length(self, text: str) -> int:
         """Return how many characters at the end of a streamed text could be the start of a secret."""
         longest = 0
         for secret in self._secrets:

@@ -25,7 +25,7 @@ def _coverage_notes(view: RunView) -> list[str]:
     if view.is_reading:
         return [f"Still reading {view.name}; this covers its first {len(view.results.rows):,} results."]
     if view.status and view.unseen and view.status.home:
-        return [f"{view.name}: {view.unseen:,} results are in no figure here. They are only in {view.status.home}."]
+        return [f"{view.name}: {view.unseen:,} results are not in these figures. They are only in {view.status.home}."]
     return [view.problem] if view.problem else []
 
 

@@ -111,7 +111,7 @@ class RunView:
         found = await live.read_results(self.store, self.spec.name, *str(row.place).split()) if self.store else []
         if not found:
             home = self.status.home if self.status else "the sink's folder"
-            raise UsageError(f"Rollout {row.id} has left the stream. It is in {home}; start the dashboard there.")
+            raise UsageError(f"Rollout {row.id} is no longer in Redis. It is in {home}; start the dashboard there.")
         return b"\n".join(found[0][2])
 
     async def seats(self, row: Row) -> list[WireTrace]:

@@ -151,6 +151,6 @@ def _pack_with_script(task: Path, folder: str, script: str) -> Tree:
     with path.open("rb") as file:
         first_line = file.readline(4096)
     if first_line.endswith(b"\r\n") or first_line.startswith((b"\xef\xbb\xbf", b"\xff\xfe")):
-        raise ValueError(f"{folder}/{script} would not run as Windows saved it; save it as UTF-8 with LF and no BOM")
+        raise ValueError(f"{folder}/{script} has Windows line ends or a BOM; save it as UTF-8 with LF and no BOM")
     tree = packing.pack(task / folder, task)
     return tree | {script: packing.file_entry(path, executable=True)}

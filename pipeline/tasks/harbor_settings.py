@@ -73,7 +73,7 @@ class Settings(_Table):
             yield "environment.network_mode = 'allowlist'"
         for name, phase in (("agent", self.agent), ("verifier", verifier)):
             if phase.network_mode not in (None, environment.network_mode):
-                yield f"a network_mode of the {name}'s own"
+                yield f"a separate {name}.network_mode"
         if verifier.has("environment") or (verifier.model_extra or {}).get("environment_mode") == "separate":
             yield "a separate verifier environment"
         if verifier.has("collect"):

@@ -56,7 +56,7 @@ def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, p
     expect(page.locator("#mean")).to_contain_text(f"0.667 of 6 scored 95% interval {low:.3f} to {high:.3f}")
     expect(page.locator("#distribution title")).to_have_text(["0: 2", "1: 4"])
     assert sum(int(re.search(r": (\d+)", it)[1]) for it in page.locator("#throughput title").all_text_contents()) == 8
-    expect(page.locator("#seats td")).to_have_text(["agent", "acp", "its own", "subprocess"])
+    expect(page.locator("#seats td")).to_have_text(["agent", "acp", "the agent's own", "subprocess"])
 
     page.locator("#table").get_by_role("link", name="Reward").click()
     expect(page.locator("#table td:nth-child(3)")).to_have_text(["0", "0", "1", "1", "1", "1", "", ""])
@@ -132,8 +132,8 @@ def test_a_fleet_is_watched_through_redis_alone(fleet, page):
     expect(page.locator("#reward")).to_have_text("reward 1")
 
     fleet.redis.client.xtrim("rollstream:run:traces", 0, approximate=False)
-    assert "has left the stream" in fetch(page.url)[1]
-    assert "2 results are in no figure here" in fetch(f"{start_dashboard(fleet, 'not-here')}runs/run")[1]
+    assert "is no longer in Redis" in fetch(page.url)[1]
+    assert "2 results are not in these figures" in fetch(f"{start_dashboard(fleet, 'not-here')}runs/run")[1]
     page.goto(url)
     fleet.redis.kill()
     expect(page.locator("#notes")).to_contain_text("Cannot reach Redis")

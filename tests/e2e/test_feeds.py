@@ -63,7 +63,7 @@ def test_a_reader_that_is_killed_in_a_batch_loses_no_group(fleet):
 
 @pytest.mark.slow
 def test_the_manuals_trainer_and_bare_client_get_the_same_tokens(fleet, model):
-    page = (ROOT / "docs/training.md").read_text()
+    page = (ROOT / "docs/training.md").read_text().partition("\n## ")[2]
     settings = re.findall(r"```toml\n(.*?)```", page, re.S)[0]
     fleet.write(
         "train.toml",

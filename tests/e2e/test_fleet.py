@@ -140,7 +140,7 @@ def test_retry_scores_finished_work_again_from_the_disk(fleet):
 
     shutil.copytree(fleet.path / "runs", fleet.path / "old")
     (fleet.path / "old/run/traces.jsonl").write_text("")
-    assert "has gone on in" in fleet.run("submit", "run.toml", "--resume", "old/run", code=2).stderr
+    assert "has continued in" in fleet.run("submit", "run.toml", "--resume", "old/run", code=2).stderr
 
 
 @pytest.mark.slow

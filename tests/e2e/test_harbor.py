@@ -33,7 +33,7 @@ def test_harbor_itself_takes_our_tasks_as_valid_and_reads_the_same_instruction(p
 def test_the_oracle_scores_one_and_doing_nothing_scores_zero(project, isolated):
     program("busybox")
     config(project, isolated, ORACLE, TASKS)
-    warned = "the host's programs stand in" in project.run("run", "run.toml").stderr
+    warned = "the host's programs are used instead" in project.run("run", "run.toml").stderr
     assert warned == (isolated == BWRAP)
     traces = project.traces()
     assert {name: trace["reward"] for name, trace in traces.items()} == {"server-0": 1, "total-0": 1}

@@ -129,7 +129,7 @@ def test_a_job_or_an_entry_that_cannot_be_read_ends_as_an_error(fleet):
 DYING_SINK = """
 import os, sys
 from rollstream.cli.main import main
-from rollstream.pipeline import tracefile
+from rollstream.pipeline.results import tracefile
 
 def write_and_die(file, data, real=tracefile._write_all):
     real(file, data[:len(data) - {missing}])

@@ -113,7 +113,7 @@ def test_doctor_starts_a_judge_in_the_box_that_it_would_borrow(project):
         (["--env.agent.harness.command", '["no-such-agent"]'], "agent", "install it"),
         (["--env.agent.harness.env.PUPPET_START", "sys.exit('no licence')"], "agent", "no licence"),
         (["--env.agent.client.api_key_var", "WRONG"], "agent's model", "check the key"),
-        (["--env.agent.client.base_url", "{closed}"], "agent's model", "See that it is served"),
+        (["--env.agent.client.base_url", "{closed}"], "agent's model", "Check that the server is running"),
     ],
     ids=["tasks", "flow", "program", "start", "key", "endpoint"],
 )

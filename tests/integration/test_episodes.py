@@ -19,7 +19,7 @@ from ..support.tokens import by_bytes, training
         ("say('more')", {}, "max_rounds"),
         ("[DONE]", {}, "said nothing"),
         (Raw(503, "down"), {}, "seat user: the provider answered 503"),
-        ("say('more')", {"max_turns": 1}, "seat user: it stopped at max_turns"),
+        ("say('more')", {"max_turns": 1}, "seat user: its agent was stopped by max_turns"),
     ],
 )
 async def test_a_user_that_fails_is_not_held_against_the_agent(model, said, user, expected):
@@ -42,9 +42,12 @@ async def test_a_user_that_fails_is_not_held_against_the_agent(model, said, user
             "with suppress(TimeoutError): await wait_for(agent.turn('time.sleep(600)'), 0.2)",
             "cut the seat's work short",
         ),
-        ("[await rival.turn('respond(\"refusal\")') for _ in range(2)]", "seat rival ran out at refusal"),
-        ("[await agent.turn('respond(\"refusal\")') for _ in range(2)]; agent.reward('a', 1)", "seat agent ran out"),
-        ("(helper := create_task(sleep(9))).cancel(); await helper", "cancellation of a task of its own"),
+        ("[await rival.turn('respond(\"refusal\")') for _ in range(2)]", "seat rival was stopped by refusal"),
+        (
+            "[await agent.turn('respond(\"refusal\")') for _ in range(2)]; agent.reward('a', 1)",
+            "seat agent was stopped",
+        ),
+        ("(helper := create_task(sleep(9))).cancel(); await helper", "awaited an asyncio task that was cancelled"),
     ],
 )
 async def test_a_flow_that_was_cut_short_is_not_judged(steps, words):

@@ -181,7 +181,7 @@ async def test_a_program_that_starts_again_joins_its_run_unless_the_settings_cha
             await run.submit(task(), group="a")
             raise ZeroDivisionError
     assert (await pipe.counts())["open"]
-    for changes, words in (({"rewards": {"correct": {"weight": 2}}}, "weight"), ({"rollouts": 3}, "groups of 2")):
+    for changes, words in (({"rewards": {"correct": {"weight": 2}}}, "weight"), ({"rollouts": 3}, "has rollouts = 2")):
         with pytest.raises(UsageError, match=words):
             await AsyncRun(config(**changes)).__aenter__()
     with pytest.raises(UsageError, match="come from a program"):
@@ -198,7 +198,7 @@ async def test_a_program_that_starts_again_joins_its_run_unless_the_settings_cha
     [
         ({"task": {"prompt": "a"}}, "needs the column 'answer'"),
         ({"task": task() | {"odd": object()}}, "values that JSON can hold"),
-        ({"task": task(), "group": "a b"}, "will not do as a group's id"),
+        ({"task": task(), "group": "a b"}, "is not valid as a group's id"),
         ({"task": task(), "policy_version": "3"}, "must be an int"),
     ],
 )

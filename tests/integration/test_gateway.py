@@ -312,7 +312,7 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "bash"}}]}
         ("chat('answer', **tools); chat('fail'); say('Cannot compact')", True),
     ],
 )
-async def test_a_side_call_neither_fails_a_turn_nor_mends_one(model, code, failed):
+async def test_a_side_call_neither_fails_a_turn_nor_clears_its_failure(model, code, failed):
     odd = {
         "fail": Raw(400, "no"),
         "too long": Raw(400, "The engine prompt length 5000 exceeds the max_model_len 4096."),

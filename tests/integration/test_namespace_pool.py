@@ -19,7 +19,7 @@ NEW = "2"
 async def shell(monkeypatch):
     """Runs a script in a box of its own while another box is in use, and gives the shell's id and output."""
     require(namespace.unshare_command(), "PID namespaces")
-    monkeypatch.setattr(namespace, "FRESH_SECONDS", 600)
+    monkeypatch.setattr(namespace, "MAX_AGE_SECONDS", 600)
     agent = make_agent(puppet_seat())
 
     async def shell(script=":"):
@@ -59,7 +59,7 @@ async def test_one_with_a_mount_left_is_ended(shell, tmp_path):
 
 async def test_a_spare_that_has_aged_is_replaced(shell, monkeypatch):
     await shell()
-    monkeypatch.setattr(namespace, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(namespace, "MAX_AGE_SECONDS", 0)
     assert await shell() == [NEW]
     assert len(holders()) == 1
 

@@ -101,9 +101,9 @@ async def test_own_functions_are_weighted_and_metrics_are_not(scoring, monkeypat
     [
         ("raise ValueError(os.environ['SOME_API_KEY'])", "ValueError", "rewards.r: [redacted]"),
         ("sys.exit(0)", "SystemExit", "rewards.r"),
-        ("return float('nan')", "RewardError", "it returned nan"),
-        ("return None", "RewardError", "it returned None"),
-        ("return '1'", "RewardError", "it returned '1'"),
+        ("return float('nan')", "RewardError", "the function returned nan"),
+        ("return None", "RewardError", "the function returned None"),
+        ("return '1'", "RewardError", "the function returned '1'"),
         ("time.sleep(600)", "RewardError", "no result within 2 s"),
         ("while True: pass", "RewardError", "no result within 2 s"),
         ("os.system('sleep 600 &'); os.kill(os.getpid(), 9)", "RewardError", "killed by signal 9"),

@@ -182,7 +182,7 @@ async def test_a_spent_budget_ends_the_turns_and_is_judged(reason):
         ("send(id=prompt_id, result=7); prompt_id = None", "ProtocolError", "no result object"),
         ("say('x' * 17 * 2**20)", "LimitExceeded", "over the limit of 16 MiB"),
         ("while True: raw(b'x' * 2**20)", "LimitExceeded", "over the limit of 16 MiB"),
-        ("while True: say('x' * 2**20)", "LimitExceeded", "passed the limit of 67,108,864 bytes"),
+        ("while True: say('x' * 2**20)", "LimitExceeded", "exceeded the limit of 67,108,864 bytes"),
     ],
 )
 async def test_a_broken_agent_is_an_error_and_is_not_run_again(code, kind, expected):

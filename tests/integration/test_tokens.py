@@ -65,7 +65,7 @@ async def test_llama_cpp_is_asked_for_its_prompts_ids(model):
         ({"usage": {"prompt_tokens": 2, "completion_tokens": 10}}, "7 token ids, 7 logprobs and a usage of 10"),
         ({"usage": {"prompt_tokens": 3, "completion_tokens": 7}}, "2 ids for its prompt"),
         ({"logprobs": [-1.0] * 6}, "6 logprobs"),
-        ({"logprobs": [-9999.0] * 7}, "no finite number"),
+        ({"logprobs": [-9999.0] * 7}, "not a finite number"),
     ],
 )
 async def test_counts_that_disagree_make_a_trace_unfit_and_leave_it_scored(model, flaw, words):

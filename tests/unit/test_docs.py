@@ -79,7 +79,7 @@ def config_sections():
         "`[taskset]`": (leaves(TasksetConfig), ()),
         "`[env]`": (leaves(*envs, FlowConfig), ("agent.",)),
         "`[env.agent]`": (leaves(AgentConfig) | leaves(*runtimes, prefix="runtime."), ("harness.",)),
-        "`[env.agent.harness]`": (leaves(*harnesses), ()),
+        "`[env.agent.harness]`": (leaves(type(AgentConfig().harness), *harnesses), ()),
         "`[rewards.NAME]` and `[metrics.NAME]`": (leaves(RewardConfig), ()),
     }
 

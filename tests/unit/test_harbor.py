@@ -28,12 +28,12 @@ def test_a_worker_without_a_variable_of_the_task_says_so(monkeypatch):
         ({"settings": "[[steps]]\nname = 'one'"}, "multi-step"),
         ({"settings": "environment = { gpus = 1, os = 'windows' }"}, "environment.os = 'windows', environment.gpus"),
         ({"settings": "environment.network_mode = 'allowlist'"}, "allowlist"),
-        ({"settings": "agent.network_mode = 'no-network'"}, "network_mode of the agent's own"),
+        ({"settings": "agent.network_mode = 'no-network'"}, "a separate agent.network_mode"),
         ({"settings": "verifier.environment_mode = 'separate'"}, "separate verifier"),
         ({"settings": "agent.timeout_sec = 'soon'"}, "task.toml:\n  agent.timeout_sec"),
         ({"settings": "oops"}, "not valid TOML"),
         ({"instruction": "# canary\n"}, "instruction.md is empty"),
-        ({"tests/test.sh": "#!/bin/sh\r\n"}, "as Windows saved it"),
+        ({"tests/test.sh": "#!/bin/sh\r\n"}, "has Windows line ends or a BOM"),
     ],
 )
 def test_a_task_that_we_cannot_run_as_harbor_would_is_refused_by_name(project, given, words):

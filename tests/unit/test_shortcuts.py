@@ -87,6 +87,6 @@ async def test_on_a_busy_machine_agents_start_a_few_at_a_time(monkeypatch, relie
     else:
         monkeypatch.setattr(start_limiter, "STUCK_SECONDS", 0)
     await eventually(lambda: not gate.waiting)
-    assert (len(inside), inside[-1] > start_limiter.LOOK_SECONDS) == (3, True)
+    assert (len(inside), inside[-1] > start_limiter.POLL_SECONDS) == (3, True)
     leave.set()
     await asyncio.wait(starts)

@@ -35,7 +35,7 @@ class Tokens:
             return f"a call gave {len(self.prompt)} ids for its prompt, and a usage of {usage.input_tokens} tokens"
         # vLLM writes minus infinity as -9999.
         if not all(isinstance(it, int | float) and math.isfinite(it) and it > -9999 for it in self.logprobs):
-            return "a call gave a logprob that is no finite number"
+            return "a call gave a logprob that is not a finite number"
         return None
 
 

@@ -38,7 +38,7 @@ def warn_of_the_box(plan: Plan) -> None:
         log.warning("%s", warning)
     if plan.is_harbor and plan.config.env.agent.runtime.type == "bwrap":
         log.warning(
-            "on bwrap the host's programs stand in for each task's image, so scores may differ from Harbor's. "
+            "on bwrap the host's programs are used instead of each task's image, so scores may differ from Harbor's. "
             "bwrap applies only a Dockerfile's WORKDIR, ENV and COPY, and ignores the task's user, limits and network."
         )
 

@@ -5,6 +5,8 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+from typing_extensions import override
+
 from ...configs.env import PRIMARY
 from ...configs.run import RunConfig
 from ...schemas.event import EventType
@@ -131,7 +133,8 @@ class _OpenOnlyRollout(Rollout):
     trial: _Trial
     opened = False
 
-    async def _play(self) -> None:
+    @override
+    async def _run_flow(self) -> None:
         borrows = self.role == "judge" and self._spec.config.env.id == "agentic-judge"
         box = (await self.open(PRIMARY, guests=[self.role])).box if borrows else None
         with self.trial.watching():

@@ -98,13 +98,13 @@ class Rollout:
             if role != PRIMARY or not (config.rewards or "flow_rewards" in self.traces[0].info):
                 budget = self._seats[role].spent
                 raise FlowError(
-                    f"seat {role} ran out at {budget} before the flow ended; check `seat.spent` before each turn"
+                    f"seat {role} was stopped by {budget} before the flow ended; check `seat.spent` before each turn"
                 ) from None
         except asyncio.CancelledError:
             if task and task.cancelling():
                 raise
             raise FlowError(
-                "the flow did not handle the cancellation of a task of its own; catch CancelledError in the flow"
+                "the flow awaited an asyncio task that was cancelled; catch CancelledError in the flow"
             ) from None
 
     async def open(
@@ -124,8 +124,10 @@ class Rollout:
         - `trainable` is stored in the trace as `agent.trainable`. Set it to False for a judge or a simulated user.
         """
         roles, config, task = self._spec.config.env.seats(), self._spec.config, self._task
-        if role not in roles or role in self._seats:
-            raise FlowError(f"the seat {role!r} is already open or is not a role in [env]; {suggest(role, roles)}")
+        if role not in roles:
+            raise FlowError(f"the flow opens the seat {role!r}, which is not a role in [env]; {suggest(role, roles)}")
+        if role in self._seats:
+            raise FlowError(f"the seat {role!r} is already open; open each seat once, and keep what `open` returns")
         agent, trace = self._make_agent(role), self.traces[0]
         if role != PRIMARY:
             # Only the primary seat gets the task's files, setup commands, MCP servers and tests.

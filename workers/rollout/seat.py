@@ -125,7 +125,7 @@ class Seat:
             self.spent = await self._run_turn(self._session, prompt)
             if self.spent and self.trace.agent.name != PRIMARY and not self.trace.agent.trainable:
                 raise FlowError(
-                    f"it stopped at {self.spent}, which is not the primary agent's fault; raise that budget"
+                    f"its agent was stopped by {self.spent}, which is not the primary agent's fault; raise that budget"
                 )
         return self.last_reply
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 
 STARTS_PER_CORE = 2
-LOOK_SECONDS = 0.05
+POLL_SECONDS = 0.05
 BUSY_PERCENT = 75
 STUCK_SECONDS = 3
 
@@ -60,7 +60,7 @@ class StartLimiter:
 
         self._start_ended.clear()
         try:
-            async with asyncio.timeout(LOOK_SECONDS):
+            async with asyncio.timeout(POLL_SECONDS):
                 return await self._start_ended.wait()
         except TimeoutError:
             return psutil.cpu_percent() >= BUSY_PERCENT

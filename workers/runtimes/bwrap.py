@@ -13,7 +13,7 @@ from .bwrap_base import HOME, SUPERVISOR_PROGRAM, base_command, find_bwrap
 from .dockerfile import Dockerfile
 from .mounts import SYSTEM, Mount, in_place, installation_of, is_under, masks, outermost
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR_OPTIONS, Sandbox
-from .supervisor_client import CallFailed
+from .supervisor_client import Refused
 
 PATH = f"{Path(sys.executable).parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Each box gets its own empty, writable /usr/src. Tasks often work there, and a worker that runs in a container often
@@ -47,7 +47,7 @@ class BwrapRuntime(Sandbox):
             self.workspace = await self._make_dirs("/tmp", "/var/tmp", HOME, *dockerfile.folders, self.workspace)
             for copy in dockerfile.copies:
                 await self._supervisor.call("copy", *copy)
-        except CallFailed as error:
+        except Refused as error:
             raise Unsupported(f"{error}; on bwrap the host's folders are read-only, so use docker or podman") from None
 
 

@@ -14,7 +14,7 @@ from .engine import Image, find_engine
 from .host_interpreters import LAUNCHERS, HostInterpreters, host_path
 from .mounts import Mount, in_place, masks, outermost
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, Sandbox
-from .supervisor_client import CallFailed
+from .supervisor_client import Refused
 
 # Only a Linux host's programs can run in a Linux container. On other hosts the image must have its own Python and Node.
 USES_HOST_INTERPRETERS = sys.platform == "linux"
@@ -60,7 +60,7 @@ class ContainerRuntime(Sandbox):
     async def become(self, user: str | None) -> None:
         try:
             users_home = os.fsdecode(await self._supervisor.call("become", user or self._image.user))
-        except CallFailed as error:
+        except Refused as error:
             raise Unsupported(str(error)) from None
         self.home = await self._make_dirs(self._image.home or users_home)
 

@@ -26,7 +26,7 @@ _FIRST_PROCESS = ("env", "--ignore-signal=CHLD", "cat")
 _UNSHARE = ("--pid", "--fork", "--kill-child", "--mount-proc")
 _AS_USER = ("--user", "--map-current-user")
 # A namespace does not see what the host mounts after its creation, so one that is older than this is not reused.
-FRESH_SECONDS = 10
+MAX_AGE_SECONDS = 10
 
 
 @cache
@@ -90,7 +90,7 @@ class Namespace:
 
     def is_reusable(self) -> bool:
         """Return whether the namespace is alive and recent, and earlier boxes left no process or mount in it."""
-        if self._holder.exited.done() or time.monotonic() - self._made > FRESH_SECONDS:
+        if self._holder.exited.done() or time.monotonic() - self._made > MAX_AGE_SECONDS:
             return False
         try:
             processes = filter(str.isdigit, os.listdir(f"/proc/{self._holder.pid}/root/proc"))  # noqa: PTH208

@@ -16,7 +16,7 @@ from .base import Service
 MAX_CONNECTIONS = 256
 
 
-class CallFailed(OSError):
+class Refused(OSError):
     """The supervisor reported that a call failed."""
 
 
@@ -60,7 +60,7 @@ class SupervisorClient:
     async def call(self, *request: Any, channel: int | None = None) -> bytes:
         """Send a call (a name, then arguments) and return its result.
 
-        Raises CallFailed if the call fails, and BoxError if the box has died.
+        Raises Refused if the call fails, and BoxError if the box has died.
         """
         self.raise_if_lost()
         channel = next(self._numbers) if channel is None else channel
@@ -69,7 +69,7 @@ class SupervisorClient:
         kind, payload = await answer
         self.raise_if_lost()
         if kind == frames.FAILED:
-            raise CallFailed(payload.decode(errors="replace"))
+            raise Refused(payload.decode(errors="replace"))
         return payload
 
     async def spawn(

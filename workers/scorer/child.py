@@ -36,7 +36,7 @@ def _check_arguments(function: Callable[..., Any], args: dict[str, Any]) -> None
 
 def _as_score(value: Any) -> float:
     if not hasattr(type(value), "__float__") or isinstance(value, str) or not math.isfinite(value):
-        raise RewardError(f"it returned {repr(value)[:200]}, not a finite number")
+        raise RewardError(f"the function returned {repr(value)[:200]}, not a finite number")
     return float(value)
 
 

@@ -61,7 +61,7 @@ class EventBuffer:
             return
         text = self._redactor.text(self._text)
         # Hold back an ending that could be the start of a secret or half of a surrogate pair, until the next chunk.
-        held = 0 if whole else self._redactor.unfinished(text) or int("\ud800" <= text[-1] <= "\udbff")
+        held = 0 if whole else self._redactor.partial_secret_length(text) or int("\ud800" <= text[-1] <= "\udbff")
         text, self._text = text[: len(text) - held], text[len(text) - held :]
         if text:
             content = {"type": "text", "text": whole_characters(text)}

@@ -5,6 +5,7 @@ back. An empty trace line asks it only to load the function and check its argume
 """
 
 import asyncio
+import gc
 import inspect
 import math
 import os
@@ -61,13 +62,11 @@ def main() -> None:
     sys.path.append(os.curdir)
     # Build the model up front, so that the time does not count against the first reward's timeout.
     WireTrace.model_rebuild()
+    gc.freeze()
+    gc.enable()
     with asyncio.Runner() as runner:
         answers.write(b"{}\n")
         answers.flush()
         for line in requests:
             answers.write(encode(_answer(decode(line), requests.readline(), runner)) + b"\n")
             answers.flush()
-
-
-if __name__ == "__main__":
-    main()

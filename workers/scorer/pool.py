@@ -13,7 +13,8 @@ from ..host.process import Process, Tail, describe_exit, uninterrupted
 
 DEFAULT_PROCESSES = 8
 SLOW_SECONDS = 5
-CHILD_MODULE = f"{__package__}.child"
+# Collecting garbage during its imports would add a fifth to the start of a child. Its `main` turns collection back on.
+CHILD_PROGRAM = f"import gc; gc.disable(); from {__package__}.child import main; main()"
 
 
 class _Child:
@@ -26,7 +27,7 @@ class _Child:
 
     async def start(self) -> Self:
         env = {name: value for name, value in os.environ.items() if name != "REDIS_URL"}
-        argv = [sys.executable, "-P", "-m", CHILD_MODULE]
+        argv = [sys.executable, "-P", "-c", CHILD_PROGRAM]
         self.process = await Process.spawn(argv, env, None, self._receive, self._stderr)
         return self
 

@@ -49,6 +49,7 @@ def test_all_of_humaneval(project, model, body, reward):
 
 
 @pytest.mark.parametrize(("body", "reward"), [(None, 1), ("    import os; os._exit(0)", 0)], ids=["canonical", "exit"])
+@pytest.mark.slow
 def test_the_humaneval_example_on_its_sample(project, model, body, reward):
     assert run_humaneval(project, model, EXAMPLES / "humaneval-sample.jsonl", body) == [reward] * 2
     assert "def check" not in json.dumps(model.requests)

@@ -48,6 +48,7 @@ def test_memory_levels_off_over_ten_thousand_rollouts(fleet):
     assert len(fleet.finished()) == 10_000
 
 
+@pytest.mark.slow
 def test_honcho_starts_the_procfile_and_rewards_travel_with_the_run(fleet):
     fleet.write("user/own.py", "def f(trace): return len(trace.last_reply)")
     fleet.config([OK, "say('\\x1b[2J\\x9b')"], rewards={"correct": {"fn": "user/own.py:f"}})

@@ -79,7 +79,11 @@ def test_check_reports_each_step(project):
     assert (report["protocol"]["messages"] > 5, report["protocol"]["departures"]) == (True, [])
 
 
-@pytest.mark.parametrize(("command", "code"), [(["doctor"], 0), (["harness", "check"], 1)], ids=["doctor", "check"])
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [pytest.param(["doctor"], 0, marks=pytest.mark.slow), (["harness", "check"], 1)],
+    ids=["doctor", "check"],
+)
 def test_departures_from_the_protocol_are_named_without_secrets_or_control_codes(project, command, code):
     start = "raw('using ' + os.environ['AGENT_KEY'])"
     new = "update('plan', entries=[], **{'\\x1b[2J': 1}); exec = lambda *_: None"

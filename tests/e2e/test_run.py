@@ -47,6 +47,7 @@ def test_the_demo_needs_no_redis_and_says_what_it_is(project):
     }
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(project):
     project.config([OK] * 3)
     ours, theirs = pty.openpty()

@@ -97,6 +97,7 @@ def test_doctor_says_what_this_host_has(project):
     assert "check that it is running" in project.run("doctor", "--redis", "unix:///nowhere", code=1).stdout
 
 
+@pytest.mark.slow
 def test_doctor_starts_a_judge_in_the_box_that_it_would_borrow(project):
     program("bwrap")
     judge = puppet_seat(harness={"env": {"PUPPET_START": "assert os.getcwd() == '/workspace'"}})

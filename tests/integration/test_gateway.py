@@ -253,6 +253,7 @@ async def test_a_placeholder_key_does_not_change_what_the_model_said(model, monk
     assert (await Attempt("say(chat('anything'))", agent=seat)).replies == ["anything"]
 
 
+@pytest.mark.slow
 async def test_an_agent_that_loops_on_a_healthy_model_is_a_graded_timeout(model):
     model.answer = lambda request: bash_call("true", f"call_{len(request['messages'])}")
     attempt = await Attempt("go", agent=model.seat | BASH | {"timeout": {"rollout": 4}})

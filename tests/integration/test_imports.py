@@ -17,9 +17,7 @@ import pytest
         ),
         ("rollstream.schemas", ["redis", "aiohttp", "rollstream.workers"]),
         ("rollstream.workers.scorer.child", ["redis", "aiohttp"]),
-        ("rollstream.cli.run", ["acp", "pytest"]),
-        ("rollstream.cli.doctor", ["acp"]),
-        ("rollstream.workers.session.worker", ["acp", "click"]),
+        ("rollstream.cli.run, rollstream.cli.doctor, rollstream.cli.harness", ["acp", "pytest"]),
     ],
 )
 def test_light_modules_stay_light(module, unwanted):

@@ -66,6 +66,7 @@ def test_ctrl_c_saves_finished_work_before_it_reaches_the_caller(project):
     assert (python.finish(), python.output.splitlines()[-1], list(project.traces())) == (0, "caught", ["0-0"])
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_a_slow_reward(project):
     project.write("r.py", "import pathlib, time\ndef f(trace): pathlib.Path('scoring').touch(); time.sleep(600)")
     project.config([OK, project.gated("pass")], rewards={"slow": {"fn": "r.py:f"}})
@@ -92,9 +93,9 @@ def test_bad_arguments_raise_before_anything_is_written(project, arguments, word
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("def f(trace:", "SyntaxError"),
+        pytest.param("def f(trace:", "SyntaxError", marks=pytest.mark.slow),
         ("def g(trace): return 1", "defines no function 'f'"),
-        ("def f(trace, needed): return 1", "missing a required argument"),
+        pytest.param("def f(trace, needed): return 1", "missing a required argument", marks=pytest.mark.slow),
     ],
 )
 def test_a_broken_reward_is_refused_alike_by_run_and_by_a_trainers_run(project, start_redis, source, words):
@@ -108,6 +109,7 @@ def test_a_broken_reward_is_refused_alike_by_run_and_by_a_trainers_run(project, 
     assert (str(trainers.value), server.client.keys()) == (str(local.value), [])
 
 
+@pytest.mark.slow
 def test_a_module_that_only_the_scorers_may_have_stops_run_and_warns_a_trainer(project, start_redis, caplog):
     config = project.config([OK], rewards={"own": {"fn": "only_on_the_scorers:f"}})
     with pytest.raises(UsageError, match="install that module"):

@@ -5,11 +5,13 @@ process that runs the real `main`. It does not test the imports, and /proc shows
 environment for it. So the slow tests, and any command that is given variables of its own, start the installed program.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
 import json
 import os
+import pkgutil
 import select
 import signal
 import socket
@@ -17,7 +19,8 @@ import subprocess
 import sys
 import tempfile
 
-PRELOADED = ("main", "run", "submit", "workers", "watch", "control", "report", "show", "replay", "export", "doctor")
+# Modules that are programs of their own, or that import pytest or RQ.
+NOT_PRELOADED = ("__main__", "workers.agent", "workers.supervisor", "workers.testing", ".rq_job")
 
 
 class ForkServer:
@@ -92,17 +95,36 @@ def _wait_for_request():
             os._exit(0)
 
 
-def _serve():
-    for name in PRELOADED:
-        importlib.import_module(f"rollstream.cli.{name}")
-    from rollstream.cli.main import main
-    from rollstream.configs import AgentConfig, RunConfig
-    from rollstream.schemas import WireTrace
-    from rollstream.schemas.job import RunSpec
-    from rollstream.schemas.task import Task
+def _preload():
+    """Import every module, and build the pydantic models, which otherwise build themselves on first use."""
+    from pydantic import BaseModel
 
-    for model in (AgentConfig, RunConfig, RunSpec, Task, WireTrace):
-        model.model_rebuild()
+    for name in ("configs", "schemas", "pipeline", "workers", "cli"):
+        package = importlib.import_module(f"rollstream.{name}")
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if not any(part in found.name for part in NOT_PRELOADED):
+                importlib.import_module(found.name)
+    models = [BaseModel]
+    for model in models:
+        models += model.__subclasses__()
+        if model.__module__.startswith("rollstream."):
+            model.model_rebuild()
+
+
+def _serve():
+    from rollstream.cli.main import main
+
+    status = [1]
+
+    # Registered first, this runs after every other exit handler. It skips Python's slow teardown of all the modules.
+    @atexit.register
+    def exit_at_once():
+        sys.stdout.flush()
+        os._exit(status[0])
+
+    gc.disable()
+    _preload()
+    gc.enable()
     gc.freeze()
 
     request = _wait_for_request()
@@ -114,7 +136,10 @@ def _serve():
     os.environ.clear()
     os.environ.update(request["env"])
     sys.argv = request["argv"]
-    main()
+    try:
+        main()
+    except SystemExit as ending:
+        status[0] = ending.code or 0
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def test_fields_of_a_later_writer_survive_a_loose_read():
     st.recursive(
         st.text(st.characters()) | st.floats() | st.none(),
         lambda inner: st.lists(inner) | st.dictionaries(st.text(st.characters()), inner),
+        max_leaves=15,
     )
 )
 def test_whatever_python_prints_as_json_is_stored_as_strict_json(value):

@@ -43,10 +43,7 @@ class BuiltIn:
         return _import("configs", self.config)
 
     def load(self) -> Any:
-        code = _import("workers", self.code)
-        # A plugin's class declares `config_type` itself. A built-in gets it from BUILT_IN, so it is written only once.
-        code.config_type = self.config_type()
-        return code
+        return _import("workers", self.code)
 
 
 BUILT_IN: dict[Kind, dict[str, BuiltIn]] = {
@@ -133,6 +130,8 @@ def find_code(kind: Kind, name: str) -> Any:
 def find_config_type(kind: Kind, name: str) -> Any:
     """Return the config model of a harness or a runtime. Raises ValueError."""
     plugin = find_plugin(kind, name)
+    if plugin and not hasattr(plugin, "config_type"):
+        raise ValueError(f"the {kind} plugin {name!r} has no config_type; set it on the class, to its config model")
     return plugin.config_type if plugin else BUILT_IN[kind][name].config_type()
 
 

@@ -1,12 +1,14 @@
 import inspect
 import typing
+from types import SimpleNamespace
 
 import pytest
 
-from rollstream.configs import HarnessConfig, RuntimeConfig
+from rollstream.configs import HarnessConfig, RuntimeConfig, registry
 from rollstream.configs.env import EnvConfig
 from rollstream.configs.registry import BUILT_IN
 from rollstream.workers import Harness, Runtime, make_agent
+from rollstream.workers.runtimes.subprocess import SubprocessRuntime
 
 
 @pytest.mark.parametrize("name", BUILT_IN["harness"])
@@ -31,3 +33,12 @@ def test_a_flow_takes_the_keys_of_its_config(name):
     env = BUILT_IN["env"][name]
     keys = env.config_type().model_fields.keys() - EnvConfig.model_fields.keys() - {"user", "judge"}
     assert inspect.signature(env.load()).parameters.keys() == {"rollout", *keys}
+
+
+def test_a_plugin_may_inherit_its_config_type_from_a_built_in_and_is_told_if_it_has_none(monkeypatch):
+    plugins = {"child": type("Child", (SubprocessRuntime,), {}), "bare": type("Bare", (Runtime,), {})}
+    entries = {name: SimpleNamespace(load=lambda plugin=plugin: plugin) for name, plugin in plugins.items()}
+    monkeypatch.setattr(registry, "_entry_points", lambda _: entries)
+    assert type(make_agent({"runtime": {"type": "child"}}).new_box()) is plugins["child"]
+    with pytest.raises(ValueError, match="'bare' has no config_type"):
+        make_agent({"runtime": {"type": "bare"}})

@@ -186,6 +186,8 @@ class AcpHarness(Harness[ConfigT]):
 class ConfiguredAcpHarness(AcpHarness[AcpHarnessConfig]):
     """The `acp` harness, which runs the config's `command`."""
 
+    config_type = AcpHarnessConfig
+
     def command(self, context: SessionContext) -> Sequence[str]:
         return context.box.command(self.config.command)
 

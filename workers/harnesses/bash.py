@@ -32,11 +32,14 @@ class _OwnAgent(AcpHarness[ConfigT]):
 
 
 class BashHarness(_OwnAgent[BashHarnessConfig]):
+    config_type = BashHarnessConfig
+
     def command(self, context: SessionContext) -> Sequence[str]:
         return self._launch(context, str(self.config.tool_timeout))
 
 
 class ChatHarness(_OwnAgent[ChatHarnessConfig]):
+    config_type = ChatHarnessConfig
     executes_code = False
 
     def command(self, context: SessionContext) -> Sequence[str]:

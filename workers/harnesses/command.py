@@ -61,6 +61,7 @@ class CommandSession(HarnessSession):
 
 
 class CommandHarness(Harness[CommandHarnessConfig]):
+    config_type = CommandHarnessConfig
     takes_images = True
 
     async def open_session(self, context: SessionContext) -> HarnessSession:

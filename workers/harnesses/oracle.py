@@ -32,6 +32,8 @@ class OracleSession(HarnessSession):
 
 
 class OracleHarness(Harness[OracleHarnessConfig]):
+    config_type = OracleHarnessConfig
+
     async def open_session(self, context: SessionContext) -> HarnessSession:
         if not context.solution:
             raise Unsupported("the oracle runs a Harbor task's solution/solve.sh, but this is not a Harbor task")

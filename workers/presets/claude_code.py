@@ -10,6 +10,7 @@ _TOOLS = ["Bash", "Edit", "Write", "NotebookEdit", "Read", "Glob", "Grep", "WebF
 
 
 class ClaudeCode(Preset[AskingPresetConfig]):
+    config_type = AskingPresetConfig
     program = "claude-agent-acp"
     needs_bash = True
     packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"])

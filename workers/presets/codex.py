@@ -9,6 +9,7 @@ from .packages import Npm
 
 
 class Codex(Preset[PresetConfig]):
+    config_type = PresetConfig
     program = "codex-acp"
     packages = Npm("codex", "2.13.0", ["@agentclientprotocol/codex-acp@2.13.0"])
 

@@ -7,6 +7,7 @@ from .packages import PyPi
 
 
 class Hermes(Preset[PresetConfig]):
+    config_type = PresetConfig
     program = "hermes-acp"
     needs_bash = True
     packages = PyPi("hermes", "0.19.0", ["hermes-agent[acp,mcp]==0.19.0"])

@@ -8,6 +8,7 @@ from .packages import Npm
 
 
 class KimiCode(Preset[AskingPresetConfig]):
+    config_type = AskingPresetConfig
     program = "kimi"
     packages = Npm("kimi-code", "2.1.0", ["@moonshot-ai/kimi-code@2.1.0"])
 

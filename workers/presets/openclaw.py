@@ -35,6 +35,7 @@ class _Session(AcpSession):
 
 
 class OpenClaw(Preset[PresetConfig]):
+    config_type = PresetConfig
     program = "openclaw"
     packages = Npm("openclaw", "2026.9.6", ["openclaw@2026.9.6"], node=(24, 16))
 

@@ -11,6 +11,7 @@ _SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"
 
 
 class OpenCode(Preset[AskingPresetConfig]):
+    config_type = AskingPresetConfig
     program = "opencode"
     packages = Npm("opencode", "1.19.5", ["opencode-ai@1.19.5"])
 

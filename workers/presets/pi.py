@@ -15,6 +15,7 @@ def models_file(launch: LaunchContext, key: str) -> dict[str, Any]:
 
 
 class Pi(Preset[PresetConfig]):
+    config_type = PresetConfig
     program = "pi-acp"
     packages = Npm("pi", "1.10.0", ["pi-acp@0.0.34", "@earendil-works/pi-coding-agent@1.10.0"])
     tested = "run in CI"

@@ -7,6 +7,7 @@ from .base import LaunchContext, LaunchPlan, Preset
 
 
 class Pool(Preset[PoolConfig]):
+    config_type = PoolConfig
     program = "pool"
     source = "github.com/poolsideai/pool at 1.0.15"
     tested = "untested"

@@ -12,6 +12,7 @@ MAX_SOCKET_PATH_BYTES = 107
 
 
 class PrimeAgent(Preset[PrimeAgentConfig]):
+    config_type = PrimeAgentConfig
     program = "prime-agent"
     source = "github.com/PrimeIntellect-ai/prime-agent at v0.8.0"
 

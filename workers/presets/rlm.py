@@ -39,6 +39,7 @@ class _Session(AcpSession):
 
 
 class Rlm(Preset[PresetConfig]):
+    config_type = PresetConfig
     takes_images = False
     program = "rlm"
     source = "github.com/PrimeIntellect-ai/nano-rlm at 83ef01f"

@@ -22,6 +22,7 @@ _USR_SRC = Path("/usr/src")
 
 
 class BwrapRuntime(Sandbox):
+    config_type = BwrapConfig
     config: BwrapConfig  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def check_host(self) -> None:

@@ -27,6 +27,7 @@ def _mount(**fields: object) -> list[str]:
 
 
 class ContainerRuntime(Sandbox):
+    config_type = ContainerConfig
     config: ContainerConfig  # pyright: ignore[reportIncompatibleVariableOverride]
     close_seconds = 30
     _image: Image

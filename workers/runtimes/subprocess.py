@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...configs.runtime import RuntimeConfig
+from ...configs.runtime import RuntimeConfig, SubprocessConfig
 from ..failures import NotInstalled
 from ..host.cleanup import cleanup
 from ..host.process import Process, Receiver
@@ -24,6 +24,8 @@ from .namespace_pool import namespace_pool
 
 
 class SubprocessRuntime(Runtime):
+    config_type = SubprocessConfig
+
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
         self._root: Path | None = None

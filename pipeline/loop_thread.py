@@ -19,12 +19,20 @@ class LoopThread:
     def __init__(self) -> None:
         started: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
         self._closing = asyncio.Event()
+        self._exit: BaseException | None = None
 
         async def serve() -> None:
             started.set_result(asyncio.get_running_loop())
             await self._closing.wait()
 
-        self._thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+        def run_loop() -> None:
+            try:
+                asyncio.run(serve())
+            except (SystemExit, KeyboardInterrupt) as error:
+                # Unlike other exceptions, these two end the whole loop when a task raises them.
+                self._exit = error
+
+        self._thread = threading.Thread(target=run_loop, daemon=True)
         self._thread.start()
         self._loop = started.result()
 
@@ -66,5 +74,9 @@ class LoopThread:
         return self._loop.is_closed()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._closing.set)
+        """End the loop. If a task ended it first, as by calling `sys.exit`, that task's exception is raised here."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join(CLEAN_UP_SECONDS)
+        if self._exit:
+            raise self._exit from None

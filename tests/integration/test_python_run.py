@@ -12,6 +12,7 @@ import pytest
 from rollstream.configs import UsageError, load_config
 from rollstream.pipeline import Run
 from rollstream.workers import run
+from rollstream.workers.runtimes.mounts import hide
 
 from ..support.world import boxes_in, wait_for
 
@@ -78,6 +79,24 @@ def test_a_second_ctrl_c_does_not_wait_for_a_slow_reward(project):
     assert python.poll() is None
     python.send_signal(signal.SIGINT)
     assert (python.wait(30), project.traces()) == (-signal.SIGINT, {})
+
+
+@pytest.mark.parametrize("stop", [SystemExit, KeyboardInterrupt, LookupError])
+def test_an_exception_from_a_callback_ends_the_run_and_reaches_the_caller(project, stop):
+    def on_progress(counts):
+        if project.launches:
+            raise stop("enough")
+
+    with pytest.raises(stop, match="enough"):
+        run(project.config([project.counting("until_cancelled()")]), on_progress=on_progress)
+    assert project.traces() == {}
+
+
+def test_paths_that_threads_hide_at_the_same_time_are_all_hidden(project):
+    folders = [project.path / str(number) for number in range(200)]
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        list(threads.map(hide, folders))
+    assert set(os.environ["ROLLSTREAM_HIDE"].split(os.pathsep)) == set(map(str, folders))
 
 
 @pytest.mark.parametrize(

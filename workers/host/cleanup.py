@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -80,7 +81,11 @@ def _remove_abandoned() -> None:
                 reaper.remove_tree(str(lock.parent))
 
 
-@cache
+_the_cleanup, _creating = cache(Cleanup), threading.Lock()
+
+
 def cleanup() -> Cleanup:
     """Return this process's Cleanup. The first call creates the scratch folder and starts the reaper."""
-    return Cleanup()
+    # `cache` alone would let two threads create one each, and boxes hide only one scratch folder.
+    with _creating:
+        return _the_cleanup()

@@ -45,11 +45,11 @@ def run(
     """Do what `rollstream run` does, and return what `rollstream report --json` prints.
 
     `config` is a TOML file, a shipped example's name, a dict or a RunConfig. The same call again resumes. A failed
-    rollout is counted in the result; bad input raises UsageError. On Ctrl-C, finished work is saved before
+    rollout is counted in the result; a bad config raises UsageError. On Ctrl-C, finished work is saved before
     KeyboardInterrupt is raised. `on_progress` gets the run's counts a few times a second, and `on_note` gets the
-    notes that the command prints. Both are called from another thread.
+    notes on how the run starts and what holds it up. Both may be called from another thread.
     """
-    out, url, on_note = Path(out), redis or os.environ.get("REDIS_URL"), on_note or log.info
+    out, url, on_note = Path(out).expanduser(), redis or os.environ.get("REDIS_URL"), on_note or log.info
     if workers < 1:
         raise UsageError(
             f"workers is the number of processes that hold sessions, so it must be 1 or more, not {workers}"
@@ -62,11 +62,15 @@ def run(
     hide_socket(url)
     raise_file_limit()
 
+    has_begun = False
+
     async def work() -> None:
+        nonlocal has_begun
         await check_rewards(plan.spec, scored_here=True)
         check_host(plan.spec)
         async with _redis_for(folder.path, url, workers, on_note) as (store, address, socket):
             with _claim(folder, fresh, on_note), linked(folder.path, socket):
+                has_begun = True
                 await _submit(store, plan, folder, fresh, retry_errors, on_note)
                 stages = LocalStages(store, address, plan.spec.config, out, workers)
                 await _until_done(store, plan, stages, on_progress or (lambda _: None), on_note)
@@ -75,9 +79,9 @@ def run(
         with contextlib.closing(LoopThread()) as thread:
             thread.call(work())
     except KeyboardInterrupt:
-        on_note(
-            f"Interrupted. The results so far are in {folder.path}; run the same command, without --fresh, to resume."
-        )
+        if has_begun:
+            advice = "run the same command, without --fresh, to resume"
+            on_note(f"Interrupted. The results so far are in {folder.path}; {advice}.")
         raise
     return Report(folder).figures()
 

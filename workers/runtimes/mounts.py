@@ -1,6 +1,7 @@
 """Which parts of the host a box sees."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from ..host.cleanup import cleanup
 HIDDEN_VARIABLE = "ROLLSTREAM_HIDE"
 SYSTEM = tuple(map(Path, ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")))
 
+# Runs in several threads add to the variable, and none may overwrite another's paths.
+_hiding = threading.Lock()
+
 
 class Mount(NamedTuple):
     source: Path
@@ -20,8 +24,9 @@ class Mount(NamedTuple):
 
 def hide(*paths: Path) -> None:
     """Hide paths from every box of this process and of the workers that it starts."""
-    hidden = [*_hidden_by_variable(), *(str(path.resolve()) for path in paths)]
-    os.environ[HIDDEN_VARIABLE] = os.pathsep.join(dict.fromkeys(hidden))
+    with _hiding:
+        hidden = [*_hidden_by_variable(), *(str(path.resolve()) for path in paths)]
+        os.environ[HIDDEN_VARIABLE] = os.pathsep.join(dict.fromkeys(hidden))
 
 
 def hide_socket(url: str | None) -> None:

@@ -95,11 +95,10 @@ def load_seat(source: str, overrides: Mapping[str, str], fixed: Mapping[str, Any
     """
     is_id = not Path(source).is_file() and not source.endswith(".toml") and not (EXAMPLES / f"{source}.toml").exists()
     path = Path.cwd() / source if is_id else find_config(source)
-    table = (
-        {"env": {"agent": {"harness": {"id": source}}}}
-        if is_id
-        else {"env": {"agent": _read_table(path).get("env", {}).get("agent", {})}}
-    )
+    env = {"agent": {"harness": {"id": source}}} if is_id else _read_table(path).get("env", {})
+    if not isinstance(env, dict):
+        raise UsageError(f"{path}: env must be a table of keys and values, as in [env.agent]")
+    table = {"env": {"agent": env.get("agent", {})}}
     for key, value in fixed.items():
         _assign(table, f"env.agent.{key}", value)
     return _validate(RunConfig, table | {"name": "check"}, overrides, path)

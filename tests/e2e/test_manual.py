@@ -9,7 +9,7 @@ import pytest
 
 from ..support.world import PATIENCE, ROOT, program
 
-# Installs, endpoints and images; and honcho with a Redis on its public port, which test_fleet.py covers.
+# Blocks that need an install, an endpoint or an image are skipped. So is honcho, which test_fleet.py covers.
 OUTSIDE = re.compile(r"^make |pip install|harness install|podman|honcho", re.M)
 RUN_ELSEWHERE = ("from rollstream.pipeline import Run", "xreadgroup")
 

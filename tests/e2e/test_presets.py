@@ -110,3 +110,8 @@ def test_check_finds_what_an_agent_of_ones_own_lacks(project, code, expected):
     report = json.loads(project.run("harness", "check", "run.toml", "--json", code=1).stdout)
     assert [step["ok"] for step in report["steps"]] == expected
     assert ("no config" in str(report["errors"])) == (not expected[0])
+
+
+def test_check_refuses_an_env_that_is_no_table(project):
+    project.write("run.toml", "[[env]]")
+    assert "env must be a table" in project.run("harness", "check", "run.toml", code=2).stderr

@@ -82,7 +82,7 @@ def test_a_scorer_stopped_mid_score_costs_no_second_launch(fleet, number):
     fleet.write("r.py", GATED_REWARD)
     fleet.config([fleet.counting()], rewards={"correct": {"fn": "r.py:f"}})
     fleet.run("submit", "run.toml")
-    # What is handed back does not wait for a lease.
+    # Work that a stopping worker hands back starts again at once, without waiting for its lease to expire.
     lease = fleet.lease if number == signal.SIGKILL else 600
     doomed = fleet.worker("scorer", "--drain", 0, lease=lease)
     fleet.workers("session", "sink")

@@ -1,4 +1,4 @@
-"""`_meta`: its order, its turn, and the window for what comes late. Waits are told apart by outcome, not by a clock."""
+"""`_meta`: its order, its turn, and late updates. The tests check what a wait recorded, and never time it."""
 
 import base64
 import json

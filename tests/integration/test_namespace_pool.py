@@ -1,4 +1,4 @@
-"""A subprocess box may get the PID namespace of an earlier one, but nothing that was left in it."""
+"""A subprocess box may reuse an earlier box's PID namespace, but never one with a process or a mount left in it."""
 
 import os
 

@@ -82,7 +82,7 @@ async def test_every_transition_may_arrive_twice(pipe, monkeypatch):
     transition = Store.transition
 
     async def twice(store, name, payloads=(), /, **arguments):
-        if name != "take_completed":  # What a lost reply of this one delivered is claimed after a lease.
+        if name != "take_completed":  # If this reply is lost, its entries are claimed again when the lease expires.
             await transition(store, name, payloads, **arguments)
         return await transition(store, name, payloads, **arguments)
 

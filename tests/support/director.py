@@ -1,4 +1,5 @@
-"""Answers for a real agent, in any API. A prompt says what the model does: [[sh:COMMAND]], [[py:CODE]],
+"""Writes the mock model's answers to a real agent, in any API. A prompt says what the model does:
+[[sh:COMMAND]], [[py:CODE]],
 [[tool:END_OF_NAME ARGUMENTS]], [[say:TEXT]], [[fail:]] or [[stall:]]. After a tool, the model repeats its output."""
 
 import itertools

@@ -9,7 +9,7 @@ LONGEST_PAUSE = 0.1
 
 
 def playable(path):
-    """The records up to the first turn that was cancelled or made to fail, after which a rollout gives no other."""
+    """The records up to the first turn that was cancelled or made to fail. A rollout sends no prompt after one."""
     records = []
     for record in map(json.loads, Path(path).read_text().splitlines()):
         if any(mark in prompt_of(record) for mark in ("[[stall]]", "[[fail]]", "sleep 97")):

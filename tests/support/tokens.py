@@ -5,7 +5,7 @@ import json
 from .model import Raw
 
 LOGPROB = -0.12345678901234566
-"""A token's logprob is its id times this."""
+"""A token's logprob is its id multiplied by this number."""
 
 
 def training(model):

@@ -1,4 +1,4 @@
-"""The machine around the tests: where things are, waiting, and what has leaked."""
+"""Paths, waiting helpers and leak checks."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ STARTED = psutil.Process().create_time()
 
 
 def require(found, what):
-    """Skip without it on a developer's machine; fail without it in CI."""
+    """If `found` is false, skip the test on a developer's machine, and fail it in CI."""
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
     return found

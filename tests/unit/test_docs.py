@@ -9,6 +9,7 @@ from pydantic_core import PydanticUndefined
 from rollstream.cli.main import cli
 from rollstream.configs import AgentConfig, RunConfig
 from rollstream.configs.env import FlowConfig
+from rollstream.configs.harness import PermissionsConfig
 from rollstream.configs.registry import BUILT_IN, PRESETS
 from rollstream.configs.rewards import BUILT_IN_ARGS, RewardConfig
 from rollstream.configs.taskset import TasksetConfig
@@ -132,6 +133,10 @@ def test_each_built_in_reward_is_documented_with_its_arguments():
     assert rows | {guard: set() for guard in guards} == {
         name: set(args.model_fields) for name, args in BUILT_IN_ARGS.items()
     }
+
+
+def test_the_page_on_tools_lists_each_kind_that_permissions_take():
+    assert set(PermissionsConfig.model_fields) <= set(code_in((ROOT / "docs/tools.md").read_text().replace("```", "")))
 
 
 def test_the_table_of_presets_is_true():

@@ -85,7 +85,7 @@ class HarnessContract:
             await eventually(lambda: not _programs_of(agent))
 
     async def test_an_agent_that_is_killed_is_a_failure_and_not_an_answer(self, agent: Agent) -> None:
-        """A turn that returned here would have the agent's silence scored."""
+        """If the turn returned normally, a killed agent's empty reply would be scored."""
         async with _session_of(agent) as session:
             turn = await self._start_endless_turn(agent, session)
             for program in _programs_of(agent):
@@ -118,7 +118,7 @@ async def _session_of(agent: Agent) -> AsyncIterator[HarnessSession]:
 
 
 def _programs_of(agent: Agent) -> list[psutil.Process]:
-    """The live programs that the harness started. What those start in turn is the box's to end."""
+    """Return the live programs that the harness started. Their children are left out, because the box kills those."""
     marked = {}
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -75,6 +75,7 @@ def test_a_task_set_larger_than_redis_goes_through_as_room_frees(fleet):
     assert producer.finish() == 0
 
 
+@pytest.mark.slow
 def test_tls_with_a_password_that_is_never_printed(project, start_redis):
     key, certificate, port = project.path / "key.pem", project.path / "cert.pem", free_port()
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"

@@ -241,6 +241,7 @@ def test_retry_errors_rescores_finished_work_and_reruns_only_the_rest(project):
     assert history == {"0-0": (1, []), "1-0": (2, ["AssertionError"]), "2-0": (2, ["AgentCrashed"])}
 
 
+@pytest.mark.slow
 def test_workers_share_the_concurrency_over_processes(project, scratch):
     program("redis-server")
     project.config([project.gated("say('ok'); meta(os.getcwd().split('/')[-3])")] * 4, concurrency=4)

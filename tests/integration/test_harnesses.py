@@ -108,6 +108,7 @@ async def test_an_answer_cut_at_max_tokens_is_judged_as_it_stands(model):
 
 
 @pytest.mark.parametrize("during", ["a command", "a model call"])
+@pytest.mark.slow
 async def test_the_official_client_can_drive_and_cancel_it_without_a_gateway(model, tmp_path, during):
     import acp
 

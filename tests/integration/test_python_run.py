@@ -58,6 +58,7 @@ def test_two_runs_at_once_in_one_process_keep_apart(project):
     assert [(report["run"], report["scored"]) for report in reports] == [("one", 1), ("two", 2)]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_finished_work_before_it_reaches_the_caller(project):
     project.config([OK, project.gated()], concurrency=1)
     code = "from rollstream.workers import run\ntry: run('run.toml')\nexcept KeyboardInterrupt: print('caught')"

@@ -105,7 +105,7 @@ async def test_own_functions_are_weighted_and_metrics_are_not(scoring, monkeypat
         ("return None", "RewardError", "the function returned None"),
         ("return '1'", "RewardError", "the function returned '1'"),
         ("time.sleep(600)", "RewardError", "no result within 2 s"),
-        ("while True: pass", "RewardError", "no result within 2 s"),
+        pytest.param("while True: pass", "RewardError", "no result within 2 s", marks=pytest.mark.slow),
         ("os.system('sleep 600 &'); os.kill(os.getpid(), 9)", "RewardError", "killed by signal 9"),
         ("return trace.meta('ns')", "MissingAcpMeta", "no 'ns' metadata"),
     ],
@@ -132,6 +132,7 @@ async def test_rewards_that_hang_do_not_keep_the_next_from_a_process(monkeypatch
         await asyncio.wait([hung])
 
 
+@pytest.mark.slow
 async def test_a_pattern_that_never_finishes_is_an_error(scoring):
     assert (await score(scoring, one("regex", timeout=1, pattern="(a+)+$"), "a" * 99 + "b")).status == "error"
 

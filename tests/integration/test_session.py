@@ -63,6 +63,7 @@ asyncio.run(acp.run_agent(Agent()))
 """
 
 
+@pytest.mark.slow
 async def test_an_agent_written_with_the_official_sdk_works():
     attempt = await Attempt("one", "two", agent={"harness": {"command": [sys.executable, "-c", SDK_AGENT]}})
     assert attempt.replies == ["one yes", "two yes"]
@@ -182,7 +183,12 @@ async def test_a_spent_budget_ends_the_turns_and_is_judged(reason):
         ("send(id=prompt_id, result=7); prompt_id = None", "ProtocolError", "no result object"),
         ("say('x' * 17 * 2**20)", "LimitExceeded", "over the limit of 16 MiB"),
         ("while True: raw(b'x' * 2**20)", "LimitExceeded", "over the limit of 16 MiB"),
-        ("while True: say('x' * 2**20)", "LimitExceeded", "exceeded the limit of 67,108,864 bytes"),
+        pytest.param(
+            "while True: say('x' * 2**20)",
+            "LimitExceeded",
+            "exceeded the limit of 67,108,864 bytes",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 async def test_a_broken_agent_is_an_error_and_is_not_run_again(code, kind, expected):

@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def total(self) -> int:
-        return self.spec.tasks * self.spec.config.rollouts
+        return self.spec.total
 
     def continue_from(self, earlier: RunSpec, task_hashes: Iterable[tuple[str, str]], where: str) -> None:
         """Adopt an earlier run's uid, so that this plan resumes it.

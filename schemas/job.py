@@ -36,6 +36,11 @@ class RunSpec(Record):
     def name(self) -> str:
         return self.config.name
 
+    @property
+    def total(self) -> int:
+        """The number of rollouts in the run."""
+        return self.tasks * self.config.rollouts
+
     @cached_property
     def strict_seats(self) -> dict[str, AgentConfig]:
         """The seats by role, validated with their plugins' config models. Raises ValidationError if one is missing."""

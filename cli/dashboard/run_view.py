@@ -34,7 +34,7 @@ class RunView:
 
     @property
     def total(self) -> int:
-        planned = self.status.total if self.status else self.spec.tasks * self.spec.config.rollouts
+        planned = self.status.total if self.status else self.spec.total
         return max(planned, len(self.results.rows))
 
     @property

@@ -58,7 +58,7 @@ class ProducerClient:
         config, limits = spec.config, spec.config.limits
         settings = {
             "uid": self._uid,
-            "total": spec.tasks * config.rollouts,
+            "total": spec.total,
             "rollouts": config.rollouts,
             "queue": config.queue,
             "max_retries": config.env.agent.retries.max_retries,

@@ -93,7 +93,7 @@ class Report:
         figures = {
             "run": self.spec.name,
             **details,
-            "unfinished": max(0, self.spec.tasks * self.spec.config.rollouts - details["rollouts"]),
+            "unfinished": max(0, self.spec.total - details["rollouts"]),
             **{kind: {name: s.estimate() for name, s in scores.items()} for kind, scores in self._scores.items()},
             "errors_by_cause": sorted(self._causes.values(), key=lambda cause: -cause["count"]),
             "scored_without_model_calls": self._without_calls,

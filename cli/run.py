@@ -31,6 +31,7 @@ def run(
     fail_under: float | None,
     workers: int,
 ) -> int:
+    out = out.expanduser()
     set_up_logging()
     # Do not log each failed rollout: the summary at the end lists the failures by cause.
     for stage in ("session", "scorer"):

@@ -296,3 +296,12 @@ async def test_a_failed_teardown_is_noted_and_hides_nothing(monkeypatch):
     good, bad = await Attempt("say('ok')"), await Attempt("os._exit(3)")
     assert (good.replies, bad.error.type) == (["ok"], "AgentCrashed")
     assert good.trace.info["teardown_errors"] == bad.trace.info["teardown_errors"] == ["the box: OSError: device busy"]
+
+
+async def test_a_timeout_inside_the_harness_is_an_error_and_not_a_spent_budget(monkeypatch):
+    async def time_out(*_):
+        await asyncio.wait_for(asyncio.Event().wait(), 0.01)
+
+    monkeypatch.setattr("rollstream.workers.harnesses.base.HarnessSession.turn", time_out)
+    attempt = await Attempt("say('42')")
+    assert (attempt.error.type, attempt.trace.is_timeout) == ("TimeoutError", False)

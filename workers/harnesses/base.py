@@ -32,6 +32,11 @@ class AgentClock:
             finally:
                 self.used += seconds - ((self._timeout.when() or 0) - asyncio.get_running_loop().time())
 
+    @property
+    def ran_out(self) -> bool:
+        """Whether the latest `running` block was cancelled because the agent's time was used up."""
+        return bool(self._timeout and self._timeout.expired())
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Stop the clock during the block, for a wait that is the harness's and not the agent's."""

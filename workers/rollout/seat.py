@@ -192,6 +192,8 @@ class Seat:
             async with clock.running(self._budget - clock.used):
                 stop_reason = await session.turn(prompt)
         except TimeoutError:
+            if not clock.ran_out:
+                raise  # A timeout inside the harness is a failure, not a spent budget.
             access.time_out(self._budget)
             spent = access.spent_budget()
             self.trace.is_timeout = True

@@ -159,6 +159,8 @@ async def test_backoff_heeds_retry_after(model):
     [
         (Raw(400, "bad tool schema"), "ProviderRejected", "none", "400: bad tool schema"),
         (Raw(401, "no such key"), "ProviderDenied", "stop", "401: no such key"),
+        (Raw(400, "API key not valid."), "ProviderDenied", "stop", "400: API key not valid"),
+        (Raw(400, "Your credit balance is too low"), "ProviderDenied", "stop", "400: Your credit"),
         (Raw(404, "no such model"), "ProviderDenied", "stop", "404: no such model"),
         (Raw(429, "slow down"), "ProviderUnavailable", "retry", "429: slow down"),
         (Raw(503, "<h1>down</h1>"), "ProviderUnavailable", "retry", "503: <h1>down</h1>"),
@@ -278,7 +280,21 @@ async def test_a_request_that_the_gateway_cannot_serve_is_not_scored(model, call
     assert (attempt.error.type, model.requests) == ("ProviderRejected", [])
 
 
-@pytest.mark.parametrize("words", ["This model's maximum context length is 8", "length 9 exceeds the max_model_len 8"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "This model's maximum context length is 8",
+        "length 9 exceeds the max_model_len 8",
+        "The input token count (9000) exceeds the maximum number of tokens allowed (8192).",
+        "This model's maximum prompt length is 8 but the request contains 9 tokens.",
+        "Input is too long for requested model.",
+        "prompt too long",
+        "Range of input length should be [1, 8]",
+        "Your request exceeded model token limit: 8",
+        "invalid params, context window exceeds limit",
+        "The number of tokens to keep from the initial prompt is greater than the context length",
+    ],
+)
 async def test_a_full_context_window_is_judged(model, words):
     model.answer = lambda _: Raw(400, json.dumps({"error": {"message": words}}))
     attempt = await Attempt("go", "more", agent=model.seat | BASH)

@@ -12,16 +12,15 @@ import io
 import random
 import re
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from urllib.parse import urlsplit
+from functools import cached_property
 
 import aiohttp
 
 from ..failures import ContextExceeded, Failure, ProviderDenied, ProviderRejected, ProviderUnavailable
 from ..redaction import MIN_SECRET_CHARACTERS, REDACTED, Redactor, head
+from .proxy import describe_error, proxy_for
 
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 60
@@ -29,11 +28,18 @@ MAX_ERROR_BYTES = 16 * 2**10
 MAX_BODY_BYTES = 64 * 2**20
 
 _CONTEXT_EXCEEDED = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long|maximum model length"
-    r"|exceeds the max_model_len|(exceeds?|longer than)\b[^.]{0,40}\bcontext (length|window|size|limit)",
+    r"context_length_exceeded|exceed_context_size|maximum context length|(prompt|input)( is)? too long"
+    r"|maximum model length|exceeds the max_model_len"
+    r"|(exceeds?|(longer|greater) than)\b[^.]{0,40}\bcontext (length|window|size|limit)"
+    r"|exceeds the maximum number of tokens allowed|maximum prompt length|range of input length|model token limit"
+    r"|context window exceeds",
     re.IGNORECASE,
 )
-_DENIED = re.compile(r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model", re.IGNORECASE)
+_DENIED = re.compile(
+    r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model|api key not valid"
+    r"|credit balance is too low",
+    re.IGNORECASE,
+)
 
 OnRetry = Callable[[Failure], None]
 
@@ -42,15 +48,6 @@ def new_http_session() -> aiohttp.ClientSession:
     # No connection limit, because the number of sessions already bounds concurrency. No cookies, because rollouts share
     # this client and one rollout's cookies must not be sent with another's request.
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
-
-
-@cache
-def proxy_for(base_url: str) -> str | None:
-    # Cached here, because aiohttp's `trust_env` would look the proxy up in a thread for every request.
-    url = urlsplit(base_url)
-    if url.hostname in ("127.0.0.1", "localhost", "::1") or urllib.request.proxy_bypass(url.netloc):
-        return None
-    return urllib.request.getproxies().get(url.scheme)
 
 
 def classify(status: int, body: str) -> Failure:
@@ -160,11 +157,14 @@ class Provider:
 
     @contextlib.contextmanager
     def _network(self) -> Iterator[None]:
-        """Turn a timeout or a connection error into ProviderUnavailable."""
+        """Turn a timeout or a connection error into a Failure."""
         try:
             yield
         except aiohttp.SocketTimeoutError as error:
             raise ProviderUnavailable(f"{self.base_url} was silent for {self.silence:g} s") from error
+        except aiohttp.ClientConnectorCertificateError as error:
+            problem = f"the certificate of {error.host} does not verify ({error.certificate_error})"
+            raise ProviderDenied(f"{problem}; set SSL_CERT_FILE to a file with its authority's certificate") from None
         except (aiohttp.ClientError, OSError) as error:
-            problem = Redactor([self.secret]).text(f"{type(error).__name__}: {error}")
+            problem = Redactor([self.secret]).text(describe_error(error))
             raise ProviderUnavailable(f"the connection to {self.base_url} failed ({problem})") from None

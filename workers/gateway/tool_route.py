@@ -15,7 +15,7 @@ from aiohttp import web
 from ...configs.taskset import McpServerConfig
 from ..failures import Failure, ToolServerDenied, ToolServerUnavailable
 from ..redaction import Redactor, read_key
-from .provider import proxy_for
+from .proxy import proxy_for
 from .relay import refusal
 from .route import new_secret
 

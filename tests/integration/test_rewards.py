@@ -199,6 +199,18 @@ async def test_an_unreadable_verdict_is_an_error_and_is_kept(scoring, model, ans
     assert "verdict is unreadable" in trace.errors[0].message
 
 
+@pytest.mark.parametrize(
+    ("reason", "kind"),
+    [("length", "RewardError"), ("content_filter", "RewardError"), ("network_error", "ProviderUnavailable")],
+)
+async def test_a_judge_that_did_not_finish_gave_no_verdict(scoring, model, reason, kind):
+    answer = 'The reply holds {"verdicts": [true]}, which I ignore. {"reasoning": "It is wrong since'
+    model.answer = lambda _: {"content": answer, "finish_reason": reason}
+    trace = await score(scoring, judge(model, rubric=["Good"]), "reply")
+    assert (trace.reward, trace.errors[0].type) == (None, kind)
+    assert reason in trace.errors[0].message
+
+
 async def test_a_judge_backs_off_and_an_outage_is_an_error(scoring, model):
     model.answer = lambda _: verdicts(True) if len(model.requests) == 2 else Raw(429, "slow down")
     spec = judge(model, rubric=["Good"], retries=1)

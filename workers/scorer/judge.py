@@ -89,6 +89,10 @@ class Judges:
         if completion.usage:
             exchange["usage"] = completion.usage.model_dump()
             trace.extra_usage.append(completion.usage)
+        if completion.raw_finish_reason and completion.finish_reason() != "stop":
+            # An unfinished answer may hold a verdict that the judge only quoted, or was about to correct.
+            remedy = "; raise the judge's sampling.max_tokens" if completion.finish_reason() == "length" else ""
+            raise RewardError(f"the judge did not finish (finish reason {completion.raw_finish_reason!r}){remedy}")
         verdicts = exchange["verdicts"] = read_verdicts(answer, len(criteria))
         met = sum(item.weight for item, verdict in zip(criteria, verdicts, strict=True) if verdict)
         return met / sum(item.weight for item in criteria)

@@ -44,11 +44,16 @@ def assistant(text: Iterable[str], reasoning: Iterable[str], calls: list[ToolCal
 def openai_usage(raw: Json, read: str, written: str) -> Usage:
     """Parse the usage of either OpenAI API. `read` and `written` are its keys for input and output tokens."""
     cached = (raw.get(f"{read}_details") or {}).get("cached_tokens") or 0
+    reasoning = (raw.get(f"{written}_details") or {}).get("reasoning_tokens") or 0
+    prompt, output = raw.get(read) or 0, raw.get(written) or 0
+    # OpenAI includes reasoning in the output tokens. Some providers count it separately, which their numbers show.
+    if reasoning > output or raw.get("total_tokens") == prompt + output + reasoning:
+        output += reasoning
     return Usage(
-        prompt_tokens=(raw.get(read) or 0) - cached,
-        completion_tokens=raw.get(written) or 0,
+        prompt_tokens=prompt - cached,
+        completion_tokens=output,
         cached_input_tokens=cached or None,
-        reasoning_tokens=(raw.get(f"{written}_details") or {}).get("reasoning_tokens") or None,
+        reasoning_tokens=reasoning or None,
     )
 
 
@@ -70,6 +75,11 @@ class Answer(ABC):
 
     what: ClassVar[str]
     """What a valid answer is called in error messages, such as "a chat completion"."""
+    endings: ClassVar[Mapping[str, FinishReason | None]]
+    """The finish reasons that are known to be the model's own, in lower case, each with its name in a trace.
+
+    A trace has no name for a refusal. Providers have many words for an outage, so any reason not listed is a failure.
+    """
 
     def __init__(self, request: Json) -> None:
         self.id: str | None = None
@@ -83,18 +93,40 @@ class Answer(ABC):
     def add_event(self, data: bytes) -> bool:
         """Add one event of a stream, and return whether to forward it to the agent.
 
-        Raises a Failure if the event is an error or is malformed.
+        Raises a Failure if the event is an error, is malformed, or ends the answer in a way that is not the model's.
         """
         try:
-            return data == b"[DONE]" or self._add_event(decode(data)) is not False
+            forward = data == b"[DONE]" or self._add_event(decode(data)) is not False
         except MALFORMED:
             raise self._malformed(data) from None
+        if self.raw_finish_reason or self.is_over:
+            self.check_ending()
+        return forward
 
     def add_body(self, data: bytes) -> None:
         try:
             self._add_body(decode(data))
         except MALFORMED:
             raise self._malformed(data) from None
+        self.check_ending()
+
+    def check_ending(self) -> None:
+        """Raise ProviderUnavailable if the provider, and not the model, ended the answer.
+
+        A reply or a tool call with no finish reason passes, because some servers never send a reason.
+        """
+        reason = self.raw_finish_reason
+        if reason and reason.lower() not in self.endings:
+            raise ProviderUnavailable(f"the provider broke off its answer (finish reason {reason[:100]!r})")
+        wrote_nothing = self.finish_reason() == "stop" and self.usage and not self.usage.completion_tokens
+        if wrote_nothing or not reason:
+            said = self.message()
+            if not said.content and not said.tool_calls:
+                lacking = "tokens" if reason else "finish reason"
+                raise ProviderUnavailable(f"the provider's answer has no text, no tool call and no {lacking}")
+
+    def finish_reason(self) -> FinishReason | None:
+        return self.endings.get((self.raw_finish_reason or "").lower())
 
     def _malformed(self, data: bytes) -> Failure:
         return ProviderUnavailable(f"the provider's answer is not {self.what}: {data[:500].decode(errors='replace')}")
@@ -108,9 +140,6 @@ class Answer(ABC):
 
     @abstractmethod
     def message(self) -> Message: ...
-
-    @abstractmethod
-    def finish_reason(self) -> FinishReason | None: ...
 
 
 class Api(ABC):

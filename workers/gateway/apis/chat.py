@@ -5,7 +5,6 @@ from typing import Any
 
 from ....schemas.encoding import dig, encode
 from ....schemas.messages import Message, ToolCall, Usage, image_part, text_part
-from ...failures import ProviderUnavailable
 from .base import (
     ROLES,
     Answer,
@@ -19,6 +18,14 @@ from .base import (
     openai_usage,
     tool_record,
 )
+
+# Besides OpenAI's words, these include the ones that compatible servers and routers pass on from their models.
+_ENDINGS: dict[str, FinishReason | None] = {
+    **dict.fromkeys(("stop", "end", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "sensitive", "repetition"), None),
+}
 
 
 def _part(part: Json) -> Json:
@@ -54,6 +61,7 @@ class Completion(Answer):
     """A chat completion. Only its first choice is recorded."""
 
     what = "a chat completion"
+    endings = _ENDINGS
 
     def __init__(self, request: Json) -> None:
         super().__init__(request)
@@ -61,7 +69,9 @@ class Completion(Answer):
         self._has_choice = False
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._calls: dict[Any, tuple[ToolCall, list[str]]] = {}
+        self._calls: list[tuple[ToolCall, list[str]]] = []
+        self._latest_calls: dict[Any, tuple[ToolCall, list[str]]] = {}
+        """The latest tool call at each index, with the pieces of its arguments."""
 
     def add_event(self, data: bytes) -> bool:
         self.is_over |= data == b"[DONE]" and self._has_choice
@@ -86,25 +96,29 @@ class Completion(Answer):
 
     def _add_choice(self, choice: Json) -> None:
         self._has_choice = True
-        self.raw_finish_reason = choice.get("finish_reason") or self.raw_finish_reason
-        if self.raw_finish_reason in ("error", "abort"):
-            raise ProviderUnavailable(f"the provider broke off its answer (finish_reason {self.raw_finish_reason!r})")
+        if reason := choice.get("finish_reason"):
+            self.raw_finish_reason = as_text(reason)
         delta = choice.get("delta") or choice.get("message") or {}
         piece = _read_message({**delta, "role": "assistant"})
         self.has_content |= bool(piece.content or piece.reasoning_content or piece.tool_calls)
         self._text.append(str(piece.content or ""))
         self._reasoning.append(piece.reasoning_content or "")
         for position, part in enumerate(piece.tool_calls or []):
-            call, arguments = self._calls.setdefault(delta["tool_calls"][position].get("index", position), (part, []))
-            call.id, call.name = call.id or part.id, call.name or part.name
-            arguments.append(part.arguments)
+            index = delta["tool_calls"][position].get("index")
+            self._add_tool_call(position if index is None else index, part)
 
-    def finish_reason(self) -> FinishReason | None:
-        reason = self.raw_finish_reason
-        return reason if reason in ("stop", "length", "tool_calls") else None
+    def _add_tool_call(self, index: Any, part: ToolCall) -> None:
+        latest = self._latest_calls.get(index)
+        # Gemini gives parallel calls no index, or the same one, so a name with a new id also starts a call.
+        if not latest or (part.name and part.id and latest[0].id not in ("", part.id)):
+            latest = self._latest_calls[index] = part, []
+            self._calls.append(latest)
+        call, arguments = latest
+        call.id, call.name = call.id or part.id, call.name or part.name
+        arguments.append(part.arguments)
 
     def message(self) -> Message:
-        calls = [call.model_copy(update={"arguments": "".join(parts)}) for call, parts in self._calls.values()]
+        calls = [call.model_copy(update={"arguments": "".join(parts)}) for call, parts in self._calls]
         return assistant(self._text, self._reasoning, calls)
 
 

@@ -9,12 +9,14 @@ from ....schemas.messages import Message, ToolCall, Usage, image_part, text_part
 from ...failures import ProviderUnavailable
 from .base import Answer, Api, FinishReason, Json, as_text, assistant, failure_in, joined, tool_record
 
-_FINISH_REASONS: dict[str | None, FinishReason] = {
+_ENDINGS: dict[str, FinishReason | None] = {
     "end_turn": "stop",
     "stop_sequence": "stop",
     "tool_use": "tool_calls",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
+    "pause_turn": None,
+    "refusal": None,
 }
 # For each kind of delta: the field that holds its text, and that the text is appended to in the block.
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
@@ -74,6 +76,7 @@ def _usage(raw: Json) -> Usage:
 
 class AssistantMessage(Answer):
     what = "a message of the Messages API"
+    endings = _ENDINGS
 
     def __init__(self, request: Json) -> None:
         super().__init__(request)
@@ -116,9 +119,6 @@ class AssistantMessage(Answer):
             # Each count is a running total, and a later event repeats only some of the counts.
             self._counts |= {key: value for key, value in usage.items() if value is not None}
             self.usage = _usage(self._counts)
-
-    def finish_reason(self) -> FinishReason | None:
-        return _FINISH_REASONS.get(self.raw_finish_reason)
 
     def message(self) -> Message:
         return _from_model(

@@ -20,7 +20,8 @@ from .base import (
     tool_record,
 )
 
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_ENDINGS: dict[str, FinishReason | None] = {"completed": "stop", "max_output_tokens": "length", "content_filter": None}
+_FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # These keys differ between an item as the model sent it and the same item as an agent sends it back.
 _BOOKKEEPING = ("type", "id", "call_id", "status")
 
@@ -81,6 +82,7 @@ def _to_model(item: Json) -> Message:
 
 class Response(Answer):
     what = "a response of the Responses API"
+    endings = _ENDINGS
 
     def __init__(self, request: Json) -> None:
         super().__init__(request)
@@ -98,7 +100,7 @@ class Response(Answer):
         elif kind == "response.output_item.done":
             self._finished_items.append(event["item"])
             self._said, self._unfinished_text = _from_model(self._finished_items), []
-        elif kind in _ENDINGS:
+        elif kind in _FINAL_EVENTS:
             self._add_body({"output": [], "status": kind.removeprefix("response."), **event["response"]})
             self.is_over = True
 
@@ -113,12 +115,11 @@ class Response(Answer):
         if len(body["output"]) > len(self._finished_items):
             self._said, self._unfinished_text = _from_model(body["output"]), []
         self.id = as_text(body.get("id"))
-        self.raw_finish_reason = (body.get("incomplete_details") or {}).get("reason") or status
+        self.raw_finish_reason = as_text((body.get("incomplete_details") or {}).get("reason") or status)
 
     def finish_reason(self) -> FinishReason | None:
-        if self.raw_finish_reason == "completed":
-            return "tool_calls" if self._said.tool_calls else "stop"
-        return "length" if self.raw_finish_reason == "max_output_tokens" else None
+        reason = super().finish_reason()
+        return "tool_calls" if reason == "stop" and self._said.tool_calls else reason
 
     def message(self) -> Message:
         said = self._said

@@ -57,6 +57,7 @@ async def test_an_unknown_finish_reason_is_the_providers_failure(model, path, re
         ("/chat/completions", "STOP", "stop"),
         ("/chat/completions", "model_length", "length"),
         ("/chat/completions", "content_filter", None),
+        ("/chat/completions", "content_filter: PROHIBITED_CONTENT", None),
         ("/messages", "refusal", None),
         ("/responses", "content_filter", None),
         ("/responses", "max_output_tokens", "length"),

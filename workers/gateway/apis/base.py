@@ -116,7 +116,7 @@ class Answer(ABC):
         A reply or a tool call with no finish reason passes, because some servers never send a reason.
         """
         reason = self.raw_finish_reason
-        if reason and reason.lower() not in self.endings:
+        if reason and self._ending not in self.endings:
             raise ProviderUnavailable(f"the provider broke off its answer (finish reason {reason[:100]!r})")
         wrote_nothing = self.finish_reason() == "stop" and self.usage and not self.usage.completion_tokens
         if wrote_nothing or not reason:
@@ -126,7 +126,12 @@ class Answer(ABC):
                 raise ProviderUnavailable(f"the provider's answer has no text, no tool call and no {lacking}")
 
     def finish_reason(self) -> FinishReason | None:
-        return self.endings.get((self.raw_finish_reason or "").lower())
+        return self.endings.get(self._ending)
+
+    @property
+    def _ending(self) -> str:
+        """The finish reason as a key of `endings`. Gemini adds a detail, as in "content_filter: RECITATION"."""
+        return (self.raw_finish_reason or "").partition(":")[0].lower()
 
     def _malformed(self, data: bytes) -> Failure:
         return ProviderUnavailable(f"the provider's answer is not {self.what}: {data[:500].decode(errors='replace')}")

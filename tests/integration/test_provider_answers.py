@@ -128,3 +128,31 @@ async def test_the_bash_agent_sends_back_the_reasoning_and_signature_of_a_tool_c
     assert (await Attempt("go", agent=model.seat | BASH)).replies == ["done"]
     expected = {"role": "assistant", "content": "", name: "First, look.", "tool_calls": [call]}
     assert model.requests[1]["messages"][-2] == expected
+
+
+@pytest.mark.parametrize(
+    "filler",
+    [": keep-alive\n\n", 'data: {"type": "ping"}\n\n', event({"role": "assistant", "content": ""}), event()],
+    ids=["comments", "pings", "empty deltas", "no choices"],
+)
+async def test_a_stream_that_only_keeps_itself_alive_is_silent(model, filler):
+    def pieces():
+        yield event({"content": "The answer"})
+        while not model.closing.wait(0.02):
+            yield filler
+
+    model.answer = lambda _: stream_of(pieces())
+    attempt = await Attempt("hi", agent=model.seat | BASH, gateway={"timeout": 1})
+    assert (attempt.error.type, attempt.remedy) == ("ProviderUnavailable", "retry")
+    assert "only keep-alives" in attempt.error.message
+
+
+async def test_a_stream_of_reasoning_may_outlast_the_gateways_timeout(model):
+    def pieces():
+        for _ in range(25):
+            model.closing.wait(0.1)
+            yield event({"reasoning_details": [{"type": "reasoning.text", "text": "hm"}]})
+        yield event({"content": "4"}, "stop") + DONE
+
+    model.answer = lambda _: stream_of(pieces())
+    assert (await Attempt("hi", agent=model.seat | BASH, gateway={"timeout": 2})).replies == ["4"]

@@ -102,10 +102,10 @@ async def _relay_stream(
     def read(line: bytes) -> None:
         unsent.append(line := route.provider.without_key(line))
         if line.startswith(b"data:") and (data := line[5:].strip()):
-            # A ping does not count as activity: it shows that the connection is open, not that the model is working.
-            call.last_heard = call.last_heard if len(data) < 20 and b'"ping"' in data else time.time()
             if not call.answer.add_event(data):
                 unsent.pop()
+            if not call.answer.last_event_was_empty:
+                call.last_heard = time.time()
             if call.answer.is_over:
                 route.end(call)
 
@@ -116,7 +116,7 @@ async def _relay_stream(
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
         try:
-            partial, began = b"", False
+            partial, began, opened = b"", False, time.time()
             async for chunk in route.provider.chunks(upstream):
                 *lines, partial = (partial + chunk).split(b"\n")
                 for line in lines:
@@ -125,6 +125,8 @@ async def _relay_stream(
                     if not began and not line.strip():
                         began = True
                         await flush()
+                if (quiet := time.time() - max(opened, call.last_heard)) > route.provider.silence:
+                    raise ProviderUnavailable(f"the provider sent only keep-alives or empty events for {quiet:.1f} s")
                 await flush()
             for line in (partial, b"") if partial else ():
                 read(line)

@@ -89,12 +89,15 @@ class Answer(ABC):
         self.has_content = False
         self.is_over = False
         """Whether the stream's final event has arrived."""
+        self.last_event_was_empty = False
+        """A ping or an empty delta shows that the connection is open, but not that the model is working."""
 
     def add_event(self, data: bytes) -> bool:
         """Add one event of a stream, and return whether to forward it to the agent.
 
         Raises a Failure if the event is an error, is malformed, or ends the answer in a way that is not the model's.
         """
+        self.last_event_was_empty = len(data) < 20 and b'"ping"' in data
         try:
             forward = data == b"[DONE]" or self._add_event(decode(data)) is not False
         except MALFORMED:

@@ -57,6 +57,11 @@ def _read_message(raw: Json) -> Message:
     )
 
 
+def _adds_something(choice: Json) -> bool:
+    delta = choice.get("delta") or choice.get("message") or {}
+    return bool(choice.get("finish_reason")) or any(value for key, value in delta.items() if key != "role")
+
+
 class Completion(Answer):
     """A chat completion. Only its first choice is recorded."""
 
@@ -82,12 +87,14 @@ class Completion(Answer):
             raise failure_in(error)
         if event.get("usage"):
             self.usage = openai_usage(event["usage"], "prompt_tokens", "completion_tokens")
-        for choice in event.get("choices") or []:
+        choices = event.get("choices") or []
+        self.last_event_was_empty = not any(map(_adds_something, choices))
+        for choice in choices:
             if not choice.get("index"):
                 self._add_choice(choice)
         # The gateway always asks for usage. Drop the usage-only event unless the agent asked for it too, because an
         # agent may crash on an event with no choices.
-        return self._wants_usage or not event.get("usage") or bool(event.get("choices"))
+        return self._wants_usage or not event.get("usage") or bool(choices)
 
     def _add_body(self, body: Json) -> None:
         self._add_event(body)

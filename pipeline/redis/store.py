@@ -101,7 +101,9 @@ class Store:
 
     async def check_server(self) -> None:
         """Raise UsageError if the server is a Cluster or too old, and warn if it may evict keys."""
-        info = await self.attempt(self.redis.info)
+        if not (info := await self.attempt(self._info)):
+            log.warning("Redis does not let this user run INFO, so its version and memory go unchecked; allow +info")
+            return
         if info.get("cluster_enabled"):
             raise UsageError(f"{self.label} is a Redis Cluster, which is not supported; use a standalone server")
         version = str(info["redis_version"])
@@ -119,12 +121,19 @@ class Store:
         """
 
         async def check() -> None:
-            memory = await self.redis.info("memory")
-            if memory["used_memory"] > FULL_SHARE * memory["maxmemory"] > 0:
+            memory = await self._info("memory")
+            if memory and memory["used_memory"] > FULL_SHARE * memory["maxmemory"] > 0:
                 raise exceptions.OutOfMemoryError
 
         if self.label != IN_PROCESS:
             await self.attempt(check)
+
+    async def _info(self, *sections: str) -> dict[str, Any] | None:
+        """Return the answer to INFO, or None if it is forbidden, as by the common ACL `+@all -@dangerous`."""
+        try:
+            return await self.redis.info(*sections)
+        except exceptions.NoPermissionError:
+            return None
 
     async def transition(self, name: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
         """Run one transition of `lua/`. Arguments that are None are left out."""

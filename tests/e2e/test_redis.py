@@ -115,6 +115,13 @@ def test_cluster_is_refused_by_name_and_eviction_draws_a_warning(project, start_
     assert "allkeys-lru); set it to noeviction" in project.run("submit", "demo", "--redis", evicting.url).stderr
 
 
+def test_a_user_who_may_not_run_info_is_warned_and_the_run_completes(project, start_redis):
+    server = start_redis("--user", "default", "on", "nopass", "~*", "&*", "+@all", "-@dangerous")
+    result = project.run("run", "demo", "--redis", server.url, "--taskset.limit", "1")
+    assert "does not let this user run INFO" in result.stderr
+    assert "2 scored, 0 errors" in result.stdout
+
+
 @pytest.mark.slow
 def test_a_fleet_on_valkey_outlives_a_restart(tmp_path, start_redis):
     with contextlib.closing(Fleet(tmp_path, start_redis(*DURABLE, name="valkey-server"))) as fleet:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
-AGENTS ?= claude-code codex pi kimi-code hermes openclaw opencode rlm prime-agent
+AGENTS ?= claude-code codex pi gemini-cli qwen-code kimi-code hermes openclaw opencode rlm prime-agent
 INSTALLABLE := $(filter-out rlm prime-agent,$(AGENTS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 

@@ -56,6 +56,8 @@ BUILT_IN: dict[Kind, dict[str, BuiltIn]] = {
         "claude-code": BuiltIn("presets:AskingPresetConfig", "presets.claude_code:ClaudeCode", api="Messages"),
         "codex": BuiltIn("presets:PresetConfig", "presets.codex:Codex", api="Responses"),
         "pi": BuiltIn("presets:PresetConfig", "presets.pi:Pi"),
+        "gemini-cli": BuiltIn("presets:AskingPresetConfig", "presets.gemini_cli:GeminiCli", api="Gemini"),
+        "qwen-code": BuiltIn("presets:AskingPresetConfig", "presets.qwen_code:QwenCode"),
         "kimi-code": BuiltIn("presets:AskingPresetConfig", "presets.kimi_code:KimiCode"),
         "hermes": BuiltIn("presets:PresetConfig", "presets.hermes:Hermes"),
         "openclaw": BuiltIn("presets:PresetConfig", "presets.openclaw:OpenClaw"),

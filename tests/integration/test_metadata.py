@@ -1,5 +1,6 @@
 """`_meta`: its order, its turn, and late updates. The tests check what a wait recorded, and never time it."""
 
+import asyncio
 import base64
 import json
 
@@ -73,6 +74,38 @@ async def test_text_and_a_first_event_300_ms_late_belong_to_their_turn():
     assert [attempt.trace.meta("ns", turn) for turn in (0, 1)] == [["late"], ["second"]]
 
 
+LATE_TEXT = {
+    "metadata, then text": "meta(1); say('ye'); respond(); later(0.3, 's')",
+    "text, then metadata": "say('ye'); meta(1); respond(); later(0.3, 's')",
+    "metadata after the response": "say('ye'); respond(); meta(1); later(0.3, 's')",
+    "the whole reply": "meta(1); respond(); later(0.3, 'yes')",
+    "two chunks": "meta(1); say('y'); respond(); later(0.3, 'e'); later(0.7, 's')",
+}
+
+
+async def test_late_text_belongs_to_its_turn_although_the_turn_has_had_metadata():
+    # The timers die with the agent, as an asynchronous agent's do, so only a wait can catch the last turn's text.
+    timers = (
+        "import threading\n"
+        "def later(seconds, text): timer = threading.Timer(seconds, say, [text]); timer.daemon = True; timer.start()"
+    )
+    seat = window({"PUPPET_START": timers}, grace=1)
+    attempts = await asyncio.gather(*(Attempt(code, code, agent=seat) for code in LATE_TEXT.values()))
+    replies = {name: attempt.replies for name, attempt in zip(LATE_TEXT, attempts, strict=True)}
+    assert replies == {name: ["yes", "yes"] for name in LATE_TEXT}
+
+
+@pytest.mark.parametrize("grace", [0, 0.05])
+async def test_text_that_comes_before_the_agents_exit_ends_the_last_reply(grace):
+    trace = (await Attempt("meta(1); say('ye')", agent=window({"PUPPET_EXIT": "say('s')"}, grace=grace))).trace
+    assert (trace.last_reply, trace.root_reply, trace.nodes[-1].message.content) == ("yes", "yes", "yes")
+
+
+async def test_text_after_a_cancelled_turn_is_not_judged():
+    seat = window({"PUPPET_EXIT": "say('s')"}) | {"timeout": {"rollout": 0.3}}
+    assert (await Attempt("say('ye'); until_cancelled()", agent=seat)).replies == ["ye"]
+
+
 async def test_only_session_info_metadata_ends_the_grace():
     code = "say('a', _meta={'ns': 1}); update('session_info_update', title='t'); respond(); time.sleep(0.3); meta(2)"
     assert (await Attempt(code, agent=window(grace=LONG))).trace.meta("ns", turn=0) == [1, 2]
@@ -101,7 +134,7 @@ async def test_the_grace_does_not_use_up_the_agents_time():
 
 
 async def test_with_no_grace_a_late_event_is_still_recorded_but_in_no_turn():
-    attempt = await Attempt("say('a'); respond(); receive(); say('b'); meta('late')", agent=window(grace=0))
+    attempt = await Attempt("say('a'); respond(); receive(); meta('late')", agent=window(grace=0))
     assert (attempt.replies, attempt.trace.meta("ns"), attempt.trace.turns[0].meta) == (["a"], ["late"], {})
 
 
@@ -116,10 +149,10 @@ async def test_updates_before_the_first_prompt_are_in_the_stream_and_the_trace_b
     )
 
 
-async def test_an_update_between_turns_is_in_the_stream_and_the_trace_but_not_in_a_reply():
+async def test_text_between_turns_belongs_to_the_turn_before():
     one_write = "lines, write_out, raw = [], raw, lambda line: lines.append(line); respond(); say('between');"
     attempt = await Attempt(f"say('a'); {one_write} raw = write_out; raw('\\n'.join(lines))", "say('b')")
-    assert (attempt.replies, len(attempt.trace.info["updates_outside_turns"])) == (["a", "b"], 1)
+    assert (attempt.replies, len(attempt.trace.info["updates_outside_turns"])) == (["abetween", "b"], 1)
     texts = [(event.turn, event.data["content"]["text"]) for event in attempt.events("update")]
     assert texts == [(0, "a"), (None, "between"), (1, "b")]
 

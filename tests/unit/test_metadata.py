@@ -1,10 +1,13 @@
-"""Streamed text on its way to the events stream."""
+"""Streamed text on its way to the events stream and to a reply."""
 
 import json
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollstream.configs.harness import MetadataConfig
+from rollstream.workers.harnesses.transcript import Transcript
+from rollstream.workers.recording import NoEvents
 from rollstream.workers.redaction import Redactor
 from rollstream.workers.session.events import EventBuffer
 
@@ -19,3 +22,13 @@ def test_streamed_text_is_whole_and_redacted_however_it_is_cut(pieces, random):
         buffer.pending()
     streamed = "".join(json.loads(event.data)["content"]["text"] for event in buffer.pending(last=True))
     assert streamed == text.replace("rs-secret", "[redacted]").replace("\ud83d\ude00", "😀")
+
+
+def test_late_text_does_not_undo_a_reply_that_the_seat_replaced():
+    transcript = Transcript(NoEvents(), MetadataConfig(), None)
+    transcript.open_turn("Is it?")
+    transcript.add_text("API Error")
+    transcript.close_turn("end_turn")
+    transcript.turns[-1].reply = "yes"
+    transcript.add_text(": 400")
+    assert transcript.turns[-1].reply == "yes"

@@ -1,11 +1,18 @@
 """Decides when a turn is over. Agents send updates after the prompt's response, and ACP v1 has no end marker."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from ...configs.harness import MetadataConfig
 from .base import AgentClock
 from .connection import Connection
+
+# Metadata does not prove that the reply is whole, and text that arrives after the next prompt cannot be told from the
+# next reply. So a turn with metadata still waits for this much silence. It waits less if the metadata was its latest
+# update, because an agent that reports after its text has usually finished.
+SILENCE_SECONDS = 1.0
+SILENCE_AFTER_METADATA_SECONDS = 0.5
 
 
 def _has_fields(value: Any, fields: dict[str, Any]) -> bool:
@@ -26,11 +33,14 @@ class LateWindow:
         self._reported: asyncio.Future[None] = self._loop.create_future()
         self._ended: asyncio.Future[None] = self._loop.create_future()
         self._last_update = 0.0
+        self._silence = SILENCE_SECONDS
 
     def saw_update(self) -> None:
-        self._last_update = self._loop.time()
+        self._last_update, self._silence = self._loop.time(), SILENCE_SECONDS
 
     def saw_session_info_meta(self) -> None:
+        """Note that the latest update, which `saw_update` was told of, is a `session_info_update` with metadata."""
+        self._silence = SILENCE_AFTER_METADATA_SECONDS
         if not self._reported.done():
             self._reported.set_result(None)
 
@@ -55,13 +65,16 @@ class LateWindow:
             deadline = self._loop.time() + self._config.grace
             with clock.paused():
                 await connection.wait(self._reported, self._config.grace)
-                await self.settle(connection, deadline)
+                await self._wait_for_silence(connection, deadline, lambda: max(self._config.settle, self._silence))
 
     async def settle(self, connection: Connection, deadline: float) -> None:
         """Wait until no update has arrived for the config's `settle` seconds, or until the deadline."""
+        await self._wait_for_silence(connection, deadline, lambda: self._config.settle)
+
+    async def _wait_for_silence(self, connection: Connection, deadline: float, seconds: Callable[[], float]) -> None:
         self._last_update = self._loop.time()
         while not connection.broken.done():
-            remaining = min(self._last_update + self._config.settle, deadline) - self._loop.time()
+            remaining = min(self._last_update + seconds(), deadline) - self._loop.time()
             if remaining <= 0:
                 return
             await connection.wait(connection.broken, remaining)

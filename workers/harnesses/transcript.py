@@ -26,11 +26,34 @@ KNOWN_UPDATES = frozenset({
 
 
 @dataclass
-class _OpenTurn:
+class _TurnDraft:
+    """A turn's record, and the chunks of its reply."""
+
     record: Turn
     reply: list[str] = field(default_factory=list)
     message_id: Any = None
     called_tool: bool = False
+    written: str = ""
+    """The reply as it was last written to the record."""
+    has_unwritten_text: bool = False
+
+    def add_update(self, update: dict[str, Any], text: str | None) -> None:
+        self.called_tool |= update["sessionUpdate"] == "tool_call"
+        if update["sessionUpdate"] == "agent_message_chunk" and text is not None:
+            # The reply is the turn's last message. A new `messageId` starts a new message. If the agent sends no ids,
+            # the first non-blank text after a tool call does.
+            message_id = update.get("messageId")
+            begins = self.called_tool and text.strip() if message_id is None else message_id != self.message_id
+            if begins:
+                self.message_id, self.called_tool, self.reply = message_id, False, []
+            self.reply.append(text)
+            self.has_unwritten_text = True
+
+    def write_reply(self) -> None:
+        # The seat may have replaced an agent's notice with the model's answer. More of the notice must not undo that.
+        if self.has_unwritten_text and self.record.reply == self.written:
+            self.record.reply = self.written = "".join(self.reply)
+        self.has_unwritten_text = False
 
 
 class Transcript:
@@ -42,15 +65,16 @@ class Transcript:
     """
 
     def __init__(self, events: Events, metadata: MetadataConfig, system_prompt: str | None) -> None:
-        self.turns: list[Turn] = []
-        """The turns so far, including the open one. A turn's `reply` is set when the turn closes."""
         self.stderr = Tail(STDERR_TAIL_BYTES)
         """Keeps the end of the agent's stderr for `info.stderr`. Pass it to `open_process` as `on_stderr`."""
         self.reports: dict[str, Any] = {}
         """Extra keys for the trace's `info`, such as the agent's name and version. A harness may add its own."""
         self._permissions: list[dict[str, Any]] = []
         self._events = events
-        self._open: _OpenTurn | None = None
+        self._turns: list[Turn] = []
+        self._open: _TurnDraft | None = None
+        self._answered: _TurnDraft | None = None
+        """The latest turn, if it is closed and the agent ended it. Late updates belong to it."""
         self._size_limit = SizeLimit("the agent's output")
         self._messages = UpdateMessages(system_prompt, self._size_limit)
         # Kept as JSON, because parsed objects take many times the bytes that the limit counts.
@@ -60,25 +84,35 @@ class Transcript:
         self._oddities: Counter[str] = Counter()
         self._examples: list[dict[str, str]] = []
 
+    @property
+    def turns(self) -> list[Turn]:
+        """The turns so far, including the open one. A `reply` is set when its turn closes, and late text extends it."""
+        if self._answered:
+            self._answered.write_reply()
+        return self._turns
+
     def open_turn(self, prompt: str, images: Sequence[str] = ()) -> None:
         self._events.turn = len(self.turns)
-        self._open = _OpenTurn(Turn(prompt=prompt))
-        self.turns.append(self._open.record)
+        self._open, self._answered = _TurnDraft(Turn(prompt=prompt)), None
+        self._turns.append(self._open.record)
         self._messages.add_prompt(prompt, images)
         self._events.emit("turn.started", {"prompt": prompt})
 
     def close_turn(self, stop_reason: str | None) -> None:
         """Close the open turn and set its reply. Does nothing if no turn is open."""
         if turn := self._open:
-            self._open = None
-            turn.record.reply, turn.record.stop_reason = "".join(turn.reply), stop_reason
+            # What an agent says after it was cancelled is past its budget, so it is not judged.
+            self._open, self._answered = None, None if stop_reason in (None, "cancelled") else turn
+            turn.record.stop_reason = stop_reason
+            turn.write_reply()
             self._events.emit("turn.ended", {"stop_reason": stop_reason, "reply": turn.record.reply})
             self._events.turn = None
 
     def add_update(self, update: dict[str, Any]) -> None:
         """Record the `update` object of an ACP `session/update`. Raises LimitExceeded.
 
-        An update that arrives while no turn is open goes to `info.updates_outside_turns`, and is not part of any reply.
+        An update that arrives while no turn is open goes to `info.updates_outside_turns`. Its text or tool call is
+        also added to the turn before it, if the agent ended that turn.
         """
         kind, text = update["sessionUpdate"], chunk_text(update)
         if kind not in KNOWN_UPDATES:
@@ -90,18 +124,9 @@ class Transcript:
         if not self._open:
             self._outside.append(encode(update))
             self._size_limit.spend(len(self._outside[-1]))
-            return
-        self._messages.add_update(update, text)
-        turn = self._open
-        turn.called_tool |= kind == "tool_call"
-        if kind == "agent_message_chunk" and text is not None:
-            # The reply is the turn's last message. A new `messageId` starts a new message. If the agent sends no ids,
-            # the first non-blank text after a tool call does.
-            message_id = update.get("messageId")
-            begins = turn.called_tool and text.strip() if message_id is None else message_id != turn.message_id
-            if begins:
-                turn.message_id, turn.called_tool, turn.reply = message_id, False, []
-            turn.reply.append(text)
+        if turn := self._open or self._answered:
+            self._messages.add_update(update, text)
+            turn.add_update(update, text)
 
     def add_text(self, text: str) -> None:
         """Append text to the reply, for a harness whose agent sends no ACP updates. Raises LimitExceeded."""

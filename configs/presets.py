@@ -36,6 +36,20 @@ class AskingPresetConfig(PresetConfig):
     asks_before: ClassVar[tuple[str, ...]] = ("execute", "edit")
 
 
+class PiConfig(PresetConfig):
+    """The config of Pi, and of the agents that are built on it."""
+
+    model_settings: Omitted[dict[str, Any]] = None
+    """Values that are merged over the model's entry in the agent's list of models, such as `contextWindow`."""
+
+    @model_validator(mode="after")
+    def _keep_the_gateway(self) -> Self:
+        for key, ours in (("id", "model"), ("baseUrl", "client.base_url")):
+            if key in (self.model_settings or {}):
+                raise ValueError(f"model_settings.{key} would lead the agent past the gateway; set the seat's {ours}")
+        return self
+
+
 class PrimeAgentMetadataConfig(MetadataConfig):
     end_of_turn: Omitted[EndOfTurn] = EndOfTurn(
         namespace=PRIME_AGENT_NAMESPACE,
@@ -44,7 +58,7 @@ class PrimeAgentMetadataConfig(MetadataConfig):
     )
 
 
-class PrimeAgentConfig(PresetConfig):
+class PrimeAgentConfig(PiConfig):
     metadata: PrimeAgentMetadataConfig = PrimeAgentMetadataConfig()  # pyright: ignore[reportIncompatibleVariableOverride]
     autonomous: bool = False
     gates: list[Annotated[str, Field(min_length=1)]] = []

@@ -110,6 +110,14 @@ async def test_a_denied_command_does_not_run(name, seat, director):
     assert [(item["kind"], item["decision"]) for item in trace.info["permissions"]] == [("execute", "deny")] * 2
 
 
+@pytest.mark.parametrize("name", ["pi", "openclaw", "prime-agent"])
+async def test_model_settings_shape_the_request_and_it_has_no_store(name, seat, director, model):
+    settings = {"maxTokens": 1234, "compat": {"maxTokensField": "max_tokens"}}
+    assert (await Attempt("[[say:Hi]]", agent=seat(name, {"model_settings": settings}))).replies == ["Hi"]
+    [request] = model.requests
+    assert (request.get("max_tokens"), "store" in request) == (1234, False)
+
+
 async def test_rlm_keeps_its_kernel_across_turns_and_a_compaction(seat, director, model):
     agent = seat("rlm", {"settings": {"summarize_at_tokens": 103}})
     attempt = await Attempt("[[py:kept = 1237 * 89; print('set')]]", "[[py:print(kept)]]", "[[say:bye]]", agent=agent)

@@ -10,7 +10,7 @@ from rollstream.workers.scorer.scoring import Scoring
 from ..support import replayer
 from ..support.model import bash_call
 from ..support.presets import preset, script
-from ..support.rollouts import Attempt
+from ..support.rollouts import Attempt, make_spec
 from ..support.world import PUPPET, shared
 
 
@@ -26,6 +26,22 @@ async def test_settings_are_laid_over_ours_in_a_private_home_and_the_secret_stay
         "some/model",
         "[redacted]",
     )
+
+
+@pytest.mark.parametrize(("name", "file"), [("pi", ".pi/agent/models.json"), ("prime-agent", ".prime/models.json")])
+async def test_model_settings_are_laid_over_the_models_entry(tmp_path, name, file):
+    settings = {"contextWindow": 9, "compat": {"maxTokensField": "max_tokens"}}
+    agent = preset(name, program=script(tmp_path / "agent", f"exec {' '.join(PUPPET)}"), model_settings=settings)
+    ending = "meta({'phase': 'terminalQuiescence'}, 'ai.primeintellect.prime-agent')"
+    code = f"chat('hi'); say(open(os.path.expanduser('~/{file}')).read()); {ending}"
+    [model] = json.loads((await Attempt(code, agent=agent)).replies[0])["providers"]["rollstream"]["models"]
+    assert (model["id"], model["contextWindow"]) == ("some/model", 9)
+    assert model["compat"] == {"supportsStore": False, "maxTokensField": "max_tokens"}
+
+
+def test_model_settings_cannot_name_another_endpoint():
+    with pytest.raises(ValueError, match=r"set the seat's client\.base_url"):
+        make_spec(preset("pi", model_settings={"baseUrl": "http://127.0.0.1:1/v1"}))
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ class Preset(Harness[PresetConfigT]):
 
     def settings(self, ours: dict[str, Any]) -> dict[str, Any]:
         """Return the preset's settings for the agent, with the config's `harness.settings` merged over them."""
-        return _merged(ours, self.config.settings)
+        return merged(ours, self.config.settings)
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
         self.check_host()
@@ -163,8 +163,9 @@ def default_preset(name: str) -> Preset[PresetConfig]:
     return PRESETS[name].load()(PRESETS[name].config_type()(id=name))
 
 
-def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Return `base` with the values of `over`. Tables that both have are merged in the same way."""
     return base | {
-        key: _merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        key: merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
         for key, value in over.items()
     }

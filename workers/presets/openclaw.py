@@ -5,7 +5,7 @@ import secrets
 import socket
 from collections.abc import Sequence
 
-from ...configs.presets import PresetConfig
+from ...configs.presets import PiConfig
 from ..failures import SetupError
 from ..harnesses.acp import AcpSession, Dialect
 from ..harnesses.base import HarnessSession, SessionContext
@@ -34,15 +34,16 @@ class _Session(AcpSession):
             await self.server.stop(patience=0.5)
 
 
-class OpenClaw(Preset[PresetConfig]):
-    config_type = PresetConfig
+class OpenClaw(Preset[PiConfig]):
+    config_type = PiConfig
     program = "openclaw"
     packages = Npm("openclaw", "2026.9.6", ["openclaw@2026.9.6"], node=(24, 16))
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
-        models = models_file(launch, f"${{{KEY_VARIABLE}}}")
+        models = models_file(launch, self.config, f"${{{KEY_VARIABLE}}}")
         provider = models["providers"][PROVIDER]
-        provider["request"], provider["models"][0]["name"] = {"allowPrivateNetwork": True}, launch.model
+        provider["request"] = {"allowPrivateNetwork": True}
+        provider["models"][0].setdefault("name", launch.model)
         defaults = {
             "workspace": launch.context.box.workspace,
             "skipBootstrap": True,

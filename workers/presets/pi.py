@@ -2,20 +2,22 @@
 
 from typing import Any
 
-from ...configs.presets import PresetConfig
-from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset
+from ...configs.presets import PiConfig
+from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset, merged
 from .packages import Npm
 
 
-def models_file(launch: LaunchContext, key: str) -> dict[str, Any]:
+def models_file(launch: LaunchContext, config: PiConfig, key: str) -> dict[str, Any]:
     """Return the content of Pi's `models.json`, pointing at the gateway. Agents derived from Pi use it too."""
-    model = {"id": launch.model, "input": ["text", "image"]}
+    # Pi tells providers apart by their URL, and sees only the gateway's. It would send `store`, which some refuse.
+    ours = {"id": launch.model, "input": ["text", "image"], "compat": {"supportsStore": False}}
+    model = merged(ours, config.model_settings or {})
     provider = {"baseUrl": launch.base_url, "api": "openai-completions", "apiKey": key, "models": [model]}
     return {"providers": {PROVIDER: provider}}
 
 
-class Pi(Preset[PresetConfig]):
-    config_type = PresetConfig
+class Pi(Preset[PiConfig]):
+    config_type = PiConfig
     program = "pi-acp"
     packages = Npm("pi", "1.10.0", ["pi-acp@0.0.34", "@earendil-works/pi-coding-agent@1.10.0"])
     tested = "run in CI"
@@ -33,7 +35,7 @@ class Pi(Preset[PresetConfig]):
             files={
                 ".pi/pi": self.script(launch, "pi"),
                 ".pi/agent/settings.json": self.settings(settings),
-                ".pi/agent/models.json": models_file(launch, f"${KEY_VARIABLE}"),
+                ".pi/agent/models.json": models_file(launch, self.config, f"${KEY_VARIABLE}"),
                 ".pi/agent/mcp.json": {"mcpServers": servers},
             },
             mcp_in_config=True,

@@ -44,7 +44,7 @@ class PrimeAgent(Preset[PrimeAgentConfig]):
             args=args,
             env={"PRIME_AGENT_CODING_AGENT_DIR": launch.path(".prime"), "PRIME_AGENT_TELEMETRY": "0", **kernel},
             files={
-                ".prime/models.json": models_file(launch, KEY_VARIABLE),
+                ".prime/models.json": models_file(launch, config, KEY_VARIABLE),
                 ".prime/settings.json": self.settings(settings),
             },
         )

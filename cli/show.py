@@ -6,6 +6,7 @@ from pathlib import Path
 from ..configs.errors import UsageError
 from ..pipeline.results.folder import RunFolder, read_seats
 from ..pipeline.results.tracefile import Outline, read_traces
+from ..schemas.messages import ToolCallReport
 from ..schemas.trace import WireTrace
 from . import terminal, trace_view
 from .exits import Exit
@@ -32,6 +33,7 @@ def show(folder: Path, rollout: str | None, errors: bool, full: bool) -> int:
 class _Transcript:
     def __init__(self, trace: WireTrace, full: bool) -> None:
         self._trace, self._full = trace, full
+        self._reports = {(report.node, report.position): report for report in trace.tool_calls}
 
     def lines(self) -> Iterator[str]:
         trace = self._trace
@@ -58,14 +60,32 @@ class _Transcript:
             yield self._block(f"{name} thinks", step.message.reasoning_content)
         if trace_view.text_of(step.message) or not step.tools:
             yield self._block(name, trace_view.text_of(step.message))
-        for call, result in step.tools:
+        for position, (call, result) in enumerate(step.tools):
             arguments = trace_view.arguments_of(call)
             text = "\n".join(f"{key}: {it}" if len(arguments) > 1 else it for key, it in arguments.items())
             yield self._block(f"{name} calls {call.name}", text)
-            yield self._block("result", trace_view.text_of(result)) if result else "no result"
+            report = self._reports.get((step.node, position))
+            if result:
+                yield self._block("result", trace_view.text_of(result))
+            elif not (report and report.output):
+                yield "no result"
+            if report:
+                yield from self._report(report, "result as reported" if result else "result that the model never saw")
+
+    def _report(self, report: ToolCallReport, output_label: str) -> Iterator[str]:
+        if report.output:
+            yield self._block(output_label, report.output)
+        for diff in report.diffs or ():
+            where = f", from line {diff.line}" if diff.line else ""
+            yield self._block(f"diff of {diff.path}{where}", trace_view.diff_text(diff))
+        if report.status not in (None, "completed"):
+            yield self._block("status", report.status + (f" ({report.title})" if report.title else ""))
 
     def _evidence(self) -> Iterator[str]:
         trace, info = self._trace, self._trace.info
+        for report in (report for report in trace.tool_calls if report.node is None):
+            yield self._block(f"tool call reported in turn {report.turn + 1}", report.title or report.tool_call_id)
+            yield from self._report(report, "result as reported")
         if trace.turns:
             yield self._block("last reply", trace.last_reply)
         for turn, namespace, value in trace_view.metadata_timeline(trace):

@@ -1,15 +1,18 @@
 """Arranges a trace in reading order, for both `rollstream show` and the dashboard."""
 
+import difflib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..pipeline.results.exports.conversation import main_path, named_arguments
-from ..schemas.messages import Message, ModelCall, ToolCall
+from ..schemas.messages import Diff, Message, ModelCall, ToolCall
 from ..schemas.trace import WireTrace
 
 PHASES = ("boot", "setup", "agent", "finalize", "scoring")
+# Comparing lines takes quadratic time, so a longer diff is shown as all its old lines and then all its new ones.
+MAX_COMPARED_LINES = 2000
 
 
 @dataclass
@@ -49,6 +52,17 @@ def arguments_of(call: ToolCall) -> dict[str, str]:
     """
     arguments = named_arguments(call)
     return {"": call.arguments} if arguments is None else {name: as_text(it) for name, it in arguments.items()}
+
+
+def diff_text(diff: Diff) -> str:
+    """Return a diff's lines, each marked as removed (-), added (+) or unchanged."""
+    old, new = (diff.old_text or "").splitlines(), (diff.new_text or "").splitlines()
+    if diff.new_text_argument:
+        new = [f"[the argument {diff.new_text_argument}]"]
+    lines = [f"-{line}" for line in old] + [f"+{line}" for line in new]
+    if len(lines) <= MAX_COMPARED_LINES:
+        lines = list(difflib.unified_diff(old, new, n=len(lines), lineterm=""))[3:]
+    return "\n".join(lines)
 
 
 def branches(trace: WireTrace) -> list[Branch]:

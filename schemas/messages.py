@@ -36,6 +36,36 @@ class ToolCall(Record):
     arguments: str
 
 
+class Diff(Record):
+    """A change to one file, as the agent reported it."""
+
+    path: str
+    old_text: Omitted[str] = None
+    new_text: Omitted[str] = None
+    new_text_argument: Omitted[str] = None
+    """The argument of the model's call that holds the new text. It replaces a long `new_text`."""
+    line: Omitted[int] = None
+    """The line, from 1, at which both texts start, if they were cut down to the lines around the change."""
+
+
+class ToolCallReport(Record):
+    """An item of `info.tool_calls`: what the agent last reported about a tool call over ACP."""
+
+    turn: int
+    tool_call_id: str
+    node: Omitted[int] = None
+    position: Omitted[int] = None
+    """With `node`, the model's call, if it was found: `nodes[node].message.tool_calls[position]`."""
+    title: Omitted[str] = None
+    kind: Omitted[str] = None
+    status: Omitted[str] = None
+    diffs: Omitted[list[Diff]] = None
+    arguments: Omitted[str] = None
+    """The input, as JSON, if the model's call was not found."""
+    output: Omitted[str] = None
+    """The result, unless a tool message in the nodes holds it."""
+
+
 class Message(Record):
     role: Literal["system", "user", "assistant", "tool"]
     content: Omitted[str | list[dict[str, Any]]] = None

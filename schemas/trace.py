@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 from ..configs.agent import AgentConfig, WireAgentConfig
 from ..configs.base import Omitted
 from .encoding import encode
-from .messages import Error, ModelCall, Node, Sample, Span, Usage
+from .messages import Error, ModelCall, Node, Sample, Span, ToolCallReport, Usage
 from .record import Record
 from .task import TaskInfo
 
@@ -144,6 +144,11 @@ class Trace(Record, Generic[AgentConfigT]):
             cached_input_tokens=sum(usage.cached_input_tokens or 0 for usage in counted) or None,
             reasoning_tokens=sum(usage.reasoning_tokens or 0 for usage in counted) or None,
         )
+
+    @property
+    def tool_calls(self) -> list[ToolCallReport]:
+        """The tool calls that the agent reported over ACP, from `info.tool_calls`."""
+        return [ToolCallReport.model_validate(report) for report in self.info.get("tool_calls", [])]
 
     def path(self, node: int | None) -> list[int]:
         """Return the indexes of the nodes from the root to that node."""

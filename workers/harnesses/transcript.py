@@ -12,6 +12,7 @@ from ...schemas.trace import Turn
 from ..host.process import Tail
 from ..recording import Events, SizeLimit
 from ..redaction import head, tail
+from .tool_records import tool_records
 from .update_messages import UpdateMessages, chunk_text
 
 STDERR_TAIL_BYTES = 16 * 2**10
@@ -162,14 +163,18 @@ class Transcript:
         """Return the conversation as built from the updates. The trace uses it if the gateway saw no model call."""
         return self._messages.nodes()
 
-    def info(self) -> dict[str, Any]:
-        """Return the keys that the transcript adds to the trace's `info`. Empty values are left out."""
+    def info(self, nodes: Sequence[Node] = ()) -> dict[str, Any]:
+        """Return the keys that the transcript adds to the trace's `info`. Empty values are left out.
+
+        Pass the trace's `nodes`, so that `tool_calls` points to them and does not repeat what they hold.
+        """
         info = {
             "acp_meta": {namespace: list(map(decode, history)) for namespace, history in self._meta.items()},
             "updates_outside_turns": list(map(decode, self._outside)),
             "ignored": self._oddities and {"counts": dict(self._oddities), "examples": self._examples},
             "stderr": str(self.stderr),
             "permissions": self._permissions,
+            "tool_calls": tool_records(self._messages.tool_reports, nodes),
             **self.reports,
         }
         return {key: value for key, value in info.items() if value}

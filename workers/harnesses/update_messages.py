@@ -4,36 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ...schemas.encoding import encode
 from ...schemas.messages import Message, Node, ToolCall, with_images
 from ..recording import SizeLimit
+from .tool_reports import ToolReport, block_text
 
 
 def chunk_text(update: dict[str, Any]) -> str | None:
     """Return the text of a message chunk or thought chunk, or None for any other update."""
     if update["sessionUpdate"] not in ("agent_message_chunk", "agent_thought_chunk"):
         return None
-    return _block_text(update.get("content"))
-
-
-def _block_text(block: Any) -> str | None:
-    text = block.get("text") if isinstance(block, dict) and block.get("type") == "text" else None
-    return text if isinstance(text, str) else None
-
-
-def _tool_output(update: dict[str, Any]) -> str | None:
-    items = update["content"] if isinstance(update.get("content"), list) else []
-    texts = [text for item in items if isinstance(item, dict) and (text := _block_text(item.get("content")))]
-    raw = update.get("rawOutput")
-    return "\n".join(texts) if texts else raw if raw is None or isinstance(raw, str) else encode(raw).decode()
-
-
-@dataclass
-class _Tool:
-    id: str
-    name: str
-    arguments: str = "{}"
-    output: str = ""
+    return block_text(update.get("content"))
 
 
 @dataclass
@@ -43,7 +23,7 @@ class _Draft:
     role: Literal["system", "user", "assistant"]
     text: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
-    tools: list[_Tool] = field(default_factory=list)
+    tools: list[ToolReport] = field(default_factory=list)
     images: Sequence[str] = ()
     message_id: Any = None
     answered: bool = False
@@ -53,12 +33,19 @@ class _Draft:
 class UpdateMessages:
     def __init__(self, system_prompt: str | None, size_limit: SizeLimit) -> None:
         self._drafts = [_Draft("system", [system_prompt])] if system_prompt else []
-        self._tools: dict[str, tuple[_Tool, _Draft]] = {}
+        self._tools: dict[str, tuple[ToolReport, _Draft]] = {}
         self._size_limit = size_limit
+        self._turn = -1
+
+    @property
+    def tool_reports(self) -> list[ToolReport]:
+        return [tool for draft in self._drafts for tool in draft.tools]
 
     def add_prompt(self, prompt: str, images: Sequence[str]) -> None:
         self._drafts.append(_Draft("user", [prompt], images=images))
-        self._tools.clear()
+        self._turn += 1
+        # A later turn may use an ended call's id again, or end a call that is still running.
+        self._tools = {call_id: entry for call_id, entry in self._tools.items() if not entry[0].has_ended}
 
     def add_update(self, update: dict[str, Any], text: str | None) -> None:
         if text is not None:
@@ -86,18 +73,17 @@ class UpdateMessages:
     def _add_tool(self, update: dict[str, Any]) -> None:
         call_id = str(update.get("toolCallId"))
         if update["sessionUpdate"] == "tool_call" or call_id not in self._tools:
-            tool = _Tool(call_id, str(update.get("name") or update.get("title") or update.get("kind") or "tool"))
+            name = str(update.get("name") or update.get("title") or update.get("kind") or "tool")
+            tool = ToolReport(call_id, name, self._turn)
             self._size_limit.spend(len(tool.id) + len(tool.name) + 512)
             draft = self._assistant(self._drafts[-1].answered)
             draft.tools.append(tool)
             self._tools[call_id] = tool, draft
         tool, draft = self._tools[call_id]
-        before = len(tool.arguments) + len(tool.output)
-        if update.get("rawInput") is not None:
-            tool.arguments = encode(update["rawInput"]).decode()
-        tool.output = _tool_output(update) or tool.output
-        draft.answered |= update.get("status") in ("completed", "failed")
-        self._size_limit.spend(len(tool.arguments) + len(tool.output) - before)
+        before = tool.size
+        tool.add_update(update)
+        draft.answered |= tool.has_ended
+        self._size_limit.spend(tool.size - before)
 
     def nodes(self) -> list[Node]:
         messages = []

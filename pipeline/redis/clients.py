@@ -14,6 +14,7 @@ from ...schemas.event import Event
 from ...schemas.job import Job, Remedy
 from ...schemas.messages import Error
 from ...schemas.trace import WireTrace, to_lines
+from .likeness import first_call_likeness
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
 from .store import Store
@@ -118,6 +119,7 @@ class SessionClient(WorkerClient):
             remedy=remedy,
             error=error and encode(error.model_dump()).decode(),
             message=error and error.message,
+            likeness=first_call_likeness(seats) if remedy == "none" else None,
             outcome=_outcome(trace, failed=error is not None),
         )
         return verdict.decode()

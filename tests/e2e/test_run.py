@@ -132,6 +132,18 @@ def test_a_bad_key_stops_the_run_early_and_it_goes_on_once_mended(project, model
     assert project.summary()["scored"] == 40
 
 
+@pytest.mark.slow
+def test_one_refusal_of_every_first_call_stops_the_run_early_and_it_goes_on_once_mended(project, model):
+    model.answer = lambda _: Raw(400, f"this model takes no tools (request {len(model.requests)})")
+    project.config(["say(chat('ok'))"] * 30, agent=model.seat, concurrency=2)
+    reason = "Stopped early, since every rollout failed in the same way: the provider answered 400: this model takes no"
+    assert reason in project.run("run", "run.toml", code=1).stderr
+    assert len(model.requests) == project.summary()["errors"] == 30 - project.summary()["cancelled"] <= 7
+    model.answer = last_text
+    project.run("run", "run.toml", "--retry-errors", "--concurrency", 8)
+    assert project.summary()["scored"] == 30
+
+
 def test_a_run_without_rewards_has_traces_and_no_mean(project):
     project.config([OK], rewards=None)
     assert (

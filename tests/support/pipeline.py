@@ -6,7 +6,7 @@ from rollstream.configs import load_config
 from rollstream.pipeline.producer import Plan, submit
 from rollstream.pipeline.redis.clients import ScorerClient, SessionClient, SinkClient
 from rollstream.pipeline.redis.status import get_run
-from rollstream.schemas.messages import Error
+from rollstream.schemas.messages import Error, ModelCall
 from rollstream.schemas.task import Task
 from rollstream.workers.scorer.worker import traces_of
 
@@ -32,6 +32,14 @@ class Pipeline:
         trace.is_completed, trace.info = not remedy, {"padding": "x" * padding}
         trace.errors += [Error(type="Failure", message="it failed")] if remedy else []
         return await self.session.commit(job, events, [trace], remedy)
+
+    async def reject(self, job, message, answered=0):
+        """Commit an attempt whose model answered that many calls, and then refused one."""
+        spec = await self.session.specs.get(job.run, job.uid, job.spec_version)
+        trace = spec.new_trace(job, Task.model_validate_json(job.task))
+        trace.errors.append(Error(type="ProviderRejected", message=message, status_code=400))
+        trace.calls = [*[ModelCall()] * answered, ModelCall(error=trace.errors[-1])]
+        return await self.session.commit(job, (), [trace], "none")
 
     async def score(self, entries=None):
         """Publish results as a scorer does, with a reward of 1 for finished work."""

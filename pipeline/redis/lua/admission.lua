@@ -4,11 +4,32 @@
 
 local WINDOW = 8
 local FATAL_ERRORS_TO_STOP = 5
+local ALIKE_TASKS_TO_STOP = 3
 
 -- Returns whether enough rollouts have ended with an error that a retry cannot fix, such as a bad key, and none has
 -- ended in any other way. `transitions.commit` counts the first kind in `fatal` and the rest in `viable`.
 local function only_fatal_errors(run)
   return number(run, 'fatal') >= FATAL_ERRORS_TO_STOP and number(run, 'viable') == 0
+end
+
+-- Counts a rollout that failed on its first model call (see likeness.py), and that `viable` already counts. One such
+-- failure may be its task's fault. But if every rollout so far failed alike, over several tasks, the set-up is at
+-- fault, so they are moved to `fatal`.
+local function count_alike(run, rollout, likeness, message)
+  if (get(run, 'likeness') or likeness) ~= likeness or number(run, 'scored') > 0 then return end
+  local alike = add(run, 'alike', 1)
+  if alike ~= number(run, 'viable') then return end
+  local tasks, group = cjson.decode(get(run, 'alike_tasks') or '[]'), group_of(rollout)
+  local is_new = #tasks < ALIKE_TASKS_TO_STOP
+  for _, known_group in ipairs(tasks) do is_new = is_new and known_group ~= group end
+  if is_new then tasks[#tasks + 1] = group end
+  set(run, 'likeness', likeness, 'alike_tasks', cjson.encode(tasks))
+  -- A fed run may get more tasks at any time. Any other run may have fewer tasks than are asked for here.
+  local has_all = get(run, 'fed') ~= '1' and #tasks * number(run, 'rollouts') >= number(run, 'total')
+  if #tasks < ALIKE_TASKS_TO_STOP and not has_all then return end
+  add(run, 'fatal', alike)
+  set(run, 'fatal_message', message)
+  unset(run, 'viable', 'alike')
 end
 
 local READER_BEHIND = 'the sink or a feed is behind'

@@ -5,7 +5,7 @@
 local function reopen(run)
   call('SADD', RUNS, run)
   call('ZADD', OPEN, 'NX', 0, run)
-  unset(run, 'done', 'stop', 'fatal', 'viable')
+  unset(run, 'done', 'stop', 'fatal', 'viable', 'likeness', 'alike', 'alike_tasks')
   for _, suffix in ipairs(SUFFIXES) do
     if suffix ~= 'holder' then call('PERSIST', key(run, suffix)) end
   end

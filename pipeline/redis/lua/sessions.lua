@@ -220,6 +220,7 @@ function transitions.commit(a)
     set(run, 'fatal_message', a.message)
   else
     add(run, 'viable', 1)
+    if a.likeness then count_alike(run, rollout, a.likeness, a.message) end
   end
   announce(run, rollout, 'rollout.completed', a.outcome)
   complete(run, rollout, trace, '')

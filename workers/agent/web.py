@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from .client import Client
 
 
+class StatusError(OSError):
+    """The server answered, with a status that is not 2xx."""
+
+    def __init__(self, status: str, body: str) -> None:
+        super().__init__(f"the answer is {status or 'nothing'}: {body}")
+        self.status = status
+
+
 class Response:
     def __init__(
         self, client: "Client", url: str, headers: dict[str, str], body: bytes, timeout: float | None = None
@@ -23,7 +31,7 @@ class Response:
         fields = (line.decode(errors="replace").partition(":") for line in iter(lambda: next(lines, b"").strip(), b""))
         self.headers = {name.lower(): value.strip() for name, _, value in fields}
         if not status.startswith("2"):
-            raise OSError(f"the answer is {status or 'nothing'}: {b' '.join(lines)[:2000].decode(errors='replace')}")
+            raise StatusError(status, b" ".join(lines)[:2000].decode(errors="replace"))
 
     def events(self) -> Iterator[bytes]:
         """Yield the data of each server-sent event, or the whole body if the server does not stream."""

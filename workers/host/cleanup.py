@@ -15,14 +15,23 @@ from . import reaper
 
 # Kept short because agents create Unix sockets under this folder, and a socket's path is limited to 107 bytes.
 PREFIX = "rs-scratch-"
+# A subprocess box's own TMPDIR adds 37 bytes. That leaves 34 of the 103 that macOS allows, and the sockets of Python's
+# `multiprocessing` need 32.
+MAX_TMPDIR_BYTES = 32
+SHORT_TMPDIR = Path("/tmp")
 
 
 class Cleanup:
     """Owns the scratch folder, and tells the reaper process (see `reaper.py`) which process groups to kill."""
 
     def __init__(self) -> None:
-        _remove_abandoned()
-        self.scratch = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
+        tmpdir = Path(tempfile.gettempdir()).resolve()
+        is_too_long = len(os.fsencode(tmpdir)) > MAX_TMPDIR_BYTES
+        parent = SHORT_TMPDIR if is_too_long and os.access(SHORT_TMPDIR, os.W_OK | os.X_OK) else tmpdir
+        # Earlier releases used TMPDIR whatever its length.
+        for folder in {tmpdir, parent}:
+            _remove_abandoned(folder)
+        self.scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent)).resolve()
         self._lock = (self.scratch / "draft").open("w")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         # The file is named "lock" only once it is locked, so that no other process mistakes this folder for an
@@ -71,9 +80,9 @@ class Cleanup:
         self._reaper.communicate()
 
 
-def _remove_abandoned() -> None:
+def _remove_abandoned(folder: Path) -> None:
     """Clean up the scratch folders of processes that were killed together with their reapers."""
-    for lock in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/lock"):
+    for lock in folder.glob(f"{PREFIX}*/lock"):
         with contextlib.suppress(OSError), lock.open() as file:
             if lock.parent.lstat().st_uid == os.getuid() and not lock.parent.is_symlink():
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

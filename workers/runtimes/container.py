@@ -13,11 +13,13 @@ from ..failures import BoxError, NotInstalled, Unsupported
 from .engine import Image, find_engine
 from .host_interpreters import LAUNCHERS, HostInterpreters, host_path
 from .mounts import Mount, in_place, masks, outermost
+from .proxies import proxies_in
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, Sandbox
 from .supervisor_client import Refused
 
 # Only a Linux host's programs can run in a Linux container. On other hosts the image must have its own Python and Node.
 USES_HOST_INTERPRETERS = sys.platform == "linux"
+MAX_ENVIRONMENT_BYTES = 2**21
 
 
 def _mount(**fields: object) -> list[str]:
@@ -73,7 +75,7 @@ class ContainerRuntime(Sandbox):
             await self.prepare()
         engine, interpreters = find_engine(self.config.type), self._interpreters()
         python = interpreters.argv(sys.executable) if USES_HOST_INTERPRETERS else ["python3"]
-        options = [*engine.run_options(), *self._limit_options(), *self._mount_options(root)]
+        options = [*engine.run_options(self._image), *self._limit_options(), *self._mount_options(root)]
         # The supervisor runs as root, so that it can start programs as any user.
         options += ["--name", self.id, "--user", "0", "--workdir", "/", "--entrypoint", python[0]]
         supervisor = [*python[1:], *SUPERVISOR_OPTIONS, self.host_path(SUPERVISOR)]
@@ -81,6 +83,10 @@ class ContainerRuntime(Sandbox):
             [engine.program, "run", *options, "--", str(self.config.image), *supervisor], os.environ
         )
         await self._make_dirs("/tmp")
+        # The image, the engine's settings and the user's options can each set a proxy, so ask the container.
+        with contextlib.suppress(Refused):
+            environment = await self.read_file("/proc/self/environ", MAX_ENVIRONMENT_BYTES)
+            self._inherited = proxies_in(os.fsdecode(environment or b"").split("\0"))
         if USES_HOST_INTERPRETERS and self.plan.needs.code:
             await self._supervisor.call("link", interpreters.missing_links())
         await self.become(None)

@@ -19,6 +19,7 @@ from ..host.cache import exclusively_async
 from ..host.cleanup import cleanup
 from ..host.process import Process, Tail, within
 from ..supervisor import files
+from .proxies import PROXY_VARIABLES, proxies_in
 
 OPTIONS_VARIABLE = "ROLLSTREAM_CONTAINER_OPTIONS"
 LABEL = "rollstream.worker"
@@ -37,6 +38,8 @@ class Image:
     entrypoint: list[str]
     home: str | None
     was_cached: bool
+    proxies: dict[str, str]
+    """The proxy variables that the image itself sets."""
 
 
 class Engine:
@@ -51,7 +54,7 @@ class Engine:
             name, f'ids=$({call} ps -aq --filter label={self._label}) && [ "$ids" ] && {call} rm -f $ids'
         )
 
-    def run_options(self) -> list[str]:
+    def run_options(self, image: Image) -> list[str]:
         # Logging is off because the supervisor's stdout carries the agent's traffic, which must not be stored.
         options = ["--rm", "--interactive", "--label", self._label, "--log-driver", "none", "--stop-timeout", "0"]
         if self.name == "podman":
@@ -67,6 +70,9 @@ class Engine:
             options += ["--http-proxy=false"]
         else:
             options += ["--init=false"]
+            # Docker sets each of these from `proxies` in its config.json, password included, unless an option sets it.
+            for name in PROXY_VARIABLES:
+                options += ["--env", f"{name}={image.proxies.get(name, '')}"]
         return options + shlex.split(os.environ.get(OPTIONS_VARIABLE, ""))
 
     async def call(self, *args: str, seconds: float = COMMAND_SECONDS) -> str:
@@ -106,9 +112,8 @@ class Engine:
     async def _inspect(self, name: str) -> Image:
         config = decode(await self.call("image", "inspect", "--format", "{{json .Config}}", "--", name)) or {}
         home = next((item[5:] for item in config.get("Env") or () if item.startswith("HOME=/")), None)
-        return Image(
-            config.get("WorkingDir") or "", config.get("User") or "0", config.get("Entrypoint") or [], home, True
-        )
+        workdir, user = config.get("WorkingDir") or "", config.get("User") or "0"
+        return Image(workdir, user, config.get("Entrypoint") or [], home, True, proxies_in(config.get("Env") or ()))
 
     async def _fetch(self, name: str, build: Tree | None, seconds: float) -> None:
         try:

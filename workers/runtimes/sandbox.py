@@ -19,6 +19,7 @@ from ..host.process import LiveProcess, Receiver
 from ..host.reaper import remove_tree
 from ..supervisor.files import Entries, text_entries
 from .base import Runtime, Service
+from .proxies import with_direct_gateway
 from .supervisor_client import SupervisorClient
 
 SUPERVISOR = str(Path(__file__).resolve().parent.parent / "supervisor")
@@ -34,6 +35,8 @@ class Sandbox(Runtime):
         self._root: Path | None = None
         self._supervisor = SupervisorClient()
         self._env: dict[str, str] = {}
+        self._inherited: dict[str, str] = {}
+        """The supervisor's own proxy variables, which every program in the box inherits."""
         self._origins: dict[Service, str] = {}
 
     @abstractmethod
@@ -57,7 +60,7 @@ class Sandbox(Runtime):
     async def open_process(
         self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
     ) -> LiveProcess:
-        env = {"HOME": self.home, **self._env, **self.plan.env, **env}
+        env = with_direct_gateway({"HOME": self.home, **self._env, **self.plan.env, **env}, self._inherited)
         if process := await self._supervisor.spawn(argv, env, self.workspace, on_stdout, on_stderr):
             return process
         raise NotInstalled(

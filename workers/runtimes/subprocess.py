@@ -21,6 +21,7 @@ from ..supervisor.files import text_entries, write
 from .base import Runtime
 from .namespace import Namespace, unshare_command
 from .namespace_pool import namespace_pool
+from .proxies import with_direct_gateway
 
 
 class SubprocessRuntime(Runtime):
@@ -50,7 +51,7 @@ class SubprocessRuntime(Runtime):
     async def open_process(
         self, argv: Sequence[str], env: Mapping[str, str], on_stdout: Receiver, on_stderr: Receiver
     ) -> Process:
-        env = {**self._env, **env}
+        env = with_direct_gateway({**self._env, **env})
         # Recreate the workspace if the agent removed it, because its work must still be verified.
         write(self.workspace, {})
         if not shutil.which(str(Path(self.workspace, argv[0])) if "/" in argv[0] else argv[0], path=env["PATH"]):

@@ -52,12 +52,16 @@ class Memory:
     """Each answer under the ids of its calls, or under its text if it has none."""
     responses: dict[str, list] = field(default_factory=dict)
     """The input and output items of each stored response."""
+    signatures: set[str] = field(default_factory=set)
     losses: list[str] = field(default_factory=list)
     secret: bytes = field(default_factory=secrets.token_bytes)
 
     def sign(self, *parts):
         """Base64 that only this provider can make. It holds "+", "/" and "=", as real signatures do."""
-        return base64.b64encode(b"\x12\x0f\xbf" + hmac.digest(self.secret, ascii(parts).encode(), "sha512")).decode()
+        digest = hmac.digest(self.secret, ascii(parts).encode(), "sha512")
+        signature = base64.b64encode(b"\x12\x0f\xbf" + digest).decode()
+        self.signatures.add(signature)
+        return signature
 
     def keep(self, answer):
         self.answers.update(dict.fromkeys([call.id for call in answer.calls] or [answer.text], answer))

@@ -169,9 +169,11 @@ class Anthropic(Profile):
         return {"x-api-key": key, "anthropic-version": "2023-06-01"}
 
     def authenticate(self, request, key):
-        if "x-api-key" not in request.headers:
+        # The SDK sends its key as a bearer token: _client.py. Older clients use x-api-key.
+        given = request.headers.get("x-api-key") or request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if not given:
             raise ApiError("x-api-key header is required", 401)
-        if request.headers["x-api-key"] != key:
+        if given != key:
             raise ApiError("invalid x-api-key", 401)
         if "anthropic-version" not in request.headers:
             raise ApiError("anthropic-version: header is required")

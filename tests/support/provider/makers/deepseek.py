@@ -42,7 +42,7 @@ class DeepSeekChat(Chat):
     reasoning_field = "reasoning_content"
     cap_fields = ("max_tokens",)
     envelope = {"system_fingerprint": "fp_deepseek"}
-    # While a request waits, the service sends empty lines, or comments if it is streamed: the page rate_limit.
+    # While a request waits, the service sends empty lines, or comments if it is streamed.
     padding = b"\n\n"
 
     @property

@@ -73,7 +73,7 @@ class GeminiChat(Chat):
                 if signature in STAND_IN_SIGNATURES:
                     if origin and index > start and place == 0:
                         self.lose("a stand-in was sent for a thought signature of this turn")
-                elif signature and not any(signature == self.memory.sign(it.id) for it in self.memory.answers.values()):
+                elif signature and signature not in self.memory.signatures:
                     raise ApiError("Corrupted thought signature.")
 
     def check_conversation(self, conversation):
@@ -115,6 +115,9 @@ class GeminiChat(Chat):
         return {name: value for name, value in super().message(answer).items() if value}
 
     def choice(self, answer, finish_reason, **content):
+        if answer.ending == "refusal" and content.get("message") == {"role": "assistant"}:
+            # An answer that the filter blocked whole has no message at all.
+            content = {}
         return {**content, "index": 0} | ({"finish_reason": finish_reason} if finish_reason else {})
 
     def chunk(self, answer, delta, finish_reason=None):

@@ -2,7 +2,7 @@
 
 import re
 
-from ..apis.base import broken_calls, parts_of
+from ..apis.base import broken_calls, parts_of, up_to_last_delta
 from ..apis.chat import Chat
 from ..apis.messages import Messages
 from ..apis.responses import Responses
@@ -28,6 +28,11 @@ def _check(api, conversation):
 
 def _has_content(answer):
     return bool(answer.text or answer.calls or answer.reasoning)
+
+
+def _ended_early(events, answer):
+    """A stream has no event for an error. Before the first content, the error has a status of its own."""
+    return up_to_last_delta(events) if _has_content(answer) else None
 
 
 class OllamaChat(Chat):
@@ -97,6 +102,9 @@ class OllamaResponses(Responses):
     def check_conversation(self, conversation):
         _check(self, conversation)
 
+    def failed_stream(self, answer, error):
+        return _ended_early(super().failed_stream(answer, error), answer)
+
     def reasoning_item(self, answer):
         # Its "encrypted" content is the plain text.
         summary = [{"type": "summary_text", "text": answer.reasoning}]
@@ -108,6 +116,12 @@ class OllamaMessages(Messages):
 
     def check_conversation(self, conversation):
         _check(self, conversation)
+        if conversation.schema:
+            self.lose("output_config.format is ignored")
+            conversation.schema = None
+
+    def failed_stream(self, answer, error):
+        return _ended_early(super().failed_stream(answer, error), answer)
 
     def thinking_blocks(self, answer):
         """They have no signature."""

@@ -84,7 +84,7 @@ def subschemas(schema):
 
 
 def schema_problem(schema, strict):
-    """Why OpenAI refuses the schema, or None. The strict rules are in its guide to structured outputs."""
+    """Why OpenAI refuses the schema, or None."""
     if schema and schema.get("type", None if strict else "object") != "object":
         return f"schema must be a JSON Schema of 'type: \"object\"', got 'type: \"{schema.get('type')}\"'."
     for part in subschemas(schema):

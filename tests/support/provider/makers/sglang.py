@@ -1,4 +1,4 @@
-"""SGLang: sgl-project/sglang, python/sglang/srt/entrypoints/openai/serving_chat.py."""
+"""SGLang: sgl-project/sglang, python/sglang/srt/entrypoints/openai/serving_chat.py and protocol.py."""
 
 from ..apis.base import broken_calls
 from ..apis.messages import Messages
@@ -19,6 +19,8 @@ class SGLangChat(SelfHostedChat):
             raise ApiError("Tools cannot be empty if tool choice is set to required.")
         if choice not in (None, "auto", "none", "required", *names):
             raise ApiError(f"Tool '{choice}' not found in tools list.")
+        if "name" not in (self.body.get("response_format") or {}).get("json_schema", {"name": None}):
+            raise ApiError("response_format.json_schema.name: Field required")
         if broken_calls(conversation):
             raise ApiError("Assistant tool call function.arguments must be valid JSON.")
 

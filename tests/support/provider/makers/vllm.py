@@ -1,4 +1,4 @@
-"""vLLM: vllm-project/vllm, vllm/entrypoints/openai/chat_completion/protocol.py."""
+"""vLLM: vllm-project/vllm, vllm/entrypoints: openai/chat_completion/protocol.py and serve/engine/protocol.py."""
 
 import json
 
@@ -12,7 +12,6 @@ from .self_hosted import SelfHosted, SelfHostedChat, error_fields
 class VLLMChat(SelfHostedChat):
     call_prefix = "chatcmpl-tool-"
     reasoning_field = "reasoning"
-    reports_reasoning = False
 
     def check(self):
         super().check()

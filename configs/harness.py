@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from .base import Config, Loose, Omitted, Seconds, VariableName
 from .registry import find_config_type
@@ -69,7 +69,24 @@ class HarnessConfig(Config):
     permissions: Omitted[PermissionsConfig] = None
 
 
-class AcpHarnessConfig(HarnessConfig):
+def _check_option_value(value: Any) -> Any:
+    if not isinstance(value, str | bool):
+        raise ValueError('an option takes a string, true or false; write a number in quotes, as in "5"')
+    return value
+
+
+class AcpSessionConfig(HarnessConfig):
+    """The keys of the `acp` harness and the presets that say how to open the ACP session."""
+
+    auth_method: Omitted[Annotated[str, Field(min_length=1)]] = None
+    """The id of one of the agent's methods of authentication, to sign in by before the session opens."""
+    mode: Omitted[Annotated[str, Field(min_length=1)]] = None
+    """The id of one of the agent's session modes."""
+    config_options: Omitted[dict[str, Annotated[str | bool, BeforeValidator(_check_option_value)]]] = None
+    """Values for the agent's session config options, by their id."""
+
+
+class AcpHarnessConfig(AcpSessionConfig):
     id: str = "acp"
     command: Annotated[list[str], Field(min_length=1)]
 

@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from .base import Omitted
-from .harness import EndOfTurn, HarnessConfig, MetadataConfig, PunctualMetadataConfig
+from .harness import AcpSessionConfig, EndOfTurn, MetadataConfig, PunctualMetadataConfig
 
 PRIME_AGENT_NAMESPACE = "ai.primeintellect.prime-agent"
 
 
-class PresetConfig(HarnessConfig):
+class PresetConfig(AcpSessionConfig):
     asks_before: ClassVar[tuple[str, ...]] = ()
     """The tool kinds, out of "execute" and "edit", for which the agent can be made to ask permission every time."""
 

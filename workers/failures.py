@@ -60,6 +60,12 @@ class AgentDidNotStart(Failure):
     remedy = "stop"
 
 
+class AgentNotAuthenticated(AgentCrashed):
+    """The agent demands ACP authentication, or could not sign in by the config's `auth_method`."""
+
+    remedy = "stop"
+
+
 class ProtocolError(Failure):
     """The agent broke the protocol."""
 

@@ -118,6 +118,24 @@ async def test_model_settings_shape_the_request_and_it_has_no_store(name, seat, 
     assert (request.get("max_tokens"), "store" in request) == (1234, False)
 
 
+async def test_claude_code_takes_a_mode_and_an_option(seat, director, model):
+    agent = seat("claude-code", {"mode": "plan", "config_options": {"effort": "low"}})
+    assert (await Attempt("[[say:Hi]]", agent=agent)).replies == ["Hi"]
+    [request] = model.requests
+    assert (request["output_config"]["effort"], "Plan mode is active" in json.dumps(request)) == ("low", True)
+    refused = await Attempt("[[say:Hi]]", agent=seat("claude-code", {"mode": "plans"}))
+    assert (refused.error.type, '"acceptEdits", "plan"' in refused.error.message) == ("Unsupported", True)
+
+
+async def test_codex_demands_authentication_and_signs_in(seat, director):
+    """With `requires_openai_auth`, Codex wants to sign in although its requests go to the gateway."""
+    settings = {"model_providers": {"rollstream": {"requires_openai_auth": True}}}
+    refused = await Attempt("[[say:Hi]]", agent=seat("codex", {"settings": settings}))
+    assert (refused.error.type, "one of 'api-key'" in refused.error.message) == ("AgentNotAuthenticated", True)
+    agent = seat("codex", {"settings": settings, "auth_method": "api-key"})
+    assert (await Attempt("[[say:Hi]]", agent=agent)).replies == ["Hi"]
+
+
 async def test_rlm_keeps_its_kernel_across_turns_and_a_compaction(seat, director, model):
     agent = seat("rlm", {"settings": {"summarize_at_tokens": 103}})
     attempt = await Attempt("[[py:kept = 1237 * 89; print('set')]]", "[[py:print(kept)]]", "[[say:bye]]", agent=agent)

@@ -4,13 +4,16 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Self
 
-from ...configs.harness import AcpHarnessConfig, HarnessConfig
+from ...configs.harness import AcpHarnessConfig, AcpSessionConfig, HarnessConfig
 from ...schemas.encoding import dig, encode
 from ..failures import AgentCrashed, AgentDidNotStart, LimitExceeded, ProtocolError, Unsupported
 from ..redaction import head
 from ..runtimes.base import Needs
+from . import session_options
+from .authentication import Authentication
 from .base import ConfigT, Harness, HarnessSession, SessionContext
 from .connection import Connection
 from .late_window import LateWindow
@@ -44,28 +47,32 @@ class AcpSession(HarnessSession):
         super().__init__(context)
         self._transcript = context.transcript
         self._metadata = config.metadata
+        # Check the type, because a plugin's config may define a key such as `mode` with another meaning.
+        self._opening = config if isinstance(config, AcpSessionConfig) else AcpSessionConfig(id=config.id)
         self._dialect = dialect
         self._window = LateWindow(config.metadata)
         self._permissions = Permissions(config.permissions, context.transcript)
         handlers = {"session/update": self._on_update, "session/request_permission": self._on_permission}
         self._connection = Connection(context.transcript, handlers, self._on_meta)
+        self._authentication = Authentication(self._connection, self._opening.auth_method)
         self._session: dict[str, str] = {}
         self._can_close = False
         self._prompt: asyncio.Future[dict[str, Any]] | None = None
         self._cancelled = False
 
     async def start(self, argv: Sequence[str]) -> Self:
-        """Launch the agent, initialize the connection and create the ACP session. Returns this object."""
+        """Launch the agent, sign in, then create and configure the ACP session. Returns this object."""
         connection, context = self._connection, self.context
         await connection.open(context.box, argv, context.env)
         await self._initialize()
+        await self._authentication.sign_in()
         meta = {"_meta": self._dialect.session_meta} if self._dialect.session_meta else {}
-        created = await connection.request(
-            "session/new", {"cwd": context.box.workspace, "mcpServers": context.mcp_servers, **meta}
-        )
+        new = {"cwd": context.box.workspace, "mcpServers": context.mcp_servers, **meta}
+        created = await self._result("session/new", connection.send_request("session/new", new))
         if not isinstance(created.get("sessionId"), str):
             raise ProtocolError("the agent's answer to session/new has no sessionId")
         self._session = {"sessionId": created["sessionId"]}
+        await session_options.configure(connection, self._opening, created)
         for method, params in self._dialect.opening_requests.items():
             await connection.wait(connection.send_request(method, {**self._session, **params}))
         # Many agents send a greeting right after `session/new`. Wait for it, to keep it out of the first reply.
@@ -75,7 +82,8 @@ class AcpSession(HarnessSession):
     async def _initialize(self) -> None:
         # Offer no file or terminal capabilities, so that the agent does all its work inside the box.
         capabilities = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
-        hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": capabilities}
+        capabilities |= session_options.client_capabilities(self._opening)
+        hello = {"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": capabilities, "clientInfo": _client_info()}
         try:
             agent = await self._connection.request("initialize", hello)
         except AgentCrashed as crash:
@@ -87,6 +95,7 @@ class AcpSession(HarnessSession):
             for key in ("name", "version")
             if isinstance(value := dig(agent, "agentInfo", key), str)
         }
+        self._authentication.read_methods(agent.get("authMethods"))
         offers = agent.get("agentCapabilities")
         self._can_close = dig(offers, "sessionCapabilities", "close") is not None
         if self.context.images and not dig(offers, "promptCapabilities", "image"):
@@ -94,6 +103,10 @@ class AcpSession(HarnessSession):
         takes_http = dig(offers, "mcpCapabilities", "http") or self._dialect.unadvertised_http_mcp
         if not takes_http and any("url" in server for server in self.context.mcp_servers):
             raise Unsupported("the agent does not support HTTP MCP servers; give the server a `command`, not a `url`")
+
+    async def _result(self, method: str, response: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
+        self._authentication.raise_if_demanded(method, await self._connection.response(response))
+        return await self._connection.result(method, response)
 
     async def answer(self, prompt: str) -> str:
         first = len(self._transcript.turns) == 1
@@ -106,7 +119,7 @@ class AcpSession(HarnessSession):
         self._prompt = self._connection.send_request(
             "session/prompt", {**self._session, "prompt": blocks}, self._on_answer
         )
-        stop_reason = (await self._connection.result("session/prompt", self._prompt)).get("stopReason")
+        stop_reason = (await self._result("session/prompt", self._prompt)).get("stopReason")
         if not isinstance(stop_reason, str):
             raise ProtocolError("the agent's answer to session/prompt has no stopReason")
         if stop_reason == "cancelled":
@@ -163,6 +176,13 @@ class AcpSession(HarnessSession):
 
     def _on_permission(self, params: dict[str, Any]) -> dict[str, Any]:
         return {"outcome": self._permissions.decide(params, self._cancelled)}
+
+
+@cache
+def _client_info() -> dict[str, str]:
+    from importlib.metadata import version
+
+    return {"name": "rollstream", "version": version("rollstream")}
 
 
 def _image_block(url: str) -> dict[str, str]:

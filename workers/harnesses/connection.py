@@ -72,15 +72,22 @@ class Connection:
         """Wait until the future is done, the connection breaks or the timeout passes. Raises in none of these cases."""
         await asyncio.wait([future, self.broken], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
-    async def result(self, method: str, response: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
-        """Wait for a response and return its result. Raises a Failure for an error or a broken connection."""
+    async def response(self, response: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
+        """Wait for a response and return all of it, even if it is an error. Raises if the connection breaks."""
         await self.wait(response)
         if not response.done():
             raise self.broken.result()
-        message = response.result()
+        return response.result()
+
+    def describe_error(self, method: str, response: dict[str, Any]) -> str:
+        problem = f"the agent answered {method} with the error {head(encode(response['error']).decode(), 2000)}"
+        return self._transcript.with_stderr(problem)
+
+    async def result(self, method: str, response: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
+        """Wait for a response and return its result. Raises a Failure for an error or a broken connection."""
+        message = await self.response(response)
         if message.get("error") is not None:
-            problem = f"the agent answered {method} with the error {head(encode(message['error']).decode(), 2000)}"
-            raise AgentCrashed(self._transcript.with_stderr(problem))
+            raise AgentCrashed(self.describe_error(method, message))
         if not isinstance(message.get("result"), dict):
             raise ProtocolError(f"the agent's answer to {method} has no result object")
         return message["result"]

@@ -27,7 +27,10 @@ NOTIFICATIONS = {
 # The SDK's model for the result of each method that rollstream calls.
 RESULTS = {
     "initialize": "InitializeResponse",
+    "authenticate": "AuthenticateResponse",
     "session/new": "NewSessionResponse",
+    "session/set_mode": "SetSessionModeResponse",
+    "session/set_config_option": "SetSessionConfigOptionResponse",
     "session/prompt": "PromptResponse",
     "session/set_title": "SetSessionTitleResponse",
     "session/close": "CloseSessionResponse",

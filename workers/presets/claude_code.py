@@ -16,8 +16,9 @@ class ClaudeCode(Preset[AskingPresetConfig]):
     packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"])
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
-        # Avoid the mode "auto", which asks another model about each command.
+        # Avoid the mode "auto", which asks another model about each command. The mode "plan" would use it too.
         permissions = {"defaultMode": "default", "ask": _TOOLS if self.config.permissions else []}
+        settings = {"permissions": permissions, "useAutoModeDuringPlan": False}
         return LaunchPlan(
             env={
                 "CLAUDE_CONFIG_DIR": launch.path(".claude"),
@@ -29,7 +30,7 @@ class ClaudeCode(Preset[AskingPresetConfig]):
                 "ENABLE_TOOL_SEARCH": "false",
                 "DISABLE_AUTOUPDATER": "1",
             },
-            files={".claude/settings.json": self.settings({"permissions": permissions})},
+            files={".claude/settings.json": self.settings(settings)},
             # Name the session, so that the agent makes no model call to generate a title.
             dialect=Dialect(session_meta={"claudeCode": {"options": {"extraArgs": {"name": "rollout"}}}}),
         )

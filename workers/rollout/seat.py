@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from ...configs.env import PRIMARY
+from ...configs.harness import AcpSessionConfig
 from ...configs.run import WireRunConfig
 from ...schemas.messages import Span
 from ...schemas.task import Task
@@ -103,7 +104,9 @@ class Seat:
             except TimeoutError:
                 problem = f"the setup commands and the agent's start took over {seconds:g} s"
                 problem += f" (env.{self.trace.agent.name}.timeout.setup)"
-                if self._agent.config.harness.id == "acp":
+                if isinstance(harness := self._agent.config.harness, AcpSessionConfig) and harness.auth_method:
+                    problem = f"{problem}; if {harness.auth_method!r} waits for a person, choose another auth_method"
+                elif harness.id == "acp":
                     problem = f'{problem}; if it does not speak ACP, set harness.id = "command"'
                 raise SetupError(self._transcript.with_stderr(problem)) from None
             except Failure:

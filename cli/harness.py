@@ -54,6 +54,8 @@ def install(ids: Sequence[str]) -> int:
     for packages in wanted:
         if not packages.installed:
             say(f"Installing {' '.join(packages.requirements)} ...")
+            if warning := packages.warning():
+                say(f"Warning: {warning}")
         verb = "now" if packages.install() else "already"
         show(f"{packages.name} {packages.version} is {verb} installed in {packages.folder}")
     return Exit.OK

@@ -17,6 +17,7 @@ def host(project):
     script(tools / "node", f'echo "${{NODE_VERSION:-24.16.0}} {sys.executable}"')
     script(
         tools / "npm",
+        '[ "$1" = config ] && echo "${OWN_CUTOFF:-null}" && exit\n'
         f'echo "$@" >> {project.path}/installs; until [ -e {project.path}/gate ]; do sleep 0.05; done\n'
         f'[ -z "$BROKEN" ] || {{ echo "no such package"; exit 1; }}\n'
         f"mkdir -p node_modules/.bin; cp {PUPPET[-1]} node_modules/.bin/codex-acp",
@@ -44,6 +45,14 @@ def test_installs_at_once_do_the_work_once_and_a_run_then_finds_it(host):
     rows = listed(host)
     assert (rows["codex"]["installed"], rows["pi"]["installed"], rows["pool"]["tested"]) == ("yes", "no", "untested")
     host.run("run", "run.toml")
+
+
+@pytest.mark.parametrize("own_cutoff", ["", "Wed Dec 23 2026"])
+def test_npm_resolves_as_of_the_presets_date_unless_the_user_has_a_cutoff_and_is_then_told(host, own_cutoff):
+    host.open_gate()
+    said = host.run("harness", "install", "codex", OWN_CUTOFF=own_cutoff).stderr
+    is_pinned = bool(re.search(r" --before=\d{4}-\d\d-\d\dT00:00:00Z ", (host.path / "installs").read_text()))
+    assert (is_pinned, "may differ from the tested ones" in said) == (not own_cutoff, bool(own_cutoff))
 
 
 def test_an_install_that_was_killed_is_done_again_once_its_npm_has_ended(host):

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,13 @@ async def test_codex_demands_authentication_and_signs_in(seat, director):
     assert (refused.error.type, "one of 'api-key'" in refused.error.message) == ("AgentNotAuthenticated", True)
     agent = seat("codex", {"settings": settings, "auth_method": "api-key"})
     assert (await Attempt("[[say:Hi]]", agent=agent)).replies == ["Hi"]
+
+
+def test_each_dependency_of_hermes_is_pinned(seat):
+    seat("hermes")
+    packages = default_preset("hermes").packages
+    frozen = subprocess.check_output([packages.interpreter, "-m", "pip", "freeze"], text=True).split()
+    assert set(frozen) - set(packages.pins) == {f"hermes-agent=={packages.version}"}
 
 
 async def test_rlm_keeps_its_kernel_across_turns_and_a_compaction(seat, director, model):

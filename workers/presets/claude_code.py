@@ -13,7 +13,7 @@ class ClaudeCode(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "claude-agent-acp"
     needs_bash = True
-    packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"])
+    packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"], as_of="2026-12-25")
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         # Avoid the mode "auto", which asks another model about each command. The mode "plan" would use it too.

@@ -11,7 +11,7 @@ from .packages import Npm
 class Codex(Preset[PresetConfig]):
     config_type = PresetConfig
     program = "codex-acp"
-    packages = Npm("codex", "2.13.0", ["@agentclientprotocol/codex-acp@2.13.0"])
+    packages = Npm("codex", "2.13.0", ["@agentclientprotocol/codex-acp@2.13.0"], as_of="2026-12-25")
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         provider = {"name": PROVIDER, "base_url": launch.base_url, "env_key": KEY_VARIABLE, "wire_api": "responses"}

@@ -20,7 +20,7 @@ class GeminiCli(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "gemini"
     needs_bash = True
-    packages = Npm("gemini-cli", "0.72.0", ["@google/gemini-cli@0.72.0"])
+    packages = Npm("gemini-cli", "0.72.0", ["@google/gemini-cli@0.72.0"], as_of="2026-12-25")
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         settings = {

@@ -10,7 +10,7 @@ from .packages import Npm
 class KimiCode(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "kimi"
-    packages = Npm("kimi-code", "2.1.0", ["@moonshot-ai/kimi-code@2.1.0"])
+    packages = Npm("kimi-code", "2.1.0", ["@moonshot-ai/kimi-code@2.1.0"], as_of="2026-12-25")
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         return LaunchPlan(

@@ -37,7 +37,7 @@ class _Session(AcpSession):
 class OpenClaw(Preset[PiConfig]):
     config_type = PiConfig
     program = "openclaw"
-    packages = Npm("openclaw", "2026.9.6", ["openclaw@2026.9.6"], node=(24, 16))
+    packages = Npm("openclaw", "2026.9.6", ["openclaw@2026.9.6"], as_of="2026-12-25", node=(24, 16))
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         models = models_file(launch, self.config, f"${{{KEY_VARIABLE}}}")

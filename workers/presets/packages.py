@@ -1,4 +1,4 @@
-"""Installs an agent's tested version from npm or PyPI."""
+"""Installs an agent's tested version from npm or PyPI, with the dependencies that it was tested with."""
 
 import shutil
 import subprocess
@@ -52,6 +52,10 @@ class Packages(ABC):
             (self.folder / FINISHED).touch()
             return True
 
+    def warning(self) -> str | None:
+        """Return why an install on this host would not get the tested dependencies, or None."""
+        return None
+
     @property
     @abstractmethod
     def interpreter(self) -> Path: ...
@@ -65,6 +69,8 @@ class Packages(ABC):
 
 @dataclass(frozen=True)
 class Npm(Packages):
+    as_of: str
+    """A day on which the agent was tested, as YYYY-MM-DD. npm ignores what was published after it began, in UTC."""
     node: tuple[int, int] = (22, 19)
     """The oldest version of Node.js that the agent supports."""
 
@@ -74,6 +80,14 @@ class Npm(Packages):
 
     def script(self, program: str) -> Path:
         return (self.folder / "node_modules" / ".bin" / program).resolve()
+
+    def warning(self) -> str | None:
+        if not _npm_has_cutoff():
+            return None
+        return (
+            f"npm's config sets `before` or `min-release-age`, which replaces rollstream's date, {self.as_of}. "
+            f"So the dependencies of {self.name} may differ from the tested ones."
+        )
 
     def _steps(self) -> Iterator[Sequence[str]]:
         node, npm = shutil.which("node"), shutil.which("npm")
@@ -89,11 +103,26 @@ class Npm(Packages):
             )
         self.interpreter.symlink_to(path)
         # Skip install scripts, which would run third-party code on the host, outside any box.
-        yield [npm, "install", "--prefix", ".", "--ignore-scripts", "--no-audit", "--no-fund", *self.requirements]
+        options = ["--prefix", ".", "--ignore-scripts", "--no-audit", "--no-fund"]
+        cutoff = [] if _npm_has_cutoff() else [f"--before={self.as_of}T00:00:00Z"]
+        yield [npm, "install", *options, *cutoff, *self.requirements]
+
+
+def _npm_has_cutoff() -> bool:
+    """Return whether the user's own npm config limits packages by date. npm may then refuse `--before`."""
+    if not (npm := shutil.which("npm")):
+        return False
+    # `--global` leaves out the config of the current folder, which an install does not read either.
+    command = [npm, "config", "get", "before", "--global"]
+    asked = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    return asked.returncode == 0 and asked.stdout.strip() not in ("", "null", "undefined")
 
 
 @dataclass(frozen=True)
 class PyPi(Packages):
+    pins: Sequence[str]
+    """Each dependency, as NAME==VERSION. A date would not do: only a recent pip takes one, and not for every index."""
+
     @property
     def interpreter(self) -> Path:
         return self.folder / "bin" / "python"
@@ -103,4 +132,6 @@ class PyPi(Packages):
 
     def _steps(self) -> Iterator[Sequence[str]]:
         yield [sys.executable, "-P", "-m", "venv", str(self.folder)]
-        yield [str(self.interpreter), "-P", "-m", "pip", "install", "--quiet", *self.requirements]
+        (self.folder / "pins.txt").write_text("\n".join(self.pins))
+        pip = [str(self.interpreter), "-P", "-m", "pip"]
+        yield [*pip, "install", "--quiet", "--constraint", "pins.txt", *self.requirements]

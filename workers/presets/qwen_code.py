@@ -12,7 +12,7 @@ class QwenCode(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "qwen"
     needs_bash = True
-    packages = Npm("qwen-code", "0.24.4", ["@qwen-code/qwen-code@0.24.4"])
+    packages = Npm("qwen-code", "0.24.4", ["@qwen-code/qwen-code@0.24.4"], as_of="2026-12-25")
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         settings = {

@@ -67,14 +67,14 @@ class _Transcript:
             report = self._reports.get((step.node, position))
             if result:
                 yield self._block("result", trace_view.text_of(result))
-            elif not (report and report.output):
+            elif not report or report.output is None:
                 yield "no result"
             if report:
                 yield from self._report(report, "result as reported" if result else "result that the model never saw")
 
     def _report(self, report: ToolCallReport, output_label: str) -> Iterator[str]:
-        if report.output:
-            yield self._block(output_label, report.output)
+        if report.output is not None:
+            yield self._block(output_label, trace_view.as_text(report.output))
         for diff in report.diffs or ():
             where = f", from line {diff.line}" if diff.line else ""
             yield self._block(f"diff of {diff.path}{where}", trace_view.diff_text(diff))

@@ -60,10 +60,10 @@ class ToolCallReport(Record):
     kind: Omitted[str] = None
     status: Omitted[str] = None
     diffs: Omitted[list[Diff]] = None
-    arguments: Omitted[str] = None
-    """The input, as JSON, if the model's call was not found."""
-    output: Omitted[str] = None
-    """The result, unless a tool message in the nodes holds it."""
+    arguments: Omitted[Any] = None
+    """The input, if the model's call was not found."""
+    output: Omitted[Any] = None
+    """The result, as text or as the agent's own JSON value, unless a tool message in the nodes holds it."""
 
 
 class Message(Record):

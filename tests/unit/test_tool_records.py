@@ -85,7 +85,13 @@ def test_calls_with_one_id_and_one_output_are_told_apart():
 
 def test_a_call_that_the_model_did_not_make_keeps_its_input_and_output():
     [record] = records({"toolCallId": "own", "rawInput": {"a": 1}, "rawOutput": {"b": 2}}, results=["other"])
-    assert record == {"turn": 0, "tool_call_id": "own", "arguments": '{"a":1}', "output": '{"b":2}'}
+    assert record == {"turn": 0, "tool_call_id": "own", "arguments": {"a": 1}, "output": {"b": 2}}
+
+
+def test_a_value_that_is_nested_too_deeply_for_a_trace_is_kept_as_text():
+    nested = "[" * 300 + "]" * 300
+    [record] = records({"rawOutput": json.loads(nested)})
+    assert record["output"] == nested
 
 
 def test_a_call_that_ends_in_a_later_turn_stays_one_call():

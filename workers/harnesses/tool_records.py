@@ -16,6 +16,7 @@ SHORT_CHARACTERS = 500
 # An agent formats a result for its user with a few words of its own, such as "terminal result" and "exit code".
 MAX_ADDED_WORD_CHARACTERS = 40
 MAX_CANDIDATES = 20
+MAX_DEPTH = 50
 _FENCED = re.compile(r"(`{3,})[\w-]*\n(.*)\1", re.DOTALL)
 
 
@@ -97,13 +98,29 @@ def _record(report: ToolReport, call: _ModelsCall | None, is_held: bool) -> Tool
     record = ToolCallReport.model_validate({"turn": report.turn, "tool_call_id": report.id, **report.labels})
     # The structured output of an edit repeats its diff.
     repeats_diff = report.output_is_structured and report.diffs and call and call.results
-    record.output = None if is_held or repeats_diff else report.output or None
+    if report.output and not is_held and not repeats_diff:
+        record.output = _as_value(report.output) if report.output_is_structured else report.output
     record.diffs = [_without_argument(diff, call) if call else diff for diff in report.diffs] or None
     if call:
         record.node, record.position = call.node, call.position
     elif report.arguments != "{}":
-        record.arguments = report.arguments
+        record.arguments = _as_value(report.arguments)
     return record
+
+
+def _as_value(json: str) -> Any:
+    """Parse JSON, because redaction does not find a secret that is escaped twice, as JSON within a string.
+
+    JSON that is nested too deeply for a trace to be read back stays a text.
+    """
+    try:
+        level = [value := decode(json)]
+    except ValueError:
+        return json
+    for _ in range(MAX_DEPTH):
+        parents = (it.values() if isinstance(it, dict) else it for it in level if isinstance(it, dict | list))
+        level = [child for parent in parents for child in parent]
+    return json if level else value
 
 
 def _without_argument(diff: Diff, call: _ModelsCall) -> Diff:

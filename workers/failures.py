@@ -90,6 +90,12 @@ class ProviderRejected(Failure):
     """The provider refused this request."""
 
 
+class NoModelCall(Failure):
+    """A preset's agent made no call through the gateway, so what it left is not the work of the seat's model."""
+
+    remedy = "stop"
+
+
 class NoTokenIds(Failure):
     """The seat has `client.type = "train"`, but its model server or its agent's API gives no token ids."""
 

@@ -32,7 +32,7 @@ def listed(host):
 
 @pytest.mark.slow
 def test_installs_at_once_do_the_work_once_and_a_run_then_finds_it(host):
-    host.config(["say('ok')"], agent=preset("codex", env={"PUPPET_GREET": "send(id=receive()['id'], result={})"}))
+    host.config(["say(chat('ok'))"], agent=preset("codex", env={"PUPPET_GREET": "send(id=receive()['id'], result={})"}))
     assert "rollstream harness install codex" in host.run("run", "run.toml", code=2).stderr
     installs = [host.start("harness", "install", "codex") for _ in range(3)]
     for install in installs:

@@ -119,6 +119,11 @@ async def test_model_settings_shape_the_request_and_it_has_no_store(name, seat, 
     assert (request.get("max_tokens"), "store" in request) == (1234, False)
 
 
+async def test_pi_that_refuses_its_model_settings_is_not_judged_on_its_own_notice(seat, director):
+    attempt = await Attempt("[[say:Hi]]", agent=seat("pi", {"model_settings": {"contextWindow": "large"}}))
+    assert (attempt.error.type, "Retrying" in attempt.error.message) == ("NoModelCall", True)
+
+
 async def test_claude_code_takes_a_mode_and_an_option(seat, director, model):
     agent = seat("claude-code", {"mode": "plan", "config_options": {"effort": "low"}})
     assert (await Attempt("[[say:Hi]]", agent=agent)).replies == ["Hi"]

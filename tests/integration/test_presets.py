@@ -16,7 +16,7 @@ from ..support.world import PUPPET, shared
 
 async def test_settings_are_laid_over_ours_in_a_private_home_and_the_secret_stays_out_of_the_trace(tmp_path):
     program = script(tmp_path / "agent", f'ARGS="$*" exec {" ".join(PUPPET)}')
-    code = "say(json.dumps([os.environ['ARGS'], open(os.environ['HERMES_HOME'] + '/config.yaml').read()]))"
+    code = "chat('hi'); say(json.dumps([os.environ['ARGS'], open(os.environ['HERMES_HOME'] + '/config.yaml').read()]))"
     agent = preset("hermes", program=program, args=["--verbose"], settings={"model": {"context_length": 9}})
     args, config = json.loads((await Attempt(code, agent=agent)).replies[0])
     model = json.loads(config)["model"]
@@ -55,7 +55,7 @@ def test_model_settings_cannot_name_another_endpoint():
 async def test_rlms_metrics_become_the_traces(tmp_path, code):
     agent = preset("rlm", program=script(tmp_path / "rlm", f"exec {' '.join(PUPPET)}"))
     attempt = await Attempt(
-        f"report = {{'metrics': {{'num_compactions': 2, 'stop_reason': 'x'}}}}; {code}", agent=agent
+        f"chat('hi'); report = {{'metrics': {{'num_compactions': 2, 'stop_reason': 'x'}}}}; {code}", agent=agent
     )
     async with Scoring() as scoring:
         await scoring.score(attempt.spec, attempt.trace)
@@ -75,6 +75,19 @@ async def test_a_presets_reply_from_a_last_call_without_tools_stands(tmp_path, m
     model.answer = lambda request: bash_call("ls") if request.get("tools") else "42"
     agent = preset("hermes", program=script(tmp_path / "agent", f"exec {' '.join(PUPPET)}")) | model.seat
     assert (await Attempt("chat('go', tools=[{'type': 'shell'}]); say(chat('sum up'))", agent=agent)).replies == ["42"]
+
+
+@pytest.mark.parametrize("then", ["", "until_cancelled()"], ids=["ends its turn", "runs out of time"])
+async def test_a_preset_that_never_called_the_model_is_not_judged(tmp_path, then):
+    agent = preset("hermes", program=script(tmp_path / "agent", f"exec {' '.join(PUPPET)}"))
+    attempt = await Attempt(f"say('Retrying'); {then}", agent=agent | {"timeout": {"rollout": 0.3 if then else 60}})
+    assert (attempt.error.type, attempt.remedy) == ("NoModelCall", "stop")
+    assert "Its reply was 'Retrying'" in attempt.error.message
+
+
+async def test_one_model_call_in_any_turn_is_enough_for_a_preset(tmp_path):
+    agent = preset("hermes", program=script(tmp_path / "agent", f"exec {' '.join(PUPPET)}"))
+    assert (await Attempt("say('a')", "chat('hi'); say('b')", "say('c')", agent=agent)).replies == ["a", "b", "c"]
 
 
 WRITING = ["DONE", "SECOND", "DONE", "DONE"]
@@ -108,7 +121,9 @@ async def test_a_recorded_exchange_replays_through_the_preset(tmp_path, name, re
     path = shared(f"transcripts/{recording}.jsonl")
     prompts = filter(None, map(replayer.prompt_of, replayer.playable(path)))
     server = '[ "$1" = gateway ] && echo "[gateway] ready" && exec cat'
-    program = script(tmp_path / "agent", f"{server}\nexec {sys.executable} -I {replayer.__file__} {path}")
+    # A recording has no model calls, and a preset must make one.
+    call = f"PUPPET_START=\"chat('hi')\" {' '.join(PUPPET)} < /dev/null"
+    program = script(tmp_path / "agent", f"{server}\n{call}\nexec {sys.executable} -I {replayer.__file__} {path}")
     attempt = await Attempt(*prompts, agent=preset(name, program=program))
     assert [reply.strip() for reply in attempt.replies] == replies
     assert [item["kind"] for item in attempt.trace.info.get("permissions", [])] == permissions

@@ -8,14 +8,16 @@ from collections.abc import Iterator
 
 from ...configs.env import PRIMARY
 from ...configs.harness import AcpSessionConfig
+from ...configs.presets import PresetConfig
 from ...configs.run import WireRunConfig
 from ...schemas.messages import Span
 from ...schemas.task import Task
 from ...schemas.trace import RuntimeInfo, WireTrace
-from ..failures import AgentCrashed, BoxError, Failure, FlowError, LimitExceeded, SetupError
+from ..failures import AgentCrashed, BoxError, Failure, FlowError, LimitExceeded, NoModelCall, SetupError
 from ..harnesses.base import HarnessSession, SessionContext
 from ..harnesses.transcript import Transcript
 from ..recording import Events
+from ..redaction import head
 from ..runtimes.base import Runtime
 from ..runtimes.borrowed import Borrowed
 from . import harbor
@@ -149,6 +151,7 @@ class Seat:
         with self._recording_failure(), _timed(self.trace.timing.finalize):
             await self._close_session()
             self.box.raise_if_lost()
+            self._require_model_call()
             self.trace.info |= await gather_evidence(
                 self.box, self._task, self._taskset, self._agent.config.timeout.finalize
             )
@@ -218,6 +221,16 @@ class Seat:
         access.correct_reply(transcript.turns[-1])
         access.end_turn(started, transcript.turns[-1].reply)
         return access.spent_budget() or (stop_reason if stop_reason in SPENT_BUDGETS else None)
+
+    def _require_model_call(self) -> None:
+        """Fail a preset that had a turn and never called the model. Its reply can only be the agent's own notice."""
+        harness, route = self._agent.config.harness, self._access.route
+        if isinstance(harness, PresetConfig) and self._transcript.turns and route and not route.calls:
+            problem = (
+                f"{harness.id} made no model call through the gateway; check that no proxy variable or harness setting "
+                f"sends its calls elsewhere. Its reply was {head(self.last_reply, 500)!r}"
+            )
+            raise NoModelCall(self._transcript.with_stderr(problem))
 
     async def _close_session(self) -> None:
         """End the agent and close its routes through the gateway. It is safe to call again."""

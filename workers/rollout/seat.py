@@ -165,9 +165,9 @@ class Seat:
             await self.box.close()
         trace = self.trace
         trace.turns, trace.nodes = self._transcript.turns, self._transcript.nodes()
-        trace.info |= self._transcript.info()
         trace.root_reply = trace.last_reply
         self._access.record(trace)
+        trace.info |= self._transcript.info(trace.nodes)
 
     async def _boot(self) -> None:
         box = self.box

@@ -23,7 +23,7 @@ class MetadataConfig(Config):
     grace: Annotated[float, Field(ge=0)] = 1.0
     """The longest that a turn stays open for updates after the prompt's response."""
     settle: Annotated[float, Field(ge=0)] = 0.05
-    """Once the turn has metadata, the wait ends after this many seconds without an update."""
+    """Once metadata has followed the turn's text, the wait ends after this many seconds without an update."""
     end_of_turn: Omitted[EndOfTurn] = None
     max_bytes: Annotated[int, Field(gt=0)] = 16 * 2**20
 

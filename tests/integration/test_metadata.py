@@ -76,8 +76,7 @@ async def test_text_and_a_first_event_300_ms_late_belong_to_their_turn():
 
 LATE_TEXT = {
     "metadata, then text": "meta(1); say('ye'); respond(); later(0.3, 's')",
-    "text, then metadata": "say('ye'); meta(1); respond(); later(0.3, 's')",
-    "metadata after the response": "say('ye'); respond(); meta(1); later(0.3, 's')",
+    "metadata inside the text": "say('y'); meta(1); say('e'); respond(); later(0.3, 's')",
     "the whole reply": "meta(1); respond(); later(0.3, 'yes')",
     "two chunks": "meta(1); say('y'); respond(); later(0.3, 'e'); later(0.7, 's')",
 }
@@ -93,6 +92,12 @@ async def test_late_text_belongs_to_its_turn_although_the_turn_has_had_metadata(
     attempts = await asyncio.gather(*(Attempt(code, code, agent=seat) for code in LATE_TEXT.values()))
     replies = {name: attempt.replies for name, attempt in zip(LATE_TEXT, attempts, strict=True)}
     assert replies == {name: ["yes", "yes"] for name in LATE_TEXT}
+
+
+async def test_metadata_after_the_text_ends_the_turn_once_settle_has_passed():
+    late = "say('ye'); meta(1); respond(); time.sleep(0.5); meta(2); say('s')"
+    trace = (await Attempt(late, agent=window(grace=LONG, settle=0))).trace
+    assert (trace.meta("ns", turn=0), trace.last_reply) == ([1], "yes")
 
 
 @pytest.mark.parametrize("grace", [0, 0.05])

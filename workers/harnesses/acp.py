@@ -170,7 +170,7 @@ class AcpSession(HarnessSession):
         self._transcript.add_update(update)
         self._permissions.saw_update(update)
         self._on_meta(update)
-        self._window.saw_update()
+        self._window.saw_update(update["sessionUpdate"])
         if update["sessionUpdate"] == "session_info_update" and (update.get("_meta") or params.get("_meta")):
             self._window.saw_session_info_meta()
 

@@ -8,11 +8,9 @@ from ...configs.harness import MetadataConfig
 from .base import AgentClock
 from .connection import Connection
 
-# Metadata does not prove that the reply is whole, and text that arrives after the next prompt cannot be told from the
-# next reply. So a turn with metadata still waits for this much silence. It waits less if the metadata was its latest
-# update, because an agent that reports after its text has usually finished.
-SILENCE_SECONDS = 1.0
-SILENCE_AFTER_METADATA_SECONDS = 0.5
+# Text that arrives after the next prompt cannot be told from the next reply. Metadata that follows a turn's text is a
+# sign that the text is whole. Without that sign, the turn waits for this much silence instead of `settle`.
+UNFINISHED_SECONDS = 1.0
 
 
 def _has_fields(value: Any, fields: dict[str, Any]) -> bool:
@@ -33,14 +31,15 @@ class LateWindow:
         self._reported: asyncio.Future[None] = self._loop.create_future()
         self._ended: asyncio.Future[None] = self._loop.create_future()
         self._last_update = 0.0
-        self._silence = SILENCE_SECONDS
+        self._has_text = self._reported_after_text = False
 
-    def saw_update(self) -> None:
-        self._last_update, self._silence = self._loop.time(), SILENCE_SECONDS
+    def saw_update(self, kind: str) -> None:
+        self._last_update = self._loop.time()
+        if kind == "agent_message_chunk":
+            self._has_text, self._reported_after_text = True, False
 
     def saw_session_info_meta(self) -> None:
-        """Note that the latest update, which `saw_update` was told of, is a `session_info_update` with metadata."""
-        self._silence = SILENCE_AFTER_METADATA_SECONDS
+        self._reported_after_text = self._has_text
         if not self._reported.done():
             self._reported.set_result(None)
 
@@ -65,7 +64,10 @@ class LateWindow:
             deadline = self._loop.time() + self._config.grace
             with clock.paused():
                 await connection.wait(self._reported, self._config.grace)
-                await self._wait_for_silence(connection, deadline, lambda: max(self._config.settle, self._silence))
+                await self._wait_for_silence(connection, deadline, self._silence)
+
+    def _silence(self) -> float:
+        return max(self._config.settle, 0 if self._reported_after_text else UNFINISHED_SECONDS)
 
     async def settle(self, connection: Connection, deadline: float) -> None:
         """Wait until no update has arrived for the config's `settle` seconds, or until the deadline."""

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
-from ..configs.agent import SCRIPTED_URL, AgentConfig
+from ..configs.agent import AgentConfig
+from ..configs.endpoint import SCRIPTED_URL
 from ..configs.errors import UsageError
 from ..configs.registry import BUILT_IN, PRESETS
 from ..pipeline.producer import Plan
@@ -111,10 +112,11 @@ async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Ch
         yield Check(FAILED if problem else OK, role, problem or started)
         if protocol and protocol.messages:
             yield Check(WARNING if protocol.departures else OK, f"{role}'s ACP", "\n".join(protocol.lines()))
-        yield await _model(role, agent.config)
+        has_tools = agent.config.harness.id != "chat" or bool(plan.spec.config.taskset.mcp_servers)
+        yield await _model(role, agent.config, has_tools)
 
 
-async def _model(role: str, seat: AgentConfig) -> Check:
+async def _model(role: str, seat: AgentConfig, has_tools: bool) -> Check:
     what = f"{role}'s model"
     if not seat.client or not seat.model:
         return Check(ABSENT, what, "the seat has none, so the agent brings its own")
@@ -122,11 +124,15 @@ async def _model(role: str, seat: AgentConfig) -> Check:
         return Check(OK, what, "scripted")
     started = asyncio.get_running_loop().time()
     try:
-        api = await probe_model(seat)
+        api, called_tool = await probe_model(seat, has_tools)
     except Failure as problem:
         return Check(
             FAILED,
             what,
             f"{problem}\nCheck that the server is running, and check env.{role}.model and env.{role}.client.",
         )
-    return Check(OK, what, f"{seat.model} answered over {api} in {asyncio.get_running_loop().time() - started:.1f} s")
+    answered = f"{seat.model} answered over {api} in {asyncio.get_running_loop().time() - started:.1f} s"
+    if has_tools and not called_tool:
+        remedy = "Check that the model can call tools, and that the server's tool parser is on."
+        return Check(WARNING, what, f"{answered}, but did not call the tool that it was asked to\n{remedy}")
+    return Check(OK, what, answered + (", called a tool and took its result" if called_tool else ""))

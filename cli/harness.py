@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..configs.agent import SCRIPTED_URL
+from ..configs.endpoint import SCRIPTED_URL
 from ..configs.errors import UsageError, suggest
 from ..configs.loading import load_seat
 from ..configs.registry import BUILT_IN, PRESETS, api_of, plugin_names

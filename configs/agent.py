@@ -1,40 +1,29 @@
 """The config of a seat: one agent, its model and where it runs.
 
-The verifiers library, which can load our traces, refuses unknown keys in this table. A new setting for a seat therefore
-goes under `harness`.
+The verifiers library, which can load our traces, refuses unknown keys in this table. A key that it does not know is
+therefore left out of the record while it is unset, and `export` moves it aside.
 """
 
 import difflib
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
 
-from .base import Config, Loose, Omitted, Seconds, VariableName
+from .base import Config, Loose, Omitted, Seconds
+from .endpoint import EndpointConfig
 from .harness import BashHarnessConfig, HarnessConfig, WireHarnessConfig, narrow_harness
 from .resume import MayChange
 from .runtime import RuntimeConfig, SubprocessConfig, WireRuntimeConfig, narrow_runtime
 
-SCRIPTED_URL = "builtin:scripted"
-"""The `base_url` that selects the demo's scripted model instead of a real endpoint."""
 
-
-def check_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("give the endpoint's full URL, such as http://127.0.0.1:8000/v1")
-    if "@" in parts.netloc or parts.query:
-        raise ValueError("the URL is recorded, so it must have no credentials or query; use api_key_var for the key")
-    return url
-
-
-Endpoint = Annotated[str, AfterValidator(lambda url: url if url == SCRIPTED_URL else check_url(url).rstrip("/"))]
-
-
-class ClientConfig(Config):
+class ClientConfig(EndpointConfig):
     type: Literal["eval", "train"] = "eval"
-    base_url: Endpoint
-    api_key_var: Omitted[VariableName] = None
+
+    @model_validator(mode="after")
+    def _training_needs_chat(self) -> "ClientConfig":
+        if self.type == "train" and self.api not in (None, "chat"):
+            raise ValueError(f'the {self.api} API gives no token ids; set api = "chat", or type = "eval"')
+        return self
 
 
 class SamplingConfig(Loose):

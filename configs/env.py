@@ -17,16 +17,20 @@ PRIMARY = "agent"
 def _check_model(agent: AgentConfig) -> AgentConfig:
     harness = agent.harness.id
     if agent.model and not agent.client:
-        raise ValueError('a model needs an endpoint; set client = { base_url = "http://127.0.0.1:8000/v1" }')
+        raise ValueError(
+            'a model needs an endpoint; set client.provider, or client = { base_url = "http://127.0.0.1:8000/v1" }'
+        )
     if not agent.model and isinstance(agent.harness, PresetConfig):
-        raise ValueError(f"{harness} needs a model and an endpoint; set `model` and `client.base_url`")
+        raise ValueError(
+            f"{harness} needs a model and an endpoint; set `model` and `client.provider` or `client.base_url`"
+        )
     if not agent.model and (agent.client or harness in ("bash", "chat")):
         raise ValueError(
             "set `model`: it is required with a `client`, and by the harnesses bash (the default) and chat"
         )
-    is_trained = agent.client and agent.client.type == "train"
-    if is_trained and isinstance(agent.harness, PresetConfig) and (api := api_of(harness)) != CHAT_API:
-        raise ValueError(f"{harness} speaks the {api} API, which gives no token ids; train another agent")
+    trains_in_own_api = agent.client and agent.client.type == "train" and not agent.client.api
+    if trains_in_own_api and isinstance(agent.harness, PresetConfig) and (api := api_of(harness)) != CHAT_API:
+        raise ValueError(f'{harness} speaks the {api} API, which gives no token ids; set client.api = "chat"')
     return agent
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from .base import Config
+from .endpoint import EndpointConfig
 from .env import WireEnvConfig
 from .errors import UsageError, describe, dotted_key, suggest
 from .rewards import ScoringConfig
@@ -162,6 +163,7 @@ def _read_table(path: Path) -> dict[str, Any]:
 
 
 def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> ConfigT:
+    _drop_replaced_endpoints(table, overrides)
     for key, text in overrides.items():
         _assign(table, key, _parse_value(text))
     try:
@@ -174,7 +176,21 @@ def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[st
         raise UsageError(f"{path}:\n  {describe(errors)}")
     for key in textual:
         _assign(table, key, overrides[key])
-    return _validate(model, table, {key: text for key, text in overrides.items() if key not in textual}, path)
+    return _validate(model, table, {}, path)
+
+
+def _drop_replaced_endpoints(table: dict[str, Any], overrides: Mapping[str, str]) -> None:
+    """If an override names a provider, remove the file's endpoint, so that neither gets the other's key."""
+    for key, text in overrides.items():
+        owner, _, table_name = key.removesuffix(".provider").rpartition(".")
+        if not key.endswith((".client.provider", ".args.provider")) or text == "null":
+            continue
+        parent: Any = table
+        for name in owner.split("."):
+            parent = parent.get(name) if isinstance(parent, dict) else None
+        is_endpoint = isinstance(parent, dict) and (table_name == "client" or parent.get("fn") == "judge")
+        if is_endpoint and isinstance(endpoint := parent.get(table_name), dict):
+            parent[table_name] = {name: it for name, it in endpoint.items() if name not in EndpointConfig.model_fields}
 
 
 def _parse_value(text: str) -> Any:

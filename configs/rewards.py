@@ -13,8 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from .agent import Endpoint, SamplingConfig
-from .base import Config, Omitted, Seconds, VariableName
+from .agent import SamplingConfig
+from .base import Config, Omitted, Seconds
+from .endpoint import EndpointConfig, secret_variables
 from .errors import suggest
 from .resume import MayChange
 
@@ -64,10 +65,8 @@ def _criterion_table(value: Any) -> Any:
     return {"criterion": value} if isinstance(value, str) else value
 
 
-class JudgeArgs(Config):
+class JudgeArgs(EndpointConfig):
     model: str
-    base_url: MayChange[Endpoint]
-    api_key_var: MayChange[Omitted[VariableName]] = None
     field: Omitted[str] = None
     """The task's column that holds the reference answer."""
     rubric: list[Annotated[Criterion, BeforeValidator(_criterion_table)]] = []
@@ -154,3 +153,8 @@ class ScoringConfig(Config):
         """Return the rewards and metrics by their dotted key in the config, such as "rewards.correct"."""
         rewards = {f"rewards.{name}": reward for name, reward in self.rewards.items()}
         return rewards | {f"metrics.{name}": metric for name, metric in self.metrics.items()}
+
+    def judges_variables(self) -> dict[str, str]:
+        """Return the variables that the judges read secrets from, each with the config key that names it."""
+        judges = {key: function.args for key, function in self.functions().items() if function.fn == "judge"}
+        return {name: f"{key}.args.{it}" for key, args in judges.items() for name, it in secret_variables(args).items()}

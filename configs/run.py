@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, field_validator, model_validator
 
 from .base import Config, Name, Omitted, Seconds
+from .endpoint import secret_variables
 from .env import EnvConfig, WireEnvConfig, narrow_env
 from .resume import MayChange
 from .rewards import ScoringConfig
@@ -30,9 +31,9 @@ class LimitsConfig(Config):
 
 class GatewayConfig(Config):
     timeout: Seconds = 600
-    """How long the provider may send nothing before the call fails."""
+    """How long the provider may send nothing, or only keep-alives, before the call fails."""
     retries: Annotated[int, Field(ge=0)] = 4
-    """How often to retry a model call after a 429, a 5xx or a network error."""
+    """How often to retry a model call after a 429, a 5xx, a network error or a broken answer."""
 
 
 class _Run(ScoringConfig):
@@ -80,7 +81,8 @@ class WireRunConfig(_Run):
         """Return the variables that a session worker reads secrets from, each with the config key that names it."""
         named, servers = [], self.taskset.mcp_servers or {}
         for role, seat in self.env.seats().items():
-            named.append((seat.client and seat.client.api_key_var, f"env.{role}.client.api_key_var"))
+            client = secret_variables(seat.client.model_dump() if seat.client else {})
+            named += [(name, f"env.{role}.client.{key}") for name, key in client.items()]
             named += [(name, f"env.{role}.harness.forward_env") for name in seat.harness.forward_env]
         named += [(name, "taskset.forward_env") for name in self.taskset.forward_env or ()]
         named += [(server.api_key_var, f"taskset.mcp_servers.{name}.api_key_var") for name, server in servers.items()]

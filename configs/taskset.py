@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from .agent import check_url
 from .base import Config, Name, Omitted, VariableName
+from .endpoint import check_url
 from .resume import MayChange
 
 

@@ -132,7 +132,14 @@ class ModelCall(Record):
     node: Omitted[int] = None
     model: Omitted[str] = None
     endpoint: Omitted[str] = None
+    """The path of the API in which the provider got the call."""
+    translated_from: Omitted[str] = None
+    """The path of the API in which the agent made the call, if that is another."""
+    left_out: Omitted[list[str]] = None
+    """The names of what the agent sent and the provider did not get as it was."""
     finish_reason: Omitted[Literal["stop", "length", "tool_calls"]] = None
+    raw_finish_reason: Omitted[str] = None
+    """The finish reason in the provider's own words."""
     usage: Omitted[Usage] = None
     weight_versions: Omitted[list[WeightVersion]] = None
     time: Span = Field(default_factory=Span)

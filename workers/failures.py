@@ -78,6 +78,8 @@ class ProviderUnavailable(Failure):
     """The model's provider answered 429 or 5xx, could not be reached, timed out or sent a broken answer."""
 
     remedy = "retry"
+    retry_after: float | None = 0
+    """The least number of seconds before the call is made again, or None if it must not be."""
 
 
 class ProviderDenied(Failure):

@@ -6,7 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
-from rollstream.workers.gateway.provider import retry_after
+from rollstream.workers.gateway.errors import retry_after
 
 from ..support.model import KEY, Raw, bash_call, event, last_text, stream_of
 from ..support.redis_server import free_port
@@ -52,7 +52,7 @@ async def test_a_call_gets_the_seats_model_sampling_and_key_and_is_recorded(conn
         "temperature": 0.5,
         "top_k": 3,
         "seed": 7,
-        "max_completion_tokens": 9,
+        "max_tokens": 9,
     }
     assert model.headers[0]["Authorization"] == f"Bearer {KEY}"
     assert [node.message.model_dump() for node in route.tree.nodes] == [

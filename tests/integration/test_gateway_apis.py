@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rollstream.schemas.messages import Message, ToolCall, Usage
 from rollstream.workers.failures import Failure
-from rollstream.workers.gateway.apis.base import MALFORMED
+from rollstream.workers.gateway.apis.neutral import MALFORMED
 from rollstream.workers.gateway.server import APIS, Gateway
 
 from ..support.damage import damaged
@@ -288,7 +288,7 @@ async def test_an_endpoint_without_the_agents_api_stops_the_run_and_says_which(m
     model.answer = lambda _: Raw(404, "Not Found")
     attempt = await Attempt("call({'input': 'hi'}, '/v1/responses'); say('42')", agent=model.seat)
     assert attempt.remedy == "stop"
-    assert "speaks OpenAI Responses, so the endpoint must serve POST /responses" in attempt.error.message
+    assert "does not serve POST /responses (OpenAI Responses), set client.api" in attempt.error.message
 
 
 async def test_the_gateway_opens_a_port_only_when_asked_and_only_on_loopback():
@@ -308,7 +308,7 @@ def test_any_damaged_answer_is_read_or_is_the_providers_failure(path, data, stre
     api = APIS[path]
     body = render(api.path, {"model": "m", "stream": stream}, LOOKING, USAGE)
     lines = [line[6:] for line in body.splitlines() if line.startswith("data: {")] if stream else [body]
-    events, answer = damaged(data, list(map(json.loads, lines))), api.answer_type({})
+    events, answer = damaged(data, list(map(json.loads, lines))), api.answer_type()
     try:
         for event in events if isinstance(events, list) else [events]:
             (answer.add_event if stream else answer.add_body)(json.dumps(event).encode())
@@ -330,4 +330,4 @@ def test_any_damaged_request_is_read_or_refused(kind, data):
     except MALFORMED:
         return
     assert all(isinstance(message, Message) for message in messages)
-    assert all(isinstance(tool["name"], str) for tool in tools)
+    assert all(isinstance(tool.record()["name"], str) for tool in tools)

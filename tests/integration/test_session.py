@@ -78,6 +78,7 @@ async def test_the_agent_gets_a_fresh_folder_and_a_minimal_environment(model, mo
     attempt = await Attempt(code, data={"files": {"a/b.txt": "x"}}, agent=seat | {"harness": harness})
     env, cwd, files, home = json.loads(attempt.replies[0])
     model_variables = {f"{a}_{b}" for a in ("OPENAI", "ANTHROPIC") for b in ("BASE_URL", "API_KEY", "MODEL")}
+    model_variables |= {"GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY", "GEMINI_MODEL"}
     assert env.keys() == {"PATH", "HOME", "TMPDIR", "LANG", "DEBUG", "FORWARDED"} | model_variables
     assert (files, home, env["FORWARDED"], env["OPENAI_API_KEY"]) == (["a"], [], "[redacted]", "[redacted]")
     assert env["OPENAI_BASE_URL"] == env["ANTHROPIC_BASE_URL"] + "/v1" != model.url

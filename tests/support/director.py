@@ -24,7 +24,11 @@ class Director:
 
     def answer(self, request):
         api = ResponsesApi() if "input" in request else MessagesApi() if "system" in request else ChatApi()
-        messages, tools, number = api.read_prompt(request), api.read_tools(request), next(self._numbers)
+        messages, tools, number = (
+            api.read_prompt(request),
+            [it.record() for it in api.read_tools(request)],
+            next(self._numbers),
+        )
         news = list(itertools.takewhile(lambda message: message.role != "assistant", reversed(messages)))[::-1]
         outputs = " ".join(str(message.content) for message in news if message.role == "tool")
         orders = re.findall(r"\[\[(\w+):(.*?)\]\]", " ".join(self._text(message) for message in news), re.S)

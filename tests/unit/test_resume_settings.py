@@ -34,6 +34,9 @@ ALLOWED = {
     **{f"env.agent.timeout.{phase}": 1 for phase in ("setup", "finalize", "scoring")},
     "rewards.graded.args.base_url": "http://b/v1",
     "rewards.graded.args.api_key_var": "KEY",
+    "rewards.graded.args.provider": "openai",
+    "rewards.graded.args.api": "messages",
+    **{f"rewards.graded.args.{key}": {"a": "b"} for key in ("headers", "query")},
     **{f"rewards.graded.args.{key}": 1 for key in ("concurrency", "retries", "timeout")},
 }
 REFUSED = {
@@ -76,6 +79,7 @@ def test_every_mark_is_tried_above():
         for selector, model in config_models()
         for key, field in config_keys(model)
         if MAY_CHANGE in field.metadata and not (selector.startswith("env") or (selector and key == "forward_env"))
+        if not key.startswith("env.agent.client.")
     }
     spelled = {key.replace("stock.", "").replace("rewards.graded.args.", "reward judge: ") for key in ALLOWED}
     assert marked == spelled

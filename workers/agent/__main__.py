@@ -31,6 +31,7 @@ class Session:
         self._id = session_id
         self._tools = tools
         self._asks = asks
+        self._model_calls = 0
         system_prompt = SYSTEM_PROMPT if tools.has_shell else ""
         if path := os.environ.get("SYSTEM_PROMPT_FILE"):
             with open(path, encoding="utf-8", newline="") as file:
@@ -42,7 +43,7 @@ class Session:
         self._messages.append({"role": "user", "content": _content(blocks)})
         try:
             while True:
-                message, finish_reason = complete(self._client, self._messages, self._tools.definitions, self._say)
+                message, finish_reason = self._complete()
                 if finish_reason in STOP_REASONS:
                     message.pop("tool_calls", None)
                 if "tool_calls" not in message and not message["content"]:
@@ -55,9 +56,21 @@ class Session:
         except Cancelled:
             return "cancelled"
 
+    def _complete(self) -> tuple[dict[str, Any], str]:
+        """Call the model. If its answer breaks off, call it again for as long as the gateway asks for that."""
+        while True:
+            self._model_calls += 1
+            try:
+                return complete(self._client, self._messages, self._tools.definitions, self._say)
+            except ModelError as error:
+                if error.retry_after is None:
+                    raise
+                self._client.sleep(error.retry_after)
+
     def _say(self, field: str, text: str) -> None:
         kind = "agent_message_chunk" if field == "content" else "agent_thought_chunk"
-        self._update(kind, content={"type": "text", "text": text}, messageId=f"{field}-{len(self._messages)}")
+        # Each model call is a message of its own, so that the text of one that broke off is not part of the reply.
+        self._update(kind, content={"type": "text", "text": text}, messageId=f"{field}-{self._model_calls}")
 
     def _update(self, kind: str, /, **fields: Any) -> None:
         update = {"sessionUpdate": kind, **fields}

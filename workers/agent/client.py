@@ -54,6 +54,10 @@ class Client:
             yield from lines
         raise TimeoutError(f"no answer within {timeout:g} seconds")
 
+    def sleep(self, seconds: float) -> None:
+        """Raises Cancelled."""
+        self.wait_for(0, seconds)
+
     def wait_for(self, descriptor: int, timeout: float | None = None) -> bool:
         """Wait until the descriptor is readable, and return False if the timeout passed first. Raises Cancelled."""
         deadline = None if timeout is None else time.monotonic() + timeout

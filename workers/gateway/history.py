@@ -8,7 +8,8 @@ import msgspec
 
 from ...schemas.encoding import decode, encode, split_object
 from ...schemas.messages import Message
-from .apis.base import Api, Json
+from .apis.base import Api
+from .apis.neutral import Json, PromptMessage
 
 
 def common_length(old: list[Any], new: Sequence[Any]) -> int:
@@ -24,8 +25,10 @@ class History:
         self._fields: dict[str, tuple[bytes, Any]] = {}
         """Each top-level field of the latest request, as raw JSON and as its parsed value."""
         self._api: Api | None = None
-        self._pieces: list[Any] = []
-        self._read: list[list[Message]] = []
+        self.pieces: list[Any] = []
+        """The latest request's prompt, as `Api.split_prompt` gave it."""
+        self._neutral: list[list[PromptMessage]] = []
+        self._recorded: list[list[Message]] = []
 
     def decode(self, body: bytes) -> Any:
         """Parse a request's body. The values are shared between requests, so the caller must not change them."""
@@ -56,7 +59,16 @@ class History:
     def read(self, api: Api, request: Json) -> list[Message]:
         """Return the same as `api.read_prompt`, reusing the Message objects of the previous request's prefix."""
         pieces = api.split_prompt(request)
-        kept = common_length(self._pieces, pieces) if api is self._api else 0
-        self._read[kept:] = list(map(api.read_piece, pieces[kept:]))
-        self._api, self._pieces = api, pieces
-        return list(itertools.chain.from_iterable(self._read))
+        kept = common_length(self.pieces, pieces) if api is self._api else 0
+        neutral = list(map(api.read_piece, pieces[kept:]))
+        self._recorded[kept:] = [[message.record() for message in messages] for messages in neutral]
+        self._api, self.pieces, self._neutral[kept:] = api, pieces, neutral
+        return list(itertools.chain.from_iterable(self._recorded))
+
+    def neutral_messages(self) -> list[PromptMessage]:
+        """Return the messages of the request that `read` was last given. The caller must not change them."""
+        return list(itertools.chain.from_iterable(self._neutral))
+
+    def first_messages(self) -> list[PromptMessage | None]:
+        """Return the first message of each of `pieces`."""
+        return [messages[0] if messages else None for messages in self._neutral]

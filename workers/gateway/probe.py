@@ -1,31 +1,45 @@
-"""One small call, to see whether a seat's model answers."""
+"""Makes the calls that a seat's agent would make, to see whether its model answers them."""
+
+from typing import NamedTuple
 
 from ...configs.agent import AgentConfig
 from ...configs.registry import api_of
-from ...schemas.encoding import encode
-from ..redaction import read_key
-from .apis.chat import ChatApi
-from .apis.messages import MessagesApi
-from .apis.responses import ResponsesApi
-from .provider import Provider, new_http_session
+from ...schemas.messages import text_part
+from .apis.known import CHAT, ENDPOINT_APIS
+from .apis.neutral import PromptMessage, Request, Tool, assistant
+from .provider import Providers
+from .translation import Translation
 
 SECONDS = 60
-QUESTION = [{"role": "user", "content": "Say ok."}]
+QUESTION = "Use the bash tool to run `echo ok`, then say what it printed."
+_COMMAND = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
+TOOL = Tool("function", {"name": "bash", "description": "Run a shell command.", "parameters": _COMMAND})
 
 
-async def probe_model(seat: AgentConfig) -> str:
-    """Call the seat's model once, and return the name of the API used. Raises a Failure if the call fails.
+class Probed(NamedTuple):
+    api: str
+    """The name of the API that the endpoint answered in."""
+    called_tool: bool
 
-    It uses the API that the seat's preset speaks, or chat completions for any other harness.
+
+async def probe_model(seat: AgentConfig, with_tool: bool) -> Probed:
+    """Make a streamed call. If the model calls the tool, make a second with its result. Raises a Failure.
+
+    No command is run. The API is `client.api`, or else the one that the seat's agent speaks.
     """
-    assert seat.client
-    api = {"Responses": ResponsesApi, "Messages": MessagesApi}.get(api_of(seat.harness.id), ChatApi)()
-    request = {"model": seat.model, "input" if isinstance(api, ResponsesApi) else "messages": QUESTION}
-    # Some of OpenAI's models refuse `max_tokens`, and the Messages API requires it.
-    request |= {"max_tokens": 16} if isinstance(api, MessagesApi) else {}
-    body = encode(api.with_sampling(request, seat.sampling.model_dump()))
-    async with new_http_session() as http:
-        provider = Provider(http, seat.client.base_url, read_key(seat.client.api_key_var), SECONDS, retries=0)
-        async with provider.post(api.path, body, headers=api.upstream_headers({}, provider.key)) as response:
-            api.answer_type(request).add_body(provider.without_key(await provider.read(response)))
-    return api.name
+    assert seat.client and seat.model
+    api = ENDPOINT_APIS.get(seat.client.api or api_of(seat.harness.id).lower(), CHAT)
+    question = PromptMessage("user", [text_part(QUESTION if with_tool else "Say ok.")])
+    request = Request([question], [TOOL] if with_tool else [], stream=True)
+    async with Providers() as providers:
+        provider = providers.connect(seat.client, seat.model, SECONDS, retries=0)
+        translation = Translation(api, request, seat.model, seat.sampling.model_dump())
+        answer = await translation.exchange(provider).run()
+        if calls := [translation.call_for_agent(call.record())[0] for call in answer.calls]:
+            request.messages.append(PromptMessage.of(assistant(answer.text, [], calls)))
+            request.messages += [PromptMessage("tool", [text_part("ok")], call_id=call.id) for call in calls]
+            opaque, ids = {1: kept} if (kept := answer.opaque()) else {}, {call.id for call in calls}
+            await (
+                Translation(api, request, seat.model, seat.sampling.model_dump(), opaque, ids).exchange(provider).run()
+            )
+    return Probed(api.name, bool(calls))

@@ -1,25 +1,28 @@
-"""Sends requests to a model's provider, retries them, and turns error responses into Failures.
+"""Sends HTTP requests to a model's provider, retries them, and keeps its secrets out of what comes back.
 
-This is where a 429 is retried. `Provider._post_with_backoff` retries a 408, 409, 429, 5xx or network error up to
-`gateway.retries` times, with exponential backoff that respects Retry-After. It then raises ProviderUnavailable. If that
-fails the turn (see `turn_outcome.py`), the whole rollout runs again, up to `retries.max_retries` times.
+This is where a 429 is retried. `Provider.retrying` makes a call again after a ProviderUnavailable, up to
+`gateway.retries` times, with exponential backoff that respects Retry-After. If it still fails, and that fails the turn
+(see `turn_outcome.py`), the whole rollout runs again, up to `retries.max_retries` times.
 """
 
 import asyncio
 import contextlib
-import email.utils
 import io
 import random
 import re
-import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self, TypeVar
 
 import aiohttp
+from yarl import URL
 
-from ..failures import ContextExceeded, Failure, ProviderDenied, ProviderRejected, ProviderUnavailable
-from ..redaction import MIN_SECRET_CHARACTERS, REDACTED, Redactor, head
+from ...configs.endpoint import VARIABLE, EndpointConfig
+from ..failures import Failure, NotInstalled, ProviderDenied, ProviderRejected, ProviderUnavailable
+from ..redaction import MIN_SECRET_CHARACTERS, REDACTED, Redactor, read_key, read_variable
+from .endpoint import Endpoint
+from .errors import classify, retry_after
 from .proxy import describe_error, proxy_for
 
 FIRST_BACKOFF_SECONDS = 0.25
@@ -27,21 +30,7 @@ MAX_BACKOFF_SECONDS = 60
 MAX_ERROR_BYTES = 16 * 2**10
 MAX_BODY_BYTES = 64 * 2**20
 
-_CONTEXT_EXCEEDED = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|(prompt|input)( is)? too long"
-    r"|maximum model length|exceeds the max_model_len"
-    r"|(exceeds?|(longer|greater) than)\b[^.]{0,40}\bcontext (length|window|size|limit)"
-    r"|exceeds the maximum number of tokens allowed|maximum prompt length|range of input length|model token limit"
-    r"|context window exceeds",
-    re.IGNORECASE,
-)
-_DENIED = re.compile(
-    r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model|api key not valid"
-    r"|credit balance is too low",
-    re.IGNORECASE,
-)
-
-OnRetry = Callable[[Failure], None]
+T = TypeVar("T")
 
 
 def new_http_session() -> aiohttp.ClientSession:
@@ -50,64 +39,93 @@ def new_http_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
 
-def classify(status: int, body: str) -> Failure:
-    """Return the Failure for an error response. Only ProviderUnavailable is retried."""
-    message = f"the provider answered {status}: {head(body.strip(), 2000)}"
-    if status in (401, 402, 403, 404) or (status < 500 and _DENIED.search(body)):
-        return ProviderDenied(f"{message} (check the key, the model's name and the base_url)", status, body)
-    if status != 429 and _CONTEXT_EXCEEDED.search(body):
-        return ContextExceeded(message, status, body)
-    if status in (408, 409, 429) or status >= 500:
-        return ProviderUnavailable(message, status, body)
-    return ProviderRejected(message, status, body)
+def backoff_seconds(earlier_retries: int) -> float:
+    return min(FIRST_BACKOFF_SECONDS * 2 ** min(earlier_retries, 10) * random.uniform(1, 1.5), MAX_BACKOFF_SECONDS)
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    """Return the seconds to wait that the Retry-After header asks for, or None if it is missing or invalid."""
-    value = headers.get("Retry-After", "")
-    with contextlib.suppress(ValueError):
-        return max(0.0, float(value))
-    with contextlib.suppress(ValueError):
-        return max(0.0, email.utils.parsedate_to_datetime(value).timestamp() - time.time())
-    return None
+def silence(problem: str) -> ProviderUnavailable:
+    """Return the failure for a silent provider. The call is not made again, as it has used all of `gateway.timeout`."""
+    failure = ProviderUnavailable(problem)
+    failure.retry_after = None
+    return failure
 
 
 @dataclass(frozen=True)
 class Provider:
-    """The client for one seat's model endpoint."""
+    """The HTTP client of one seat or judge: its endpoint, credentials and limits."""
 
     http: aiohttp.ClientSession
+    endpoint: Endpoint
     base_url: str
-    key: str | None = field(repr=False)
-    silence: float
+    timeout: float
     """The longest wait for the provider's next bytes, in seconds."""
     retries: int
-    headers: Mapping[str, str] = field(default_factory=dict)
+    key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    query: Mapping[str, str] = field(default_factory=dict, repr=False)
+    variables: tuple[str, ...] = field(default=(), repr=False)
+    """The values of the environment variables in `headers` and `query`."""
 
     @cached_property
-    def secret(self) -> str | None:
-        """The key to redact, or None if it is a placeholder such as "anything", which a model might also write."""
-        return None if re.fullmatch(r"[A-Za-z]{0,15}", self.key or "") else self.key
+    def secrets(self) -> list[str]:
+        """The values to redact. They leave out a placeholder such as "anything", which a model might also write."""
+        plain = [it for it in (self.key or "", *self.variables) if not re.fullmatch(r"[A-Za-z]{0,15}", it)]
+        in_urls = [URL().with_query(it=it).raw_query_string.removeprefix("it=") for it in plain if self.query]
+        return [it for it in dict.fromkeys(plain + in_urls) if len(it) >= MIN_SECRET_CHARACTERS]
 
-    def without_key(self, data: bytes) -> bytes:
-        key = self.secret or ""
-        return data.replace(key.encode(), REDACTED.encode()) if len(key) >= MIN_SECRET_CHARACTERS else data
+    def without_secrets(self, data: bytes) -> bytes:
+        for secret in self.secrets:
+            data = data.replace(secret.encode(), REDACTED.encode())
+        return data
+
+    async def retrying(
+        self, call: Callable[[], Awaitable[T]], before_retry: Callable[[Failure], bool] = lambda _: True
+    ) -> T:
+        """Return what `call` returns, and call it again while the provider is unavailable. Raises the last Failure.
+
+        `before_retry` is given each failure that would be retried, and returns False to give up instead.
+        """
+        retries = 0
+        while True:
+            try:
+                return await call()
+            except ProviderUnavailable as failure:
+                if failure.retry_after is None or retries >= self.retries or not before_retry(failure):
+                    raise
+                delay = max(backoff_seconds(retries), min(failure.retry_after, MAX_BACKOFF_SECONDS))
+            await asyncio.sleep(delay)
+            retries += 1
+
+    async def fetch(self, path: str, body: bytes, headers: Mapping[str, str] = {}) -> bytes:
+        """Return the body of the answer to a request that is not a model call, with retries. Raises a Failure."""
+
+        async def call() -> bytes:
+            async with self.post(path, body, headers) as response:
+                return await self.read(response)
+
+        return await self.retrying(call)
 
     @contextlib.asynccontextmanager
     async def post(
-        self, path: str, body: bytes, on_retry: OnRetry = lambda _: None, headers: Mapping[str, str] = {}
+        self, path: str, body: bytes, headers: Mapping[str, str] = {}
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Send a request, with retries, and yield the 200 response for `chunks` or `read`. Raises a Failure.
-
-        Before each retry, `on_retry` is called with the failure that caused it.
-        """
-        response = await self._post_with_backoff(path, body, headers, on_retry)
+        """Send a request once, and yield the 200 response for `chunks` or `read`. Raises a Failure."""
+        with self._network():
+            response = await self._send(path, body, headers)
         try:
+            if response.status != 200:
+                failure = classify(
+                    response.status, (await self.read(response))[:MAX_ERROR_BYTES].decode(errors="replace")
+                )
+                if isinstance(failure, ProviderUnavailable):
+                    failure.retry_after = retry_after(response.headers) or 0
+                raise failure
             yield response
         finally:
             response.release()
 
-    async def chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    async def chunks(self, response: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
+        """Yield the body as it arrives. The caller must apply `without_secrets`, to pieces that cannot split one."""
         size = 0
         while True:
             with self._network():
@@ -119,38 +137,19 @@ class Provider:
             yield chunk
 
     async def read(self, response: aiohttp.ClientResponse) -> bytes:
-        return b"".join([chunk async for chunk in self.chunks(response)])
-
-    async def _post_with_backoff(
-        self, path: str, body: bytes, headers: Mapping[str, str], on_retry: OnRetry
-    ) -> aiohttp.ClientResponse:
-        attempt = 0
-        while True:
-            delay = FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
-            try:
-                with self._network():
-                    response = await self._send(path, body, headers)
-                    if response.status == 200:
-                        return response
-                    delay = max(delay, retry_after(response.headers) or 0)
-                    async with response:
-                        text = (await self.read(response))[:MAX_ERROR_BYTES].decode(errors="replace")
-                raise classify(response.status, Redactor([self.secret]).text(text))
-            except ProviderUnavailable as failure:
-                # A read timeout is not retried here, because it has already taken the whole of `gateway.timeout`.
-                if attempt >= self.retries or isinstance(failure.__cause__, aiohttp.SocketTimeoutError):
-                    raise
-                on_retry(failure)
-            await asyncio.sleep(min(delay, MAX_BACKOFF_SECONDS))
-            attempt += 1
+        return self.without_secrets(b"".join([chunk async for chunk in self.chunks(response)]))
 
     async def _send(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
-        authorization = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        ours = {"Content-Type": "application/json", **headers}
+        ours |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        configured = {name.lower() for name in self.headers}
         return await self.http.post(
             self.base_url + path,
+            params=self.query or None,
             data=io.BytesIO(body) if len(body) > 2**20 else body,
-            headers={"Content-Type": "application/json", **self.headers, **headers, **authorization},
-            timeout=aiohttp.ClientTimeout(sock_connect=min(self.silence, 30), sock_read=self.silence),
+            headers={name: value for name, value in ours.items() if name.lower() not in configured}
+            | dict(self.headers),
+            timeout=aiohttp.ClientTimeout(sock_connect=min(self.timeout, 30), sock_read=self.timeout),
             proxy=proxy_for(self.base_url),
             allow_redirects=False,
         )
@@ -160,11 +159,48 @@ class Provider:
         """Turn a timeout or a connection error into a Failure."""
         try:
             yield
-        except aiohttp.SocketTimeoutError as error:
-            raise ProviderUnavailable(f"{self.base_url} was silent for {self.silence:g} s") from error
+        except aiohttp.SocketTimeoutError:
+            raise silence(f"{self.base_url} was silent for {self.timeout:g} s") from None
         except aiohttp.ClientConnectorCertificateError as error:
             problem = f"the certificate of {error.host} does not verify ({error.certificate_error})"
             raise ProviderDenied(f"{problem}; set SSL_CERT_FILE to a file with its authority's certificate") from None
         except (aiohttp.ClientError, OSError) as error:
-            problem = Redactor([self.secret]).text(describe_error(error))
+            problem = Redactor(self.secrets).text(describe_error(error))
             raise ProviderUnavailable(f"the connection to {self.base_url} failed ({problem})") from None
+
+
+class Providers:
+    """Makes the Providers of one worker. They share its connections, and what it has learned about each endpoint."""
+
+    def __init__(self) -> None:
+        self.http = new_http_session()
+        self._endpoints: dict[tuple[str, str], Endpoint] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.http.close()
+
+    def connect(self, config: EndpointConfig, model: str, timeout: float, retries: int) -> Provider:
+        """Return the client for a config. Raises NotInstalled if a variable that it names is unset or unusable."""
+        values = {name: read_variable(name, key).strip() for name, key in config.secret_variables().items()}
+        if unusable := next((name for name, value in values.items() if not value.isprintable()), None):
+            raise NotInstalled(f"the environment variable {unusable} holds a line break or a control character")
+
+        def resolved(table: Mapping[str, str] | None) -> dict[str, str]:
+            return {name: VARIABLE.sub(lambda match: values[match[1]], text) for name, text in (table or {}).items()}
+
+        if (config.base_url, model) not in self._endpoints:
+            self._endpoints[config.base_url, model] = Endpoint()
+        return Provider(
+            self.http,
+            self._endpoints[config.base_url, model],
+            config.base_url,
+            timeout,
+            retries,
+            read_key(config.api_key_var),
+            resolved(config.headers),
+            resolved(config.query),
+            tuple(values.values()),
+        )

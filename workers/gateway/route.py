@@ -1,53 +1,45 @@
 """A route connects one seat to its model. It enforces the seat's budgets and records the calls."""
 
-import asyncio
 import contextlib
-import re
 import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...configs.agent import AgentConfig
 from ...schemas.encoding import encode
-from ...schemas.messages import Message, ModelCall, Span
-from ..failures import ContextExceeded, Failure, LimitExceeded, ProviderRejected, ProviderUnavailable, as_error
+from ...schemas.messages import Message, ModelCall
+from ..failures import ContextExceeded, Failure, LimitExceeded, ProviderRejected, ProviderUnavailable
 from ..recording import Events, SizeLimit
-from .apis.base import Api, Json
+from .apis.answer import Answer
+from .apis.base import Api, EndpointApi
+from .apis.known import CHAT, ENDPOINT_APIS
+from .apis.neutral import Json, PromptMessage
+from .call import Call
+from .errors import ABOUT_MAX_TOKENS
 from .history import History
-from .provider import Provider
+from .opaque import OpaqueStore
+from .provider import Provider, backoff_seconds
 from .sequences import Sequences
-from .tokens import Tokens, training_request
 from .tree import MessageTree
 from .turn_outcome import CallInfo, TurnOutcome
 
 STREAMING_SECONDS = 2
 """An answer counts as still streaming if its last event arrived within this time."""
-_ABOUT_MAX_TOKENS = re.compile(r"max_(completion_|output_)?tokens|in the completion")
 
 
 def new_secret() -> str:
     return f"rs-{secrets.token_hex(24)}"
 
 
-class Call:
-    """A model call that is in progress."""
+class _EarlierAnswer(NamedTuple):
+    """An answer that a later request may continue, by naming it in `previous_response_id`."""
 
-    def __init__(self, api: Api, request: Json, messages: list[Message], parent: int | None) -> None:
-        self.api = api
-        self.messages, self.parent = messages, parent
-        self.tokens: Tokens | None = None
-        self.offered_tools = bool(request.get("tools"))
-        self.instructions = request.get("instructions")
-        self.started = self.last_heard = time.time()
-        self.answer = api.answer_type(request)
-        self.handler = asyncio.current_task()
-        self.ended = False
-        self.retried_failure: Failure | None = None
-        """The failure after which the gateway is retrying this call, if it is."""
-
-    def note_retry(self, failure: Failure) -> None:
-        self.retried_failure = failure
+    node: int | None
+    instructions: object
+    conversation: list[PromptMessage]
+    """Its messages without the instructions, if it was translated. The endpoint then has no copy of them."""
 
 
 class Route:
@@ -55,6 +47,7 @@ class Route:
         self.secret = new_secret()
         """The API key that the agent is given. The gateway finds the route by it."""
         self.model = agent.model or ""
+        self.sampling = agent.sampling.model_dump()
         self.provider = provider
         self.calls: list[ModelCall] = []
         self.tools: dict[str, Json] = {}
@@ -65,26 +58,26 @@ class Route:
         self.spent_budget: str | None = None
         """The config key of the budget for which a call was refused, such as "max_turns"."""
         self._agent = agent
-        self._sampling = agent.sampling.model_dump()
         self._events = events
         self._size_limit = SizeLimit("the conversation with the model")
         self.tree = MessageTree(self._size_limit)
         self.history = History()
         self._sequences = Sequences(self.tree)
-        self._earlier_answers: dict[str | None, tuple[int | None, object]] = {}
-        """The node and the `instructions` of each answer, by the id that `previous_response_id` may name."""
+        self.opaque = OpaqueStore()
+        self.call_ids: set[str] = set()
+        """The ids of the tool calls that the model has made."""
+        self._earlier_answers: dict[str | None, _EarlierAnswer] = {}
         self._used: Counter[str] = Counter()
         self._under_way: set[Call] = set()
         self._backoff_seconds = 0.0
+        self._broken_streams = 0
 
     def environment(self, origin: str) -> dict[str, str]:
         """Return the environment variables that point an agent at this route, given the gateway's origin."""
-        addresses = {"OPENAI": f"{origin}/v1", "ANTHROPIC": origin}
-        return {
-            f"{vendor}_{name}": value
-            for vendor, address in addresses.items()
-            for name, value in (("BASE_URL", address), ("API_KEY", self.secret), ("MODEL", self.model))
-        }
+        variables = {"OPENAI_BASE_URL": f"{origin}/v1", "ANTHROPIC_BASE_URL": origin, "GOOGLE_GEMINI_BASE_URL": origin}
+        for vendor in ("OPENAI", "ANTHROPIC", "GEMINI"):
+            variables |= {f"{vendor}_API_KEY": self.secret, f"{vendor}_MODEL": self.model}
+        return variables
 
     def check_budget(self) -> str | None:
         """Return the config key of a budget that is used up, or None if another call is allowed."""
@@ -93,63 +86,93 @@ class Route:
                 self.spent_budget = budget
         return self.spent_budget
 
-    def upstream_body(self, api: Api, request: Json) -> bytes:
-        """Return the body to send to the provider: the agent's request with the seat's model and sampling."""
-        body = api.with_sampling(request, self._sampling) | {"model": self.model}
-        return self.history.encode(training_request(body) if self.trains else body)
+    def endpoint_api(self, agents: Api) -> EndpointApi:
+        """Return the API in which the endpoint gets an agent's call. No endpoint speaks Gemini's."""
+        if self._agent.client and self._agent.client.api:
+            return ENDPOINT_APIS[self._agent.client.api]
+        return agents if isinstance(agents, EndpointApi) else CHAT
 
-    def begin(self, api: Api, request: Json) -> Call:
-        """Start recording a call. Raises LimitExceeded, or one of MALFORMED if the request does not fit the API."""
-        messages = self.history.read(api, request)
-        earlier, instructions = self._earlier_answers.get(request.get("previous_response_id"), (None, None))
-        # If the request continues an earlier response with the same instructions, the tree already has that system
-        # message.
-        messages = messages[1:] if instructions and instructions == request.get("instructions") else messages
-        with self._within_size_limit():
-            for tool in api.read_tools(request):
-                if tool["name"] not in self.tools:
-                    self._size_limit.spend(len(encode(tool)))
-                    self.tools[tool["name"]] = tool
-            # In training, the messages are added to the tree later, because their place depends on the token ids that
-            # come with the answer.
-            call = Call(api, request, messages, None if self.trains else self.tree.add_prompt(messages, earlier))
-        self._under_way.add(call)
+    def read_call(self, api: Api, request: Json) -> Call:
+        """Raises one of MALFORMED if the request does not fit the API."""
+        call = Call(api, self.endpoint_api(api), request, self.history.read(api, request))
+        earlier = self._earlier_answers.get(previous_id := request.get("previous_response_id"))
+        if call.is_translated:
+            call.conversation = self.history.neutral_messages()
+            if previous_id and not earlier:
+                raise ValueError(f"previous_response_id {previous_id!r:.100} names no response of this rollout")
+        if earlier:
+            call.parent = earlier.node
+            call.conversation[call.system_count : call.system_count] = earlier.conversation
+            # With the same instructions as before, the tree already has that system message.
+            call.messages = call.messages[call.system_count if earlier.instructions == call.instructions else 0 :]
         return call
 
-    def answered(self, call: Call) -> None:
-        """Note that the provider has begun a successful response, and count the time that retries took."""
-        if call.retried_failure:
-            call.retried_failure = None
-            self._backoff_seconds += time.time() - call.started
+    def begin(self, call: Call) -> None:
+        """Start recording a call. Raises LimitExceeded."""
+        with self._within_size_limit():
+            for tool in call.tools:
+                if tool.name not in self.tools:
+                    self._size_limit.spend(len(encode(tool.record())))
+                    self.tools[tool.name] = tool.record()
+            # In training, the messages are added to the tree later, because their place depends on the token ids that
+            # come with the answer.
+            call.parent = None if self.trains else self.tree.add_prompt(call.messages, call.parent)
+        self._under_way.add(call)
 
-    def end(self, call: Call, failure: Failure | None = None) -> None:
-        """Record the call as finished, or as failed with `failure`. Does nothing if the call has already ended."""
+    def start_attempt(self, call: Call, answer: Answer) -> None:
+        """Note that the call is being sent, and count the time that its earlier attempts took."""
+        now = time.time()
+        self._backoff_seconds += now - call.attempt_started if call.retried_failure else 0
+        call.answer, call.attempt_started = answer, now
+
+    def discard(self, call: Call, answer: Answer, failure: Failure) -> None:
+        """Note an answer that is not used. It is recorded if the provider counted tokens or gave a finish reason."""
+        if answer.usage or answer.raw_finish_reason:
+            with contextlib.suppress(LimitExceeded):
+                self._add_record(record := call.record(self.model, answer, call.attempt_started, failure))
+                self._events.emit("model.call", record.model_dump())
+        if answer is call.answer:
+            call.answer, call.retried_failure = call.endpoint_api.answer_type(), failure
+
+    def note_broken_stream(self, call: Call, failure: Failure) -> float | None:
+        """Note a call that failed after the agent got some of its answer, so that only the agent can make it again.
+
+        Returns the seconds that the agent should wait first, or None if it should not try.
+        """
+        is_retryable = isinstance(failure, ProviderUnavailable) and failure.retry_after is not None
+        if not is_retryable or self._broken_streams >= self.provider.retries:
+            return None
+        seconds = backoff_seconds(self._broken_streams)
+        self._broken_streams += 1
+        self._backoff_seconds += time.time() - call.attempt_started + seconds
+        return seconds
+
+    def end(self, call: Call, failure: Failure | None = None, said: Message | None = None) -> None:
+        """Record the call as answered with `said`, or as failed. Does nothing if the call has already ended."""
         if call.ended:
             return
         call.ended = True
         self._under_way.remove(call)
-        record = ModelCall(
-            model=self.model,
-            endpoint=call.api.path,
-            usage=call.answer.usage,
-            time=Span(start=call.started, end=time.time()),
-            error=failure and as_error(failure),
-        )
-        self.calls.append(record)
+        record = call.record(self.model, call.answer, call.started, failure)
         with contextlib.suppress(LimitExceeded), self._within_size_limit():
-            self._size_limit.spend(1024 + len(str(failure)))
+            self._add_record(record)
             if failure:
-                self.outcome.fail(self._explain_context_error(failure), call.offered_tools, call.messages)
+                self.outcome.fail(self._explain_context_error(failure), bool(call.tools), call.messages)
             else:
-                self._record_answer(call, record)
-        if usage := call.answer.usage:
+                self._record_answer(call, record, said or call.answer.message())
+        # The tokens of a failed call are not the agent's to pay for.
+        if (usage := call.answer.usage) and not failure:
             self._used["max_input_tokens"] += usage.input_tokens
             self._used["max_output_tokens"] += usage.completion_tokens
             self._used["max_total_tokens"] += usage.input_tokens + usage.completion_tokens
         self._events.emit("model.call", record.model_dump())
 
-    def _record_answer(self, call: Call, record: ModelCall) -> None:
-        said = call.answer.message()
+    def _add_record(self, record: ModelCall) -> None:
+        self.calls.append(record)
+        with self._within_size_limit():
+            self._size_limit.spend(1024 + len(record.error.message if record.error else ""))
+
+    def _record_answer(self, call: Call, record: ModelCall, said: Message) -> None:
         if not call.tokens:
             record.node = self.tree.add([said], call.parent, sampled=True)
         elif flaw := call.tokens.flaw(call.answer.usage):
@@ -159,10 +182,22 @@ class Route:
             record.node = self._sequences.add(call.messages, said, call.tokens)
         record.weight_versions = call.tokens.weight_versions if call.tokens else None
         record.finish_reason = call.answer.finish_reason()
-        if call.answer.id:
-            self._earlier_answers[call.answer.id] = record.node, call.instructions
-        self.outcome.succeed(CallInfo(call.started, call.offered_tools, call.messages), said)
+        self._remember(call, record.node, said)
+        self.outcome.succeed(CallInfo(call.started, bool(call.tools), call.messages), said)
         self._used["max_turns"] += 1
+        self._broken_streams = 0
+
+    def _remember(self, call: Call, node: int | None, said: Message) -> None:
+        """Keep what a later request needs in order to continue from this answer."""
+        if opaque := call.answer.opaque():
+            self._size_limit.spend(len(encode(opaque)))
+            self.opaque.keep(said, opaque)
+        self.call_ids.update(it.id for it in said.tool_calls or [])
+        if answer_id := call.answer_id if call.is_translated else call.answer.id:
+            is_stored = call.is_translated and call.request.get("store") is not False
+            conversation = [*call.conversation[call.system_count :], PromptMessage.of(said)] if is_stored else []
+            if is_stored or not call.is_translated:
+                self._earlier_answers[answer_id] = _EarlierAnswer(node, call.instructions, conversation)
 
     def _explain_context_error(self, failure: Failure) -> Failure:
         """Turn a context error into ProviderRejected if `max_tokens` leaves no room for the first call.
@@ -170,7 +205,7 @@ class Route:
         That is a mistake in the config. It must not be scored as an agent that used up its context window.
         """
         unanswered = not self._used["max_turns"]
-        if isinstance(failure, ContextExceeded) and unanswered and _ABOUT_MAX_TOKENS.search(failure.body):
+        if isinstance(failure, ContextExceeded) and unanswered and ABOUT_MAX_TOKENS.search(failure.body):
             return ProviderRejected(f"{failure} (lower sampling.max_tokens)", failure.status_code)
         return failure
 
@@ -180,8 +215,10 @@ class Route:
         If the answer was complete or still streaming, the agent chose to stop, and the call counts as a success.
         Otherwise the agent gave up on the provider, and the call counts as the provider's failure.
         """
-        quiet = time.time() - call.last_heard
-        was_answering = call.answer.raw_finish_reason or (call.answer.has_content and quiet < STREAMING_SECONDS)
+        answer, quiet = call.answer, time.time() - call.last_heard
+        is_streaming = answer.has_content and not answer.is_over and quiet < STREAMING_SECONDS
+        # In training, an answer is of no use before its tokens have been read.
+        was_answering = (answer.ending or is_streaming) and not self.trains
         silence = ProviderUnavailable(f"the call was dropped after {quiet:.1f} s with no data from the provider")
         self.end(call, None if was_answering else call.retried_failure or silence)
 
@@ -193,7 +230,7 @@ class Route:
         """
         for call in list(self._under_way):
             waiting = call.started >= started and not call.answer.has_content
-            if waiting and not self.outcome.was_answered(call.offered_tools):
+            if waiting and not self.outcome.was_answered(bool(call.tools)):
                 self.abandon(call)
         self.outcome.end_turn(reply)
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from aiohttp import web
 
-from ...schemas.encoding import dig
+from ...schemas.encoding import dig, encode
 from ...schemas.messages import Message, ToolCall, Usage
-from .apis.base import Api, Json, as_text, assistant
+from .apis.base import Api
+from .apis.neutral import Json, as_text, assistant
 
 # Each rule is a pattern to find in the prompt, and the shell command to run for it.
 RULES = {
@@ -87,9 +88,13 @@ async def answer(api: Api, request: web.Request) -> web.Response:
     messages = api.read_prompt(asked)
     if STALL in _text(_since_last_answer(messages), "user"):
         await asyncio.Event().wait()
-    action = next_action(messages, api.read_tools(asked)) or NO_RULE
+    tools = api.read_tools(asked)
+    action = next_action(messages, [tool.record() for tool in tools]) or NO_RULE
     said = assistant([], [], [action]) if isinstance(action, ToolCall) else assistant([action], [], [])
     # The usage counts words, since there is no tokenizer.
     usage = Usage(prompt_tokens=len(str(messages).split()), completion_tokens=len(str(said).split()))
-    content_type, body = api.write_answer(asked, said, usage)
-    return web.Response(body=body, content_type=content_type)
+    writer = api.writer_type(asked, asked["model"])
+    body = writer.write_message(said, tools, "tool_calls" if said.tool_calls else "stop", usage)
+    if asked.get("stream"):
+        return web.Response(body=writer.take_events(), content_type="text/event-stream")
+    return web.Response(body=encode(body), content_type="application/json")

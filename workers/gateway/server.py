@@ -2,30 +2,34 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import Self
 
 from aiohttp import web
 
-from ...configs.agent import SCRIPTED_URL, AgentConfig
+from ...configs.agent import AgentConfig
+from ...configs.endpoint import SCRIPTED_URL
 from ...configs.run import GatewayConfig
 from ...configs.taskset import McpServerConfig
 from ..failures import ProviderRejected
 from ..recording import Events
-from ..redaction import read_key
 from . import scripted, tool_route
-from .apis.chat import ChatApi
-from .apis.messages import MessagesApi
-from .apis.responses import ResponsesApi
-from .provider import MAX_BODY_BYTES, Provider, new_http_session
-from .relay import COUNT_TOKENS_PATH, refusal, relay_call, relay_token_count
+from .apis.known import ENDPOINT_APIS, GEMINI
+from .counting import relay_token_count
+from .provider import MAX_BODY_BYTES, Providers
+from .relay import refusal, relay_call
 from .route import Route
 from .tool_route import ToolRoute
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-APIS = {f"/v1{api.path}": api for api in (ChatApi(), ResponsesApi(), MessagesApi())}
+APIS = {f"/v1{api.path}": api for api in ENDPOINT_APIS.values()}
+_COUNTS = {f"/v1{api.count_path}": api for api in ENDPOINT_APIS.values() if api.count_path}
+_GEMINI_PATH = re.compile(r"/v1(?:beta|alpha)?/models/.+:(generateContent|streamGenerateContent|countTokens)")
+_MODEL_CALL = re.compile(r"(/messages|/responses|/completions|/compact|/interactions|enerateContent)/*$")
 
 
 async def _scripted_model(request: web.Request) -> web.Response:
@@ -42,7 +46,7 @@ class Gateway:
         self._opening_port = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        self._http = await self._resources.enter_async_context(new_http_session())
+        self._providers = await self._resources.enter_async_context(Providers())
         self._runner, self._scripted = await self._new_runner(self._handle), await self._new_runner(_scripted_model)
         return self
 
@@ -60,17 +64,17 @@ class Gateway:
 
     async def open_route(self, agent: AgentConfig, config: GatewayConfig, events: Events, session_id: str) -> Route:
         assert agent.client
-        base_url = agent.client.base_url
-        if base_url == SCRIPTED_URL:
-            base_url = await self._origin_of(self._scripted)
-        key = read_key(agent.client.api_key_var)
-        provider = Provider(self._http, base_url, key, config.timeout, config.retries, {"X-Session-ID": session_id})
+        client = agent.client
+        if client.base_url == SCRIPTED_URL:
+            client = client.model_copy(update={"base_url": await self._origin_of(self._scripted)})
+        provider = self._providers.connect(client, agent.model or "", config.timeout, config.retries)
+        provider = replace(provider, headers={"X-Session-ID": session_id, **provider.headers})
         route = Route(agent, provider, events)
         self._routes[route.secret] = route
         return route
 
     def open_tool_route(self, servers: Mapping[str, McpServerConfig]) -> ToolRoute:
-        route = ToolRoute(self._http, servers)
+        route = ToolRoute(self._providers.http, servers)
         self._tool_routes[route.secret] = route
         return route
 
@@ -101,21 +105,38 @@ class Gateway:
             return (
                 await tools.relay(name, request) if tools else refusal(404, "this address belongs to no live rollout")
             )
-        keys = request.headers.get("x-api-key", ""), request.headers.get("Authorization", "").rpartition(" ")[2]
-        if not (route := self._routes.get(keys[0]) or self._routes.get(keys[1])):
+        if not (route := self._route_of(request)):
             return refusal(401, "this key belongs to no live rollout")
-        if request.method == "POST" and (api := APIS.get(request.path)):
-            return await relay_call(api, route, request)
-        if (request.method, request.path) == ("POST", f"/v1{COUNT_TOKENS_PATH}"):
-            return await relay_token_count(route, request)
+        if request.method == "POST":
+            return await self._post(route, request)
         if (request.method, request.path) == ("GET", "/v1/models"):
             model = {"id": route.model, "object": "model", "created": 0, "owned_by": "rollstream"}
             return web.json_response({"object": "list", "data": [model]})
-        message = f"the gateway serves POST {', '.join(APIS)}, not {request.method} {request.path[:100]}"
-        # A model call to a path that we do not serve counts as a failed call. Any other unknown request only gets a
-        # 404.
-        if request.method == "POST" and request.path.rstrip("/").endswith(
-            ("/messages", "/responses", "/completions", "/compact")
-        ):
-            route.outcome.fail(ProviderRejected(message, 404))
-        return refusal(404, message)
+        return refusal(404, _not_served(request))
+
+    def _route_of(self, request: web.Request) -> Route | None:
+        keys = [
+            request.headers.get(name, "").rpartition(" ")[2]
+            for name in ("Authorization", "x-api-key", "x-goog-api-key")
+        ]
+        return next(filter(None, map(self._routes.get, [*keys, request.query.get("key", "")])), None)
+
+    async def _post(self, route: Route, request: web.Request) -> web.StreamResponse:
+        if api := APIS.get(request.path):
+            return await relay_call(api, route, request)
+        if api := _COUNTS.get(request.path):
+            return await relay_token_count(api, route, request)
+        method = (match := _GEMINI_PATH.fullmatch(request.path)) and match[1]
+        if method == "countTokens":
+            return await relay_token_count(GEMINI, route, request)
+        if method == "generateContent" or (method and request.query.get("alt") == "sse"):
+            return await relay_call(GEMINI, route, request, stream=method != "generateContent")
+        # A model call to a path that we do not serve counts as a failed call. Any other request only gets a 404.
+        if _MODEL_CALL.search(request.path):
+            route.outcome.fail(ProviderRejected(_not_served(request), 404))
+        return refusal(404, _not_served(request))
+
+
+def _not_served(request: web.Request) -> str:
+    paths = [*APIS, f"/v1beta{GEMINI.path}", ":streamGenerateContent?alt=sse"]
+    return f"the gateway serves POST {', '.join(paths)}, not {request.method} {request.path[:100]}"

@@ -8,7 +8,7 @@ from typing import Any
 from ...schemas.encoding import decode, dig, encode
 from ...schemas.messages import Usage, WeightVersion
 from ..failures import Failure, NoTokenIds, ProviderDenied, ProviderRejected
-from .apis.base import Json
+from .apis.neutral import MALFORMED, Json
 from .provider import Provider
 
 # Added to each request in training. vLLM, SGLang and llama.cpp all accept these keys, and each ignores the ones that it
@@ -55,11 +55,15 @@ def _ids(*candidates: Any) -> list[int] | None:
     return next((it for it in candidates if isinstance(it, list) and all(type(token) is int for token in it)), None)
 
 
-async def read_tokens(provider: Provider, request: bytes, answer: Json) -> Tokens:
-    """Return the token ids and logprobs of a chat completion.
+async def read_tokens(provider: Provider, request: bytes, body: bytes | None) -> Tokens:
+    """Return the token ids and logprobs of a chat completion. Raises a Failure if the server gives none."""
+    try:
+        return await _read_tokens(provider, request, decode(body or b""))
+    except MALFORMED as error:
+        raise NoTokenIds(f"the provider's token ids cannot be read ({type(error).__name__}); {REMEDY}") from None
 
-    Raises a Failure if the server gives none, and one of MALFORMED if the answer has the wrong shape.
-    """
+
+async def _read_tokens(provider: Provider, request: bytes, answer: Json) -> Tokens:
     choice = answer["choices"][0]
     entries = dig(choice, "logprobs", "content") or []
     completion = _ids(choice.get("token_ids"), choice.get("response_token_ids"))
@@ -84,8 +88,7 @@ async def _ask_llama_cpp(provider: Provider, request: bytes) -> list[int] | None
     server = replace(provider, base_url=provider.base_url.removesuffix("/v1"))
 
     async def post(path: str, body: bytes) -> Json:
-        async with server.post(path, body) as response:
-            return decode(await server.read(response))
+        return decode(await server.fetch(path, body))
 
     try:
         text = (await post("/apply-template", request))["prompt"]

@@ -7,12 +7,14 @@ import msgspec
 from ...schemas.encoding import encode
 from ...schemas.messages import Message, Node
 from ..recording import SizeLimit
+from .apis.neutral import arguments_object
 from .history import common_length
 
 
-def _canonical(arguments: str) -> Hashable:
+def canonical_arguments(arguments: str) -> Hashable:
+    """Return a key that is the same however a tool call's arguments are encoded, or mended if they were broken."""
     try:
-        return msgspec.json.encode(msgspec.json.decode(arguments), order="sorted")
+        return msgspec.json.encode(arguments_object(arguments), order="sorted")
     except (ValueError, RecursionError):
         return arguments
 
@@ -23,7 +25,7 @@ def _identity(message: Message) -> Hashable:
     The key ignores what agents change: they drop the reasoning, trim the text and encode tool arguments differently.
     """
     content = encode(message.content) if isinstance(message.content, list) else message.content or ""
-    calls = tuple((call.id, call.name, _canonical(call.arguments)) for call in message.tool_calls or [])
+    calls = tuple((call.id, call.name, canonical_arguments(call.arguments)) for call in message.tool_calls or [])
     return message.role, content.strip() if message.role == "assistant" else content, calls, message.tool_call_id
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 
-from ...configs.agent import SCRIPTED_URL
+from ...configs.endpoint import SCRIPTED_URL
 from ...configs.errors import UsageError
 from ...pipeline.producer import Plan
 from ...pipeline.redis.progress import OnNote
@@ -74,15 +74,9 @@ def check_variables(spec: RunSpec, with_agent: bool = True) -> None:
 
     Only commands that do the work on this host call this, since a missing key would fail every rollout.
     """
-    functions = spec.config.functions().items()
-    needed = [
-        (item.args.get("api_key_var"), f"{key}.args.api_key_var") for key, item in functions if item.fn == "judge"
-    ]
-    if with_agent:
-        needed += spec.config.secret_variables().items()
+    needed = spec.config.judges_variables() | (spec.config.secret_variables() if with_agent else {})
     try:
-        for name, key in needed:
-            if name:
-                read_variable(name, key)
+        for name, key in needed.items():
+            read_variable(name, key)
     except NotInstalled as error:
         raise UsageError(str(error)) from None

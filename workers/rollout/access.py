@@ -37,7 +37,7 @@ class Access:
         if agent.config.model:
             self.route = await self._gateway.open_route(agent.config, self._config.gateway, self._events, session_id)
             self._redactor.add_short_lived(self.route.secret)
-            self._redactor.add([self.route.provider.secret])
+            self._redactor.add(self.route.provider.secrets)
         if any(server.url for server in self._servers.values()):
             self._tools = self._gateway.open_tool_route(self._servers)
             self._redactor.add_short_lived(self._tools.secret)

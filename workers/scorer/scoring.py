@@ -46,7 +46,7 @@ def _request(spec: RunSpec, function: MetricConfig) -> dict[str, Any]:
 def _redactor(spec: RunSpec) -> Redactor:
     """Return a Redactor for the secrets in the scorer's environment, which a reward's exception might quote."""
     names = [function.args.get("api_key_var") for function in spec.config.functions().values()]
-    names += spec.config.secret_variables()
+    names += [*spec.config.secret_variables(), *spec.config.judges_variables()]
     names += [name for name in os.environ if name.endswith(("_KEY", "_TOKEN", "_SECRET", "_PASSWORD"))]
     return Redactor(os.environ.get(name) for name in names if isinstance(name, str))
 

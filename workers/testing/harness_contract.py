@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pytest
 
-from ...configs.agent import SCRIPTED_URL
+from ...configs.endpoint import SCRIPTED_URL
 from ...configs.run import GatewayConfig
 from ...schemas.trace import Trace, WireTrace
 from ..failures import Failure

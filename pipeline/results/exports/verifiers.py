@@ -8,6 +8,7 @@ from ....schemas.encoding import encode
 from ....schemas.episode import WireEpisode
 
 _KNOWN_RUNTIMES = ("subprocess", "docker", "podman")
+_KNOWN_CLIENT_KEYS = ("type", "base_url", "api_key_var", "headers")
 
 
 def _with_a_known_runtime(trace: dict[str, Any]) -> None:
@@ -20,6 +21,14 @@ def _with_a_known_runtime(trace: dict[str, Any]) -> None:
     seat["runtime"] = {"type": "subprocess", **{key: box[key] for key in ("id", "borrowed") if key in box}}
 
 
+def _with_known_client_keys(trace: dict[str, Any]) -> None:
+    """Remove the keys of `client` that verifiers would refuse, and keep the whole table in `info`."""
+    config = trace["agent"]["config"]
+    if (client := config.get("client") or {}).keys() - _KNOWN_CLIENT_KEYS:
+        trace["info"]["client"] = client
+        config["client"] = {key: value for key, value in client.items() if key in _KNOWN_CLIENT_KEYS}
+
+
 def write(episodes: Iterable[WireEpisode], path: Path) -> int:
     count = 0
     with path.open("wb") as file:
@@ -27,6 +36,7 @@ def write(episodes: Iterable[WireEpisode], path: Path) -> int:
             record = episode.model_dump()
             for trace in record["traces"]:
                 _with_a_known_runtime(trace)
+                _with_known_client_keys(trace)
             file.write(encode(record) + b"\n")
             count += 1
     return count

@@ -1,1 +1,1 @@
-"""The model APIs that the gateway serves. Each has one module, which parses and writes that API's format."""
+"""The model APIs. Each has one module, which reads and writes that API's format."""

@@ -1,195 +1,160 @@
-"""The interface that each model API implements, so that the gateway can forward and record its calls."""
+"""The interfaces that each model API implements: toward an agent that speaks it, and toward an endpoint that does."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
-from ....schemas.encoding import decode, encode
+from ....schemas.encoding import encode
 from ....schemas.messages import Message, ToolCall, Usage
-from ...failures import Failure, ProviderUnavailable
-from ..provider import classify
+from ...failures import Failure
+from .answer import Answer
+from .neutral import Ending, Json, PromptMessage, Request, Tool
 
-Json = dict[str, Any]
-FinishReason = Literal["stop", "length", "tool_calls"]
-
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
-"""The exceptions that are raised when code reads JSON of the wrong shape."""
-ROLES = {"developer": "system", "function": "tool"}
-_REQUEST_AT_FAULT = re.compile(r"invalid_|insufficient_quota|request_too_large|_policy")
+NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
 
 
-def as_text(value: Any) -> str:
-    """Return a string unchanged, and any other value as JSON. This keeps content that a trace has no field for."""
-    return value if isinstance(value, str) else encode(value).decode()
+class Writer(ABC):
+    """Writes an answer for an agent. It is given the answer piece by piece, and makes both a stream and a body."""
 
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
+    """Bytes that the API's clients ignore between the events of a stream."""
 
-def joined(parts: list[Json]) -> str | list[Json]:
-    """Join the parts into one string if all are text.
-
-    Clients send the same text sometimes as a string and sometimes as parts, and both must map to the same node.
-    """
-    return "".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
-
-
-def assistant(text: Iterable[str], reasoning: Iterable[str], calls: list[ToolCall]) -> Message:
-    return Message(
-        role="assistant",
-        content="".join(text) or (None if calls else ""),
-        reasoning_content="".join(reasoning) or None,
-        tool_calls=calls or None,
-    )
-
-
-def openai_usage(raw: Json, read: str, written: str) -> Usage:
-    """Parse the usage of either OpenAI API. `read` and `written` are its keys for input and output tokens."""
-    cached = (raw.get(f"{read}_details") or {}).get("cached_tokens") or 0
-    reasoning = (raw.get(f"{written}_details") or {}).get("reasoning_tokens") or 0
-    prompt, output = raw.get(read) or 0, raw.get(written) or 0
-    # OpenAI includes reasoning in the output tokens. Some providers count it separately, which their numbers show.
-    if reasoning > output or raw.get("total_tokens") == prompt + output + reasoning:
-        output += reasoning
-    return Usage(
-        prompt_tokens=prompt - cached,
-        completion_tokens=output,
-        cached_input_tokens=cached or None,
-        reasoning_tokens=reasoning or None,
-    )
-
-
-def tool_record(tool: Json) -> Json:
-    """Return the trace's record of an offered tool. A provider's built-in tool may have no name, so use its type."""
-    fields = {key: value for key, value in tool.items() if value is not None and key != "type"}
-    return {"type": "function", **fields, "name": str(tool.get("name") or tool["type"])}
-
-
-def failure_in(error: Any) -> Failure:
-    """Return the Failure for an error that arrived inside a response with the status 200."""
-    code, kind = (error.get("code"), error.get("type")) if isinstance(error, dict) else (None, None)
-    guessed = 400 if _REQUEST_AT_FAULT.search(f"{code} {kind}") else 502
-    return classify(code if isinstance(code, int) and 400 <= code < 600 else guessed, as_text({"error": error}))
-
-
-class Answer(ABC):
-    """The model's answer to one call, built from the whole body or from the events of a stream."""
-
-    what: ClassVar[str]
-    """What a valid answer is called in error messages, such as "a chat completion"."""
-    endings: ClassVar[Mapping[str, FinishReason | None]]
-    """The finish reasons that are known to be the model's own, in lower case, each with its name in a trace.
-
-    A trace has no name for a refusal. Providers have many words for an outage, so any reason not listed is a failure.
-    """
-
-    def __init__(self, request: Json) -> None:
+    def __init__(self, request: Json, model: str) -> None:
         self.id: str | None = None
-        """The answer's id, if the API lets a later request name it instead of repeating the history."""
-        self.usage: Usage | None = None
-        self.raw_finish_reason: str | None = None
-        self.has_content = False
-        self.is_over = False
-        """Whether the stream's final event has arrived."""
-        self.last_event_was_empty = False
-        """A ping or an empty delta shows that the connection is open, but not that the model is working."""
+        """The answer's id, if the API lets a later request name it."""
+        self._request, self._model = request, model
+        self._events: list[bytes] = []
 
-    def add_event(self, data: bytes) -> bool:
-        """Add one event of a stream, and return whether to forward it to the agent.
+    def take_events(self) -> bytes:
+        """Return the events that were written since the last call."""
+        events, self._events = self._events, []
+        return b"".join(events)
 
-        Raises a Failure if the event is an error, is malformed, or ends the answer in a way that is not the model's.
-        """
-        self.last_event_was_empty = len(data) < 20 and b'"ping"' in data
-        try:
-            forward = data == b"[DONE]" or self._add_event(decode(data)) is not False
-        except MALFORMED:
-            raise self._malformed(data) from None
-        if self.raw_finish_reason or self.is_over:
-            self.check_ending()
-        return forward
+    def write_message(self, said: Message, tools: list[Tool], ending: Ending, usage: Usage | None) -> Json:
+        """Write an answer that is already whole, and return it as a body."""
+        if said.reasoning_content:
+            self.add_reasoning(said.reasoning_content)
+        if said.content:
+            self.add_text(str(said.content))
+        for call in said.tool_calls or []:
+            self.add_call(call, next((tool for tool in tools if tool.name == call.name), None))
+        return self.finish(ending, usage)
 
-    def add_body(self, data: bytes) -> None:
-        try:
-            self._add_body(decode(data))
-        except MALFORMED:
-            raise self._malformed(data) from None
-        self.check_ending()
-
-    def check_ending(self) -> None:
-        """Raise ProviderUnavailable if the provider, and not the model, ended the answer.
-
-        A reply or a tool call with no finish reason passes, because some servers never send a reason.
-        """
-        reason = self.raw_finish_reason
-        if reason and self._ending not in self.endings:
-            raise ProviderUnavailable(f"the provider broke off its answer (finish reason {reason[:100]!r})")
-        wrote_nothing = self.finish_reason() == "stop" and self.usage and not self.usage.completion_tokens
-        if wrote_nothing or not reason:
-            said = self.message()
-            if not said.content and not said.tool_calls:
-                lacking = "tokens" if reason else "finish reason"
-                raise ProviderUnavailable(f"the provider's answer has no text, no tool call and no {lacking}")
-
-    def finish_reason(self) -> FinishReason | None:
-        return self.endings.get(self._ending)
-
-    @property
-    def _ending(self) -> str:
-        """The finish reason as a key of `endings`. Gemini adds a detail, as in "content_filter: RECITATION"."""
-        return (self.raw_finish_reason or "").partition(":")[0].lower()
-
-    def _malformed(self, data: bytes) -> Failure:
-        return ProviderUnavailable(f"the provider's answer is not {self.what}: {data[:500].decode(errors='replace')}")
+    def _send(self, event: Json, name: str | None = None) -> None:
+        self._events.append((b"event: %s\n" % name.encode() if name else b"") + b"data: %s\n\n" % encode(event))
 
     @abstractmethod
-    def _add_event(self, event: Json) -> bool | None:
-        """Add a parsed event. Return False to keep it from the agent."""
+    def add_reasoning(self, text: str) -> None: ...
 
     @abstractmethod
-    def _add_body(self, body: Json) -> None: ...
+    def add_text(self, text: str) -> None: ...
 
     @abstractmethod
-    def message(self) -> Message: ...
+    def add_call(self, call: ToolCall, tool: Tool | None) -> None:
+        """Add a whole tool call. `tool` is None if the model called a tool that it was not offered."""
+
+    @abstractmethod
+    def finish(self, ending: Ending, usage: Usage | None) -> Json:
+        """Write the stream's last events, and return the answer as a whole body."""
+
+    @abstractmethod
+    def fail(self, error: Json) -> None:
+        """End the stream with an error that `Api.write_error` made."""
 
 
 class Api(ABC):
-    """One model API: how to parse its requests, apply the seat's sampling, and write its answers."""
+    """A model API as an agent speaks it: how to read its requests, and write its answers and errors."""
 
     name: ClassVar[str]
     path: ClassVar[str]
-    """The API's path, relative to the endpoint's base URL."""
-    answer_type: ClassVar[type[Answer]]
+    """The API's path, relative to the base URL."""
+    writer_type: ClassVar[type[Writer]]
+    streams_context_errors: ClassVar[bool] = False
+    """Whether the API reports a full context window as an event of a stream with the status 200."""
 
     def read_prompt(self, request: Json) -> list[Message]:
-        """Return the request's messages. Raises one of MALFORMED, as `split_prompt` and `read_piece` do."""
-        return [message for piece in self.split_prompt(request) for message in self.read_piece(piece)]
+        """Return the request's messages. Raises one of MALFORMED, as all methods that read a request do."""
+        return [message.record() for piece in self.split_prompt(request) for message in self.read_piece(piece)]
 
     @abstractmethod
     def split_prompt(self, request: Json) -> list[Any]:
-        """Split the request's prompt into pieces that `read_piece` can parse independently of each other."""
+        """Split the request's prompt into pieces that `read_piece` can parse independently of each other.
+
+        A piece that holds an assistant's message starts with it.
+        """
 
     @abstractmethod
-    def read_piece(self, piece: Any) -> list[Message]: ...
+    def read_piece(self, piece: Any) -> list[PromptMessage]: ...
 
     @abstractmethod
-    def read_tools(self, request: Json) -> list[Json]: ...
+    def read_tools(self, request: Json) -> list[Tool]: ...
+
+    @abstractmethod
+    def read_options(self, request: Json) -> Request:
+        """Return the request in the neutral form, without its messages and tools. May raise Untranslatable."""
+
+    @abstractmethod
+    def write_error(self, failure: Failure, status: int) -> Json:
+        """Return an error's body, in the words by which the API's clients know to retry, or to compact the context."""
+
+    def write_token_count(self, tokens: int) -> Json:
+        return {"input_tokens": tokens}
+
+
+class EndpointApi(Api):
+    """A model API that an endpoint may speak too: how to write its requests and read its answers."""
+
+    setting: ClassVar[str]
+    """The value of `client.api` that chooses it."""
+    answer_type: ClassVar[type[Answer]]
+    sampling_keys: ClassVar[tuple[str, ...]]
+    """The keys of `Request.sampling` that the API has a field for."""
+    optional_fields: ClassVar[tuple[str, ...]]
+    """The dotted names of the fields that a written request can do without, if a model refuses them."""
+    required_fields: ClassVar[tuple[str, ...]] = ()
+    """Those of `optional_fields` that may be lowered, but not removed or renamed."""
+    count_path: ClassVar[str | None] = None
+    """The path that counts a request's tokens."""
+    count_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields of a request that `count_path` takes."""
+
+    @abstractmethod
+    def write_request(self, request: Request) -> Json:
+        """Return a request's body, without the model. Its tools are all functions.
+
+        What the API has no field for is added to `request.left_out`.
+        """
 
     @abstractmethod
     def with_sampling(self, request: Json, sampling: Json) -> Json:
-        """Return the request with the seat's sampling applied. `sampling` uses the keys of chat completions."""
+        """Return the request with the sampling applied. `sampling` uses the keys of chat completions."""
+
+    @abstractmethod
+    def with_opaque(self, piece: Any, opaque: Any) -> Any:
+        """Return an assistant's piece of a prompt with what `Answer.opaque` gave, or the same piece if it has that."""
+
+    @abstractmethod
+    def with_prompt(self, request: Json, pieces: list[Any]) -> Json:
+        """Return the request with these pieces as its prompt. It is the reverse of `split_prompt`."""
 
     def upstream_headers(self, given: Mapping[str, str], key: str | None) -> dict[str, str]:
         """Return the extra headers to send to the provider, given the agent's headers and the provider's key."""
         return {}
 
-    def write_answer(self, request: Json, said: Message, usage: Usage) -> tuple[str, bytes]:
-        """Return the content type and body of a response with the message `said`, streamed if the request asks."""
-        whole, events = self._write(request["model"], said, usage)
-        if request.get("stream"):
-            return "text/event-stream", self._write_stream(events)
-        return "application/json", encode(whole)
 
-    @abstractmethod
-    def _write(self, model: str, said: Message, usage: Usage) -> tuple[Json, Iterator[Json]]:
-        """Return the message in both forms: as a whole body, and as the events of a stream."""
+def in_original_order(items: list[Json], originals: list[Json], kind_of: Callable[[Json], str]) -> list[Json]:
+    """Return an answer's items as the agent sent them back, with the provider's reasoning items where they were.
 
-    def _write_stream(self, events: Iterable[Json]) -> bytes:
-        return b"".join(b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encode(event)) for event in events)
+    `originals` are the items that the provider sent. An agent's item also regains the fields of its original.
+    """
+    rest, merged = list(items), []
+    for original in originals:
+        if (kind := kind_of(original)) == "reasoning":
+            merged.append(original)
+        elif (index := next((index for index, it in enumerate(rest) if kind_of(it) == kind), None)) is not None:
+            merged.append(original | rest.pop(index))
+    merged += rest
+    # Providers refuse reasoning that leads to nothing.
+    while merged and kind_of(merged[-1]) == "reasoning":
+        merged.pop()
+    return merged

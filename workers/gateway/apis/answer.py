@@ -1,0 +1,159 @@
+"""Reads a provider's answer, and decides whether the model itself ended it."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from ....schemas.encoding import decode, dig
+from ....schemas.messages import Message, ToolCall, Usage
+from ...failures import Failure, ProviderUnavailable
+from ..errors import classify
+from .neutral import MALFORMED, Ending, Json, as_text, assistant, parse_object
+
+_REQUEST_AT_FAULT = re.compile(r"invalid_|insufficient_quota|request_too_large|_policy|context_length|BadRequest")
+
+
+def openai_usage(raw: Json, read: str, written: str) -> Usage:
+    """Parse the usage of either OpenAI API. `read` and `written` are its keys for input and output tokens."""
+    cached = dig(raw, f"{read}_details", "cached_tokens") or raw.get("prompt_cache_hit_tokens") or 0
+    prompt, output, total = raw.get(read) or 0, raw.get(written) or 0, raw.get("total_tokens") or 0
+    reasoning = dig(raw, f"{written}_details", "reasoning_tokens") or raw.get("reasoning_tokens") or 0
+    # OpenAI includes reasoning in the output tokens. Some providers count it separately, which their numbers show, and
+    # Gemini counts it only in the total.
+    reasoning = reasoning or (max(0, total - prompt - output) if prompt else 0)
+    if reasoning > output or total == prompt + output + reasoning:
+        output += reasoning
+    return Usage(
+        prompt_tokens=prompt - cached,
+        completion_tokens=output,
+        cached_input_tokens=cached or None,
+        reasoning_tokens=reasoning or None,
+    )
+
+
+def failure_in(error: Any) -> Failure:
+    """Return the Failure for an error that arrived inside a response with the status 200."""
+    code, kind = dig(error, "code"), dig(error, "type")
+    guessed = 400 if _REQUEST_AT_FAULT.search(f"{code} {kind}") else 502
+    return classify(code if isinstance(code, int) and 400 <= code < 600 else guessed, as_text({"error": error}))
+
+
+class StreamedCall:
+    """A tool call whose arguments may still be arriving."""
+
+    def __init__(self, call_id: str = "", name: str = "", arguments: str = "") -> None:
+        self.id, self.name, self.pieces = call_id, name, [arguments]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the arguments so far form a JSON object. Some servers send "{}" ahead of the real arguments."""
+        last = next((piece for piece in reversed(self.pieces) if piece.strip()), "")
+        return bool(self.name and last.rstrip().endswith("}") and parse_object("".join(self.pieces)))
+
+    def record(self) -> ToolCall:
+        return ToolCall(id=self.id, name=self.name, arguments="".join(self.pieces))
+
+
+class Answer(ABC):
+    """The model's answer to one call, built from the whole body or from the events of a stream."""
+
+    what: ClassVar[str]
+    """What a valid answer is called in error messages, such as "a chat completion"."""
+    endings: ClassVar[Mapping[str, Ending]]
+    """The finish reasons that are known to be the model's own, in lower case.
+
+    Providers have many words for an outage, so any reason that is not listed is a failure.
+    """
+
+    def __init__(self) -> None:
+        self.text: list[str] = []
+        self.reasoning: list[str] = []
+        self.calls: list[StreamedCall] = []
+        self.has_started_a_call = False
+        """Whether arguments have arrived for a tool call that is not yet in `calls`."""
+        self.id: str | None = None
+        """The answer's id, if the API lets a later request name it instead of repeating the history."""
+        self.usage: Usage | None = None
+        self.raw_finish_reason: str | None = None
+        self.is_over = False
+        """Whether the whole body, or the stream's final event, has arrived."""
+        self.last_event_was_empty = False
+        """A ping or an empty delta shows that the connection is open, but not that the model is working."""
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.text or self.reasoning or self.calls or self.has_started_a_call)
+
+    def add_event(self, data: bytes) -> bool:
+        """Add one event of a stream, and return False if it holds only the usage, which an agent may not expect.
+
+        Raises a Failure if the event is an error, is malformed, or ends the answer in a way that is not the model's.
+        """
+        self.last_event_was_empty = len(data) < 60 and (b'"ping"' in data or b'"keepalive"' in data)
+        try:
+            forward = data == b"[DONE]" or self._add_event(decode(data)) is not False
+        except MALFORMED:
+            raise self._malformed(data) from None
+        if self.raw_finish_reason or self.is_over:
+            self._check_ending()
+        return forward
+
+    def add_body(self, data: bytes) -> None:
+        try:
+            self._add_body(decode(data))
+        except MALFORMED:
+            raise self._malformed(data) from None
+        self.is_over = True
+        self._check_ending()
+
+    def end_stream(self) -> None:
+        """Note that no more events will come. Raises ProviderUnavailable if the answer is unfinished."""
+        if not self.is_over and not self.raw_finish_reason:
+            raise ProviderUnavailable("the provider's stream ended before the answer did")
+
+    def _check_ending(self) -> None:
+        """Raise ProviderUnavailable if the provider, and not the model, ended the answer.
+
+        A reply or a tool call with no finish reason passes here. `Exchange` finds out if its server ever gives one.
+        """
+        reason = self.raw_finish_reason
+        if reason and not self.ending:
+            raise ProviderUnavailable(f"the provider broke off its answer (finish reason {reason[:100]!r})")
+        wrote_nothing = self.ending == "stop" and self.usage and not self.usage.completion_tokens
+        if (wrote_nothing or not reason) and not self.text and not self.calls:
+            lacking = "tokens" if reason else "finish reason"
+            raise ProviderUnavailable(f"the provider's answer has no text, no tool call and no {lacking}")
+
+    @property
+    def ending(self) -> Ending | None:
+        """How the model ended the answer, or None if the finish reason is missing or unknown."""
+        # Gemini adds a detail, as in "content_filter: RECITATION".
+        ending = self.endings.get((self.raw_finish_reason or "").partition(":")[0].lower())
+        # Several servers say "stop" after a tool call, and some say "tool_calls" without one.
+        return ("tool_calls" if self.calls else "stop") if ending in ("stop", "tool_calls") else ending
+
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"] | None:
+        """Return the ending as a trace names it. A trace has no name for a refusal or a pause."""
+        return None if (ending := self.ending) in ("refusal", "pause") else ending
+
+    def message(self) -> Message:
+        return assistant(self.text, self.reasoning, [call.record() for call in self.calls])
+
+    def _add_text(self, pieces: list[str], text: Any) -> None:
+        if text:
+            pieces.append(as_text(text))
+
+    def _malformed(self, data: bytes) -> Failure:
+        return ProviderUnavailable(f"the provider's answer is not {self.what}: {data[:500].decode(errors='replace')}")
+
+    @abstractmethod
+    def _add_event(self, event: Json) -> bool | None:
+        """Add a parsed event. Return False if it holds only the usage."""
+
+    @abstractmethod
+    def _add_body(self, body: Json) -> None: ...
+
+    @abstractmethod
+    def opaque(self) -> Any:
+        """Return what the provider wants back with this answer, such as signed reasoning, or None."""

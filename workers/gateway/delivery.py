@@ -1,0 +1,140 @@
+"""Gives the agent the answer to one model call, or its error, and has the route record the call."""
+
+import asyncio
+import contextlib
+import time
+from abc import ABC, abstractmethod
+
+from aiohttp import web
+
+from ...schemas.encoding import encode
+from ...schemas.messages import Message
+from ..failures import ContextExceeded, Failure, ProviderUnavailable
+from . import tokens
+from .apis.answer import Answer
+from .apis.base import Api, Writer
+from .call import Call
+from .exchange import Exchange, Listener
+from .route import Route
+
+KEEP_ALIVE_SECONDS = 15
+"""How long an agent that asked for a stream may go without bytes. Agents give up on a quiet connection."""
+
+
+def status_of(failure: Failure) -> int:
+    """Return the HTTP status for the agent. Some servers report a full context window as their own error."""
+    status = failure.status_code or (502 if isinstance(failure, ProviderUnavailable) else 400)
+    return 400 if isinstance(failure, ContextExceeded) else 502 if status < 400 else status
+
+
+def error_response(api: Api, failure: Failure, body: str = "", may_retry: bool = False) -> web.Response:
+    """Return an error in the agent's API. `body`, the provider's own error, is sent instead if it is given."""
+    status = status_of(failure)
+    # This header stops the official SDKs from retrying.
+    headers = {} if may_retry else {"x-should-retry": "false"}
+    content = body.encode() or encode(api.write_error(failure, status))
+    return web.Response(status=status, body=content, content_type="application/json", headers=headers)
+
+
+class Delivery(Listener, ABC):
+    """Nothing is sent before the answer's first content, so that a call that fails until then can be made again."""
+
+    def __init__(self, route: Route, call: Call, exchange: Exchange, request: web.Request) -> None:
+        self._route, self._call, self._exchange, self._request = route, call, exchange, request
+        self._response: web.StreamResponse | None = None
+        self._last_write = time.monotonic()
+        self._writer: Writer = call.api.writer_type(call.request, route.model)
+
+    async def run(self) -> web.StreamResponse:
+        keeping_alive = asyncio.create_task(self._keep_alive()) if self._call.request.get("stream") else None
+        try:
+            with contextlib.suppress(ConnectionError):  # The agent has disconnected.
+                try:
+                    await self._exchange.run(self)
+                except Failure as failure:
+                    failure = tokens.explain_rejection(failure) if self._route.trains else failure
+                    self._route.end(self._call, failure)
+                    await self._fail(failure)
+        finally:
+            if keeping_alive:
+                keeping_alive.cancel()
+            self._route.abandon(self._call)
+        return self._response or web.Response(status=499)
+
+    def start(self, answer: Answer) -> None:
+        self._route.start_attempt(self._call, answer)
+
+    def accept_event(self, forward: bool) -> None:
+        if not self._call.answer.last_event_was_empty:
+            self._call.last_heard = time.time()
+
+    def discard(self, answer: Answer, failure: Failure) -> None:
+        self._route.discard(self._call, answer, failure)
+
+    async def finish(self, sent: bytes, body: bytes | None) -> None:
+        if self._route.trains:
+            self._call.tokens = await tokens.read_tokens(self._route.provider, sent, body)
+        self._call.left_out.update(it.field for it in self._exchange.adjustments if not it.new_name)
+        if self._exchange.opaque_was_refused:
+            self._route.opaque.note_refusal()
+            self._call.left_out.add("reasoning")
+        said, content = self._last_content(body)
+        # The call is recorded before the agent gets the answer's end, because the agent may end its turn at once.
+        self._route.end(self._call, said=said)
+        if self._response is None and not self._is_stream(body):
+            self._response = web.Response(body=content, content_type="application/json")
+        else:
+            await self._write(content, is_last=True)
+
+    @abstractmethod
+    def _last_content(self, body: bytes | None) -> tuple[Message, bytes]:
+        """Return the message as the agent gets it, and the rest of its stream or its whole body."""
+
+    @abstractmethod
+    def _is_stream(self, body: bytes | None) -> bool: ...
+
+    def _providers_error(self, failure: Failure) -> str:
+        """Return the body of the provider's own error, if the agent can read it."""
+        return ""
+
+    async def _fail(self, failure: Failure) -> None:
+        api, body = self._call.api, self._providers_error(failure)
+        is_event = api.streams_context_errors and isinstance(failure, ContextExceeded) and not body
+        if self._response is None and not (is_event and self._call.request.get("stream")):
+            # An agent's own retries would only repeat the gateway's, if the gateway made any.
+            may_retry = isinstance(failure, ProviderUnavailable) and not self._route.provider.retries
+            self._response = error_response(api, failure, body, may_retry)
+            return
+        error = api.write_error(failure, status_of(failure))
+        if self.has_sent and (seconds := self._route.note_broken_stream(self._call, failure)) is not None:
+            # rollstream's own agents make the call again after this many seconds. Others follow their own rules.
+            error["error"]["retry_after"] = seconds
+        self._writer.take_events()
+        self._writer.fail(error)
+        await self._write(self._writer.take_events(), is_last=True)
+
+    async def _write(self, data: bytes, is_last: bool = False) -> None:
+        if self._response is None:
+            self._response = web.StreamResponse(
+                headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+            )
+            await self._response.prepare(self._request)
+        self._last_write = time.monotonic()
+        await (self._response.write_eof(data) if is_last else self._response.write(data))
+
+    async def _send_content(self, data: bytes) -> None:
+        if data:
+            self.has_sent = True
+            await self._write(data)
+
+    def _may_keep_alive(self) -> bool:
+        return True
+
+    async def _keep_alive(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(self._last_write + KEEP_ALIVE_SECONDS - time.monotonic())
+                if self._call.ended or not self._may_keep_alive():
+                    return
+                if time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
+                    await self._write(self._writer.keep_alive)

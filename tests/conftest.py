@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import shutil
+import socket
 import sys
 import tempfile
 
@@ -12,15 +13,16 @@ from hypothesis import settings
 from rollstream.configs import AgentConfig
 from rollstream.configs.run import GatewayConfig
 from rollstream.workers.gateway.server import Gateway
+from rollstream.workers.presets.base import default_preset
 from rollstream.workers.redaction import Redactor
 from rollstream.workers.session.events import EventBuffer
 
 from .support.fork_server import ForkServer
 from .support.images import base_image
 from .support.model import KEY, Model
-from .support.project import Fleet, Project
+from .support.project import Fleet, Project, merge
 from .support.redis_server import DURABLE, RedisServer, free_port
-from .support.world import STOCK_SERVER, accepts, boxes_in, processes_of, program, wait_for
+from .support.world import STOCK_SERVER, accepts, boxes_in, processes_of, program, require, wait_for
 
 # The tests start hundreds of processes, and each would compile our source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -104,17 +106,33 @@ def model():
 
 
 @pytest.fixture
+def preset_seat():
+    """Gives the seat of a preset's real program."""
+
+    def seat(name, harness=None, **more):
+        if name not in os.environ.get("AGENTS", "").split():
+            pytest.skip(f"{name} is not in AGENTS")
+        assert [interface for _, interface in socket.if_nameindex()] == ["lo"], "run these by make test-agents"
+        preset = default_preset(name)
+        require(preset.installation if preset.packages else preset.own_copy, f"{name} to be installed")
+        harness = {"id": name, "command": None, "metadata": None, **(harness or {})}
+        return merge({"harness": harness, "timeout": {"setup": 300, "rollout": 180}}, more)
+
+    return seat
+
+
+@pytest.fixture
 async def open_route(model, monkeypatch):
     """Gives a route to the model, and the gateway's origin."""
     monkeypatch.setenv("MY_KEY", KEY + "\n")
     async with Gateway() as gateway:
 
-        async def open_route(**seat):
+        async def open_route(retries=4, **seat):
             agent = AgentConfig(
                 **{"model": "seat-model", "client": {"base_url": model.url, "api_key_var": "MY_KEY"}} | seat
             )
-            events = EventBuffer(Redactor(), lambda: None)
-            return await gateway.open_route(agent, GatewayConfig(), events, "rollout-id"), await gateway.loopback()
+            events, config = EventBuffer(Redactor(), lambda: None), GatewayConfig(retries=retries)
+            return await gateway.open_route(agent, config, events, "rollout-id"), await gateway.loopback()
 
         open_route.gateway = gateway
         yield open_route

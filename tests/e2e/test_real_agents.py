@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from ..support.images import BASE, base_image
 from ..support.pictures import RED_URL, pictures_in
 from ..support.project import merge
 from ..support.rollouts import Attempt
-from ..support.world import STOCK_SERVER, program, require
+from ..support.world import STOCK_SERVER, program
 
 pytestmark = pytest.mark.agents
 
@@ -38,17 +37,8 @@ def image_with_bash():
 
 
 @pytest.fixture
-def seat(model):
-    def seat(name, harness=None, **more):
-        if name not in os.environ.get("AGENTS", "").split():
-            pytest.skip(f"{name} is not in AGENTS")
-        assert [interface for _, interface in socket.if_nameindex()] == ["lo"], "run these by make test-agents"
-        preset = default_preset(name)
-        require(preset.installation if preset.packages else preset.own_copy, f"{name} to be installed")
-        harness = {"id": name, "command": None, "metadata": None, **(harness or {})}
-        return merge(model.seat | {"harness": harness, "timeout": {"setup": 300, "rollout": 180}}, more)
-
-    return seat
+def seat(model, preset_seat):
+    return lambda name, harness=None, **more: preset_seat(name, harness, **merge(model.seat, more))
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -151,6 +151,7 @@ async def test_backoff_heeds_retry_after(model):
     assert times[2] - times[0] >= 2
     assert 25 < retry_after({"Retry-After": formatdate(time.time() + 30, usegmt=True)}) <= 30
     assert retry_after({"Retry-After": "soon"}) is None
+    assert retry_after({"Retry-After": "2", "retry-after-ms": "1500"}) == 1.5
 
 
 @pytest.mark.parametrize("agent", [{}, BASH], ids=["says end_turn", "answers with an error"])
@@ -180,7 +181,7 @@ async def test_the_gateway_not_the_agent_decides_that_a_turn_failed(model, agent
 @pytest.mark.parametrize("ending", ["", 'data: {"error": {"message": "overloaded"}}\n\n', event({}, "error")])
 async def test_a_stream_that_breaks_off_is_not_an_answer(model, ending):
     model.answer = lambda _: stream_of(event({"content": "The answer is 4"}), ending)
-    attempt = await Attempt("hi", agent=model.seat | BASH)
+    attempt = await Attempt("hi", agent=model.seat | BASH, gateway={"retries": 1})
     assert (attempt.error.type, attempt.remedy) == ("ProviderUnavailable", "retry")
 
 

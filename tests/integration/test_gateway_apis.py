@@ -273,8 +273,9 @@ def failed(code):
     ],
 )
 async def test_a_stream_that_fails_is_a_failure_here_and_for_the_agent(open_route, model, kind, ending, expected):
-    route, origin = await open_route()
+    route, origin = await open_route(retries=0)
     api = kind(origin, route.secret)
+    api.client = api.client.with_options(max_retries=0)
     model.answer = lambda _: stream_of("".join(until_first_delta(api.path)), ending)
     try:
         last = [event.type async for event in await api.events()][-1]

@@ -6,7 +6,7 @@ import pytest
 
 from rollstream.schemas.messages import Message, Usage
 
-from ..support.model import SSE, Raw, bash_call, event, render, stream_of
+from ..support.model import SSE, Raw, bash_call, breaking_stream, event, render, stream_of
 from ..support.rollouts import BASH, Attempt
 
 DONE = "data: [DONE]\n\n"
@@ -31,7 +31,7 @@ async def ending_with(model, path, stream, reason, text="The answer is 4", token
 
     model.answer = answer
     request = REQUESTS[path] | {"model": "m", "stream": stream}
-    return await Attempt(f"call({request!r}, '/v1{path}'); say('42')", agent=model.seat)
+    return await Attempt(f"call({request!r}, '/v1{path}'); say('42')", agent=model.seat, gateway={"retries": 0})
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -47,7 +47,8 @@ async def ending_with(model, path, stream, reason, text="The answer is 4", token
 async def test_an_unknown_finish_reason_is_the_providers_failure(model, path, reason, stream):
     attempt = await ending_with(model, path, stream, reason)
     assert (attempt.error.type, attempt.remedy) == ("ProviderUnavailable", "retry")
-    assert reason in attempt.trace.calls[0].error.message
+    assert reason in attempt.error.message
+    assert {call.raw_finish_reason for call in attempt.trace.calls} == {reason}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,8 @@ async def test_an_unknown_finish_reason_is_the_providers_failure(model, path, re
 )
 async def test_the_models_own_ending_is_judged(model, path, reason, recorded):
     attempt = await ending_with(model, path, True, reason)
-    assert (attempt.replies, attempt.trace.calls[0].finish_reason) == (["42"], recorded)
+    [call] = attempt.trace.calls
+    assert (attempt.replies, call.finish_reason, call.raw_finish_reason) == (["42"], recorded, reason)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -78,18 +80,34 @@ async def test_an_empty_answer_is_judged_only_if_the_model_wrote_tokens(model, p
 
 async def test_reasoning_with_no_answer_and_no_finish_reason_is_the_providers_failure(model):
     model.answer = lambda _: stream_of(event({"reasoning_content": "Let me see"}), DONE)
-    attempt = await Attempt("hi", agent=model.seat | BASH)
+    attempt = await Attempt("hi", agent=model.seat | BASH, gateway={"retries": 1})
     assert (attempt.error.type, attempt.remedy) == ("ProviderUnavailable", "retry")
 
 
-async def test_a_server_that_gives_no_finish_reason_and_counts_no_tokens_is_usable(model):
+async def test_a_server_that_never_gives_a_finish_reason_is_usable_for_the_price_of_one_call(model):
     model.answer = lambda _: stream_of(event({"content": "4"}), event(usage=NO_TOKENS), DONE)
-    assert (await Attempt("hi", agent=model.seat | BASH)).replies == ["4"]
+    attempt = await Attempt("a", "b", "c", agent=model.seat | BASH, gateway={"retries": 0})
+    assert (attempt.replies, len(model.requests), len(attempt.trace.calls)) == (["4"] * 3, 4, 4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_first_answer_with_no_finish_reason_fails_if_the_server_does_give_them(model, stream):
+    model.answer = lambda _: {"content": "The answer is 4", "finish_reason": None} if len(model.requests) == 1 else "42"
+    code = f"call({REQUESTS['/chat/completions'] | {'stream': stream}}); say('4')"
+    attempt = await Attempt(code, agent=model.seat, gateway={"retries": 0})
+    assert (attempt.error.type, "has no finish reason" in attempt.error.message) == ("ProviderUnavailable", True)
 
 
 @pytest.mark.parametrize(
     ("completion", "reasoning", "total", "output"),
-    [(10, 900, 940, 910), (10, 900, None, 910), (600, 300, 930, 900), (910, 900, 940, 910), (910, 900, None, 910)],
+    [
+        (10, None, 940, 910),
+        (10, 900, 940, 910),
+        (10, 900, None, 910),
+        (600, 300, 930, 900),
+        (910, 900, 940, 910),
+        (910, 900, None, 910),
+    ],
 )
 async def test_reasoning_tokens_count_once_and_against_the_cap(model, completion, reasoning, total, output):
     usage = {"prompt_tokens": 30, "completion_tokens": completion, "total_tokens": total}
@@ -122,12 +140,56 @@ async def test_parallel_tool_calls_are_told_apart_by_their_ids(model, index, rep
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning"])
-async def test_the_bash_agent_sends_back_the_reasoning_and_signature_of_a_tool_call(model, name):
+async def test_the_reasoning_and_signature_of_a_tool_call_go_back_as_they_came(model, name):
     call = bash_call("true")["tool_calls"][0] | {"extra_content": {"google": {"thought_signature": "c2ln"}}}
     calls_then_done(model, {name: "First, "}, {name: "look."}, {"tool_calls": [call | {"index": 0}]})
     assert (await Attempt("go", agent=model.seat | BASH)).replies == ["done"]
     expected = {"role": "assistant", "content": "", name: "First, look.", "tool_calls": [call]}
     assert model.requests[1]["messages"][-2] == expected
+
+
+async def test_reasoning_stops_going_back_to_a_server_that_refuses_it(model):
+    def answer(request):
+        if any("reasoning_content" in message for message in request["messages"]):
+            return Raw(400, "messages.2.reasoning_content: Extra inputs are not permitted")
+        size = len(request["messages"])
+        return bash_call("true", f"call_{size}") | {"reasoning_content": "hm"} if size < 12 else "done"
+
+    model.answer = answer
+    attempt = await Attempt("go", agent=model.seat | BASH)
+    assert (attempt.replies, len(attempt.trace.calls), len(model.requests)) == (["done"], 6, 8)
+
+
+async def test_content_that_comes_as_parts_is_read(model):
+    thinking = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}]
+    parts = [{"content": thinking}, {"content": [{"type": "text", "text": "y"}]}, {"content": "es"}]
+    model.answer = lambda _: stream_of(*map(event, parts), event({}, "stop"), DONE)
+    attempt = await Attempt("go", agent=model.seat | BASH)
+    said = attempt.trace.nodes[-1].message
+    assert (attempt.replies, said.content, said.reasoning_content) == (["yes"], "yes", "hm")
+
+
+@pytest.mark.parametrize("ending", ["", DONE, event({}, "abort"), 'data: {"error": {"message": "busy"}}\n\n'])
+async def test_the_bash_agent_calls_again_after_a_stream_that_it_saw_break(model, ending):
+    model.answer = lambda _: breaking_stream("The answer is 7, or", ending) if len(model.requests) == 2 else "42"
+    attempt = await Attempt("one", "two", agent=model.seat | BASH)
+    assert (attempt.replies, [bool(call.error) for call in attempt.trace.calls]) == (["42", "42"], [False, True, False])
+
+
+@pytest.mark.parametrize("shown", ["The answer is 7, or", "The answer is"])
+async def test_text_that_an_agent_showed_of_a_broken_answer_is_not_judged(model, shown):
+    model.answer = lambda _: (
+        breaking_stream("The answer is 7, or", "") if len(model.requests) == 1 else "The answer is 42"
+    )
+    code = f"call({REQUESTS['/chat/completions'] | {'stream': True}}); say({shown!r}); say(chat('hi'))"
+    assert (await Attempt(code, agent=model.seat)).replies == ["The answer is 42"]
+
+
+async def test_an_error_before_any_content_never_reaches_the_agent(model):
+    failing = stream_of(event({"role": "assistant"}), 'data: {"error": {"code": 429, "message": "busy"}}\n\n')
+    model.answer = lambda _: failing if len(model.requests) == 1 else "42"
+    attempt = await Attempt(f"say(call({REQUESTS['/chat/completions'] | {'stream': True}})[1])", agent=model.seat)
+    assert ("busy" in attempt.replies[0], attempt.replies[0].count('"role"')) == (False, 1)
 
 
 @pytest.mark.parametrize(

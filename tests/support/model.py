@@ -4,6 +4,9 @@ import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+from aiohttp import web
 
 from .model_apis import write_answer
 
@@ -31,6 +34,25 @@ def event(delta=None, finish_reason=None, **more):
     choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
     chunk = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": choices, **more}
     return f"data: {json.dumps(chunk)}\n\n"
+
+
+def breaking_stream(text, ending):
+    """A chat stream of the text and then `ending`, which is sent only once the gateway has passed the text on."""
+
+    def pieces():
+        sent, write = threading.Event(), web.StreamResponse.write
+
+        async def writing(response, data):
+            await write(response, data)
+            if text.encode() in data:
+                sent.set()
+
+        with mock.patch.object(web.StreamResponse, "write", writing):
+            yield event({"content": text})
+            sent.wait(60)
+        yield ending
+
+    return stream_of(pieces())
 
 
 def bash_call(command, call_id="call_1"):

@@ -41,6 +41,7 @@ class Delivery(Listener, ABC):
 
     def __init__(self, route: Route, call: Call, exchange: Exchange, request: web.Request) -> None:
         self._route, self._call, self._exchange, self._request = route, call, exchange, request
+        exchange.retries_made, route.retries_made = route.retries_made, 0
         self._response: web.StreamResponse | None = None
         self._last_write = time.monotonic()
         self._writer: Writer = call.api.writer_type(call.request, route.model)
@@ -106,10 +107,13 @@ class Delivery(Listener, ABC):
             self._response = error_response(api, failure, body, may_retry)
             return
         error = api.write_error(failure, status_of(failure))
-        if self.has_sent and (seconds := self._route.note_broken_stream(self._call, failure)) is not None:
+        if self.has_sent and (
+            seconds := self._route.note_broken_stream(self._call, failure, self._exchange.retries_made)
+        ):
             # rollstream's own agents make the call again after this many seconds. Others follow their own rules.
             error["error"]["retry_after"] = seconds
-        self._writer.take_events()
+        if not self.has_sent:
+            self._writer.take_events()
         self._writer.fail(error)
         await self._write(self._writer.take_events(), is_last=True)
 

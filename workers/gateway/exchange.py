@@ -60,6 +60,7 @@ class Exchange:
     adjustments: list[Adjustment] = field(default_factory=list, init=False)
     """The adjustments that the last request had."""
     opaque_was_refused: bool = field(default=False, init=False)
+    retries_made: int = field(default=0, init=False)
 
     async def run(self, listener: Listener | None = None) -> Answer:
         """Return the model's answer. Raises a Failure.
@@ -72,7 +73,7 @@ class Exchange:
                 self._adjust(known)
         while True:
             try:
-                return await self.provider.retrying(self._attempt, self._before_retry)
+                return await self.provider.retrying(self._attempt, self._before_retry, self.retries_made)
             except Failure as failure:
                 explained = self._explain(failure)
                 if self._listener.has_sent or not self._mend(explained):
@@ -84,9 +85,11 @@ class Exchange:
         self.adjustments.append(adjustment)
 
     def _before_retry(self, failure: Failure) -> bool:
-        if not self._listener.has_sent:
-            self._listener.discard(self._answer, failure)
-        return not self._listener.has_sent
+        if self._listener.has_sent:
+            return False
+        self._listener.discard(self._answer, failure)
+        self.retries_made += 1
+        return True
 
     def _mend(self, failure: Failure) -> bool:
         """Change the body as the provider's refusal calls for. Return False if there is nothing to change."""

@@ -79,22 +79,22 @@ class Provider:
         return data
 
     async def retrying(
-        self, call: Callable[[], Awaitable[T]], before_retry: Callable[[Failure], bool] = lambda _: True
+        self, call: Callable[[], Awaitable[T]], before_retry: Callable[[Failure], bool] = lambda _: True, made: int = 0
     ) -> T:
         """Return what `call` returns, and call it again while the provider is unavailable. Raises the last Failure.
 
-        `before_retry` is given each failure that would be retried, and returns False to give up instead.
+        `before_retry` is given each failure that would be retried, and returns False to give up instead. `made` is the
+        number of retries that were made before.
         """
-        retries = 0
         while True:
             try:
                 return await call()
             except ProviderUnavailable as failure:
-                if failure.retry_after is None or retries >= self.retries or not before_retry(failure):
+                if failure.retry_after is None or made >= self.retries or not before_retry(failure):
                     raise
-                delay = max(backoff_seconds(retries), min(failure.retry_after, MAX_BACKOFF_SECONDS))
+                delay = max(backoff_seconds(made), min(failure.retry_after, MAX_BACKOFF_SECONDS))
             await asyncio.sleep(delay)
-            retries += 1
+            made += 1
 
     async def fetch(self, path: str, body: bytes, headers: Mapping[str, str] = {}) -> bytes:
         """Return the body of the answer to a request that is not a model call, with retries. Raises a Failure."""

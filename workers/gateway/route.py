@@ -15,7 +15,7 @@ from ..recording import Events, SizeLimit
 from .apis.answer import Answer
 from .apis.base import Api, EndpointApi
 from .apis.known import CHAT, ENDPOINT_APIS
-from .apis.neutral import Json, PromptMessage
+from .apis.neutral import Json, PromptMessage, Tool
 from .call import Call
 from .errors import ABOUT_MAX_TOKENS
 from .history import History
@@ -40,6 +40,8 @@ class _EarlierAnswer(NamedTuple):
     instructions: object
     conversation: list[PromptMessage]
     """Its messages without the instructions, if it was translated. The endpoint then has no copy of them."""
+    tools: list[Tool]
+    """The tools that those messages brought with them, such as the ones that a tool search found."""
 
 
 class Route:
@@ -70,7 +72,8 @@ class Route:
         self._used: Counter[str] = Counter()
         self._under_way: set[Call] = set()
         self._backoff_seconds = 0.0
-        self._broken_streams = 0
+        self.retries_made = 0
+        """After a broken stream, the retries that its call has had. The next call continues that count."""
 
     def environment(self, origin: str) -> dict[str, str]:
         """Return the environment variables that point an agent at this route, given the gateway's origin."""
@@ -102,6 +105,7 @@ class Route:
                 raise ValueError(f"previous_response_id {previous_id!r:.100} names no response of this rollout")
         if earlier:
             call.parent = earlier.node
+            call.tools = list({tool.name: tool for tool in (*call.tools, *earlier.tools)}.values())
             call.conversation[call.system_count : call.system_count] = earlier.conversation
             # With the same instructions as before, the tree already has that system message.
             call.messages = call.messages[call.system_count if earlier.instructions == call.instructions else 0 :]
@@ -134,16 +138,15 @@ class Route:
         if answer is call.answer:
             call.answer, call.retried_failure = call.endpoint_api.answer_type(), failure
 
-    def note_broken_stream(self, call: Call, failure: Failure) -> float | None:
+    def note_broken_stream(self, call: Call, failure: Failure, retries_made: int) -> float | None:
         """Note a call that failed after the agent got some of its answer, so that only the agent can make it again.
 
         Returns the seconds that the agent should wait first, or None if it should not try.
         """
         is_retryable = isinstance(failure, ProviderUnavailable) and failure.retry_after is not None
-        if not is_retryable or self._broken_streams >= self.provider.retries:
+        if not is_retryable or retries_made >= self.provider.retries:
             return None
-        seconds = backoff_seconds(self._broken_streams)
-        self._broken_streams += 1
+        self.retries_made, seconds = retries_made + 1, backoff_seconds(retries_made)
         self._backoff_seconds += time.time() - call.attempt_started + seconds
         return seconds
 
@@ -158,6 +161,7 @@ class Route:
             self._add_record(record)
             if failure:
                 self.outcome.fail(self._explain_context_error(failure), bool(call.tools), call.messages)
+                self.outcome.broken_texts.append("".join(call.answer.text))
             else:
                 self._record_answer(call, record, said or call.answer.message())
         # The tokens of a failed call are not the agent's to pay for.
@@ -185,7 +189,6 @@ class Route:
         self._remember(call, record.node, said)
         self.outcome.succeed(CallInfo(call.started, bool(call.tools), call.messages), said)
         self._used["max_turns"] += 1
-        self._broken_streams = 0
 
     def _remember(self, call: Call, node: int | None, said: Message) -> None:
         """Keep what a later request needs in order to continue from this answer."""
@@ -193,11 +196,13 @@ class Route:
             self._size_limit.spend(len(encode(opaque)))
             self.opaque.keep(said, opaque)
         self.call_ids.update(it.id for it in said.tool_calls or [])
-        if answer_id := call.answer_id if call.is_translated else call.answer.id:
-            is_stored = call.is_translated and call.request.get("store") is not False
-            conversation = [*call.conversation[call.system_count :], PromptMessage.of(said)] if is_stored else []
-            if is_stored or not call.is_translated:
-                self._earlier_answers[answer_id] = _EarlierAnswer(node, call.instructions, conversation)
+        if call.answer.id and not call.is_translated:
+            self._earlier_answers[call.answer.id] = _EarlierAnswer(node, call.instructions, [], [])
+        elif call.answer_id and call.request.get("store") is not False:
+            conversation = [*call.conversation[call.system_count :], PromptMessage.of(said)]
+            own = {tool.name for tool in call.api.read_tools({"tools": call.request.get("tools")})}
+            tools = [tool for tool in call.tools if tool.name not in own]
+            self._earlier_answers[call.answer_id] = _EarlierAnswer(node, call.instructions, conversation, tools)
 
     def _explain_context_error(self, failure: Failure) -> Failure:
         """Turn a context error into ProviderRejected if `max_tokens` leaves no room for the first call.

@@ -46,6 +46,8 @@ class TurnOutcome:
         self._uncleared: dict[bool, _UnclearedFailure] = {}
         """The latest uncleared failure of a call that offered tools (True), and of one that did not (False)."""
         self._successes: list[_Success] = []
+        self.broken_texts: list[str] = []
+        """For each call that failed in this turn, the text that the agent had got of its answer."""
 
     @property
     def failure(self) -> Failure | None:
@@ -83,6 +85,17 @@ class TurnOutcome:
         """Return whether the agent's reply is the text of one of the model's answers in this turn."""
         return any(success.is_source_of(reply) for success in self._successes)
 
+    def without_broken_text(self, reply: str) -> str:
+        """Return the reply without the text of broken answers, which an agent cannot take back once it has shown it."""
+        source = next((it for it in reversed(self._successes) if it.is_source_of(reply)), None)
+        if not source or not self.broken_texts:
+            return reply
+        start = len(reply.rstrip()) - len(source.text.strip())
+        before = reply[:start]
+        for broken in self.broken_texts:
+            before = "" if broken.startswith(before) else before.replace(broken, "", 1)
+        return before + reply[start:]
+
     @property
     def last_main_answer(self) -> str | None:
         """The text of the model's last answer in this turn to a call with tools, or None if there is none."""
@@ -102,3 +115,4 @@ class TurnOutcome:
                 if success.call.started >= failed.at or success.call.offered_tools > with_tools:
                     del self._uncleared[with_tools]
         self._successes.clear()
+        self.broken_texts.clear()

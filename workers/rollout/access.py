@@ -58,15 +58,23 @@ class Access:
         return servers
 
     def correct_reply(self, turn: Turn) -> None:
-        """Replace a reply that is the agent's own notice with the model's last answer, so that the answer is judged.
+        """Take what a failed model call caused out of the reply, so that the model's answer is what is judged.
 
         An agent with `Harness.only_relays` may reply with a notice such as "API Error: 400" when a budget or the
-        context window runs out, or when the model's last answer is empty.
+        context window runs out, or when the model's last answer is empty. It may also add notices of its retries.
         """
-        if not self.route or not self._only_relays or (outcome := self.route.outcome).is_from_model(turn.reply):
+        if not self.route:
             return
-        if self.route.spent_budget or isinstance(outcome.failure, ContextExceeded) or outcome.last_main_answer == "":
-            turn.reply = outcome.last_main_answer or ""
+        outcome, answer = self.route.outcome, self.route.outcome.last_main_answer
+        turn.reply = outcome.without_broken_text(turn.reply)
+        if not self._only_relays:
+            return
+        if answer is not None and outcome.broken_texts and not outcome.failure:
+            turn.reply = answer
+        elif not outcome.is_from_model(turn.reply) and (
+            self.route.spent_budget or isinstance(outcome.failure, ContextExceeded) or answer == ""
+        ):
+            turn.reply = answer or ""
 
     def end_turn(self, started: float, reply: str) -> None:
         if self.route:

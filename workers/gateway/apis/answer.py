@@ -72,6 +72,8 @@ class Answer(ABC):
         self.calls: list[StreamedCall] = []
         self.has_started_a_call = False
         """Whether arguments have arrived for a tool call that is not yet in `calls`."""
+        self.is_refusal = False
+        """OpenAI marks a refusal in the content, and gives it the finish reason of any other reply."""
         self.id: str | None = None
         """The answer's id, if the API lets a later request name it instead of repeating the history."""
         self.usage: Usage | None = None
@@ -130,8 +132,10 @@ class Answer(ABC):
         """How the model ended the answer, or None if the finish reason is missing or unknown."""
         # Gemini adds a detail, as in "content_filter: RECITATION".
         ending = self.endings.get((self.raw_finish_reason or "").partition(":")[0].lower())
+        if ending not in ("stop", "tool_calls"):
+            return ending
         # Several servers say "stop" after a tool call, and some say "tool_calls" without one.
-        return ("tool_calls" if self.calls else "stop") if ending in ("stop", "tool_calls") else ending
+        return "tool_calls" if self.calls else "refusal" if self.is_refusal else "stop"
 
     def finish_reason(self) -> Literal["stop", "length", "tool_calls"] | None:
         """Return the ending as a trace names it. A trace has no name for a refusal or a pause."""

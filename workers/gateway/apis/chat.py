@@ -192,6 +192,7 @@ class Completion(Answer):
             self._reasoning_keys.update(keys)
             self._add_text(self.reasoning, delta[keys[0]] or delta[keys[-1]])
         content = delta.get("content") or delta.get("refusal")
+        self.is_refusal |= bool(delta.get("refusal"))
         if isinstance(content, list):
             _add_content(parts := PromptMessage("assistant"), content)
             self._add_text(self.reasoning, parts.reasoning)

@@ -176,6 +176,7 @@ class Response(Answer):
             self._open_item_starts = text_start, len(self.reasoning)
         elif _kind(item) == "message":
             self._add_rest(self.text, text_start, read.text)
+            self.is_refusal |= any(dig(part, "type") == "refusal" for part in item.get("content") or [])
             self._open_item_starts = len(self.text), reasoning_start
         self.calls += [StreamedCall(call.id, call.name, call.arguments) for call in read.calls]
         self._items.append(item)

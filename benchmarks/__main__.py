@@ -8,7 +8,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(peers.single, peers.overhead, peers.pi),
-        *(sessions.live, sessions.updates, sessions.latency, sessions.gateway),
+        *(sessions.live, sessions.updates, sessions.latency, sessions.gateway, sessions.translation),
         *(stages.throughput, stages.submit),
         *(growth.growth, growth.workers),
         *(commands.commands, commands.reports),

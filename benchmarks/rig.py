@@ -59,9 +59,9 @@ def sums(count, turns=1, padding=0):
     return [task(number) for number in range(count)]
 
 
-def configure(project, tasks, url, command=AGENT, **more):
+def configure(project, tasks, url, command=AGENT, client=None, **more):
     """Write run.jsonl and run.toml. `metadata.grace` is 0, since verifiers does not wait for late updates either."""
-    seat = {"model": "adder", "client": {"base_url": url}, "harness": {"command": command}}
+    seat = {"model": "adder", "client": {"base_url": url, **(client or {})}, "harness": {"command": command}}
     project.config(tasks, agent=seat, **{"rewards": {"correct": {"fn": "numeric"}}} | more)
 
 

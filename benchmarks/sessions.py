@@ -94,10 +94,10 @@ def latency(sessions=200, per_second=20):
         report("while 500 more agents at a time start and end", _delays(fleet, 15)[1])
 
 
-def _added_ms(calls, history):
+def _added_ms(calls, function, *arguments, **more):
     """Return the median milliseconds that the gateway adds to one rollout's calls, and the last call's size."""
     with rig.model() as url, rig.fleet() as fleet:
-        _stress(fleet, url, 1, "converse", url, calls, history)
+        _stress(fleet, url, 1, function, url, *arguments, **more)
         serving(fleet)
         fleet.run("submit", "run.toml")
         [trace] = fleet.finished().values()
@@ -110,8 +110,17 @@ def gateway(calls=200, rounds=11):
     """Time that the gateway adds before the first byte of a model's response."""
     medians = []
     for history in (100_000, 1_000_000):
-        added, sizes = zip(*(_added_ms(calls, history) for _ in range(rounds)), strict=True)
+        added, sizes = zip(*(_added_ms(calls, "converse", calls, history) for _ in range(rounds)), strict=True)
         medians.append(statistics.median(added))
         what = f"history growing from {history // 1000} to {sizes[0] // 1000} KB"
         met = medians[-1] < 2 if len(medians) == 1 else medians[1] <= 10 * medians[0]
         report(what, f"p50 {spread(added, '.2f')} ms", "under 2 ms" if len(medians) == 1 else "linear in size", met)
+
+
+def translation(calls=40, rounds=11):
+    """Time that the gateway adds before the first byte of a response, when it translates to chat completions."""
+    for api in ("messages", "responses"):
+        runs = (_added_ms(calls, "translate", api, calls, client={"api": "chat"}) for _ in range(rounds))
+        added, sizes = zip(*runs, strict=True)
+        what = f"{api}, history growing to {sizes[0] // 1000} KB"
+        report(what, f"p50 {spread(added, '.2f')} ms", "under 3 ms", statistics.median(added) < 3)

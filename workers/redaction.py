@@ -51,6 +51,8 @@ class Redactor:
 
     def add(self, secrets: Iterable[str | None]) -> None:
         found = {bare for secret in secrets if len(bare := (secret or "").strip()) >= MIN_SECRET_CHARACTERS}
+        # A tool call's arguments are JSON inside a string, where a secret with a quote or a backslash is escaped.
+        found |= {encode(secret)[1:-1].decode() for secret in found}
         self._secrets = sorted({*self._secrets, *found}, key=len, reverse=True)
         self._encoded = [encode(secret)[1:-1] for secret in self._secrets]
 

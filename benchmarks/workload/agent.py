@@ -18,11 +18,11 @@ def say(text):
     send(**notification("agent_message_chunk", content={"type": "text", "text": text}))
 
 
-def http_request(base_url, messages):
+def http_request(base_url, messages, path="chat/completions", key="messages"):
     """Return the address to connect to and the bytes to send."""
     address, _, prefix = base_url.removeprefix("http://").partition("/")
-    body = json.dumps({"model": "adder", "stream": True, "messages": messages}).encode()
-    head = f"POST /{prefix}/chat/completions HTTP/1.0\r\nHost: {address}\r\nContent-Type: application/json\r\n"
+    body = json.dumps({"model": "adder", "stream": True, key: messages}).encode()
+    head = f"POST /{prefix}/{path} HTTP/1.0\r\nHost: {address}\r\nContent-Type: application/json\r\n"
     head += f"Authorization: Bearer {os.environ['OPENAI_API_KEY']}\r\nContent-Length: {len(body)}\r\n\r\n"
     return (b"127.0.0.1", int(address.partition(":")[2])), head.encode() + body
 

@@ -28,8 +28,8 @@ def drip(per_second, seconds):
         time.sleep(1 / per_second)
 
 
-def _first_byte(base_url, messages):
-    address, request = http_request(base_url, messages)
+def _first_byte(base_url, messages, *where):
+    address, request = http_request(base_url, messages, *where)
     started, response = time.perf_counter(), b""
     with socket.create_connection(address) as connection:
         connection.sendall(request)
@@ -54,6 +54,37 @@ def converse(model_url, calls, history_bytes):
         direct = _first_byte(model_url, messages)
         added.append(_first_byte(os.environ["OPENAI_BASE_URL"], messages) - direct)
     say(json.dumps({"median": statistics.median(added), "last_bytes": len(json.dumps(messages))}))
+
+
+def _tool_use(api, call_id, output):
+    """Return one tool call and its result, as the messages of that API."""
+    arguments = {"line": "ls"}
+    if api == "messages":
+        use = {"type": "tool_use", "id": call_id, "name": "sh", "input": arguments}
+        result = {"type": "tool_result", "tool_use_id": call_id, "content": output}
+        return [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    function = {"name": "sh", "arguments": json.dumps(arguments)}
+    if api == "responses":
+        call = {"type": "function_call", "call_id": call_id, **function}
+        return [call, {"type": "function_call_output", "call_id": call_id, "output": output}]
+    call = {"role": "assistant", "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
+    return [call, {"role": "tool", "tool_call_id": call_id, "content": output}]
+
+
+def translate(model_url, api, calls):
+    """Like `converse`, but call the gateway in another API, with a history of 80 tool results of 1 KB."""
+    outputs, added = [f"Add {number} and 1. {'word ' * 197}" for number in range(80)], []
+    for number in range(calls):
+        outputs.append(f"Add {number} and 1.")
+        chat, other = (
+            [it for n, text in enumerate(outputs) for it in _tool_use(name, f"call-{n}", text)]
+            for name in ("chat", api)
+        )
+        direct = _first_byte(model_url, chat)
+        added.append(
+            _first_byte(os.environ["OPENAI_BASE_URL"], other, api, "input" if api == "responses" else api) - direct
+        )
+    say(json.dumps({"median": statistics.median(added), "last_bytes": len(json.dumps(other))}))
 
 
 def perform(prompt):

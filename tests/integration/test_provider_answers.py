@@ -185,6 +185,13 @@ async def test_text_that_an_agent_showed_of_a_broken_answer_is_not_judged(model,
     assert (await Attempt(code, agent=model.seat)).replies == ["The answer is 42"]
 
 
+async def test_a_secret_with_a_quote_is_redacted_inside_a_tool_calls_arguments(model, monkeypatch):
+    monkeypatch.setenv("PASS", secret := 'pass"word-12345')
+    model.answer = lambda _: bash_call(f": '{secret}'") if len(model.requests) == 1 else "done"
+    attempt = await Attempt("go", agent=model.seat | {"harness": BASH["harness"] | {"forward_env": ["PASS"]}})
+    assert b"word-12345" not in attempt._redactor.encode(attempt.trace.model_dump())
+
+
 async def test_an_error_before_any_content_never_reaches_the_agent(model):
     failing = stream_of(event({"role": "assistant"}), 'data: {"error": {"code": 429, "message": "busy"}}\n\n')
     model.answer = lambda _: failing if len(model.requests) == 1 else "42"

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from rollstream.configs import RunConfig
 
+from ..support.clients import RULES, Messages
 from ..support.model import Raw, bash_call
 from ..support.project import merge
 from ..support.rollouts import BASH, Attempt
@@ -87,6 +88,17 @@ async def test_a_server_or_api_without_ids_stops_the_run(model, answer, code, wo
     model.answer = lambda _: answer
     attempt = await Attempt(f"{code}; say('42')", agent=training(model))
     assert (attempt.error.type, attempt.remedy, words in attempt.error.message) == ("NoTokenIds", "stop", True)
+
+
+async def test_an_agent_of_another_api_is_trained_through_translation(open_route, model):
+    model.answer = by_bytes
+    route, origin = await open_route(client=training(model)["client"] | {"api": "chat"})
+    client = Messages(origin, route.secret)
+    for prompt in "ab":
+        client.user(prompt)
+        assert (await client.ask()).text == "ok"
+    tokens = [token for node in route.tree.nodes for token in node.token_ids]
+    assert (bytes(tokens).decode(), model.requests[0]["stream"]) == (f"{RULES}|a|ok|b|ok", False)
 
 
 def test_a_preset_whose_api_has_no_ids_is_refused(model):

@@ -14,7 +14,8 @@ from . import tokens
 from .apis.answer import Answer
 from .apis.base import Api, Writer
 from .call import Call
-from .exchange import Exchange, Listener
+from .events import Listener
+from .exchange import Exchange
 from .route import Route
 
 KEEP_ALIVE_SECONDS = 15

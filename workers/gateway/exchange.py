@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -12,36 +11,12 @@ from .adjustments import Adjustment, find_adjustment
 from .apis.answer import Answer
 from .apis.base import EndpointApi
 from .apis.neutral import Json
+from .events import Listener, read_stream
 from .opaque import is_about_opaque
-from .provider import Provider, silence
+from .provider import Provider
 
 DRAIN_SECONDS = 1
 """How long to wait, after an answer's end, for the response's end. Only then can the connection be used again."""
-
-
-class Listener:
-    """Follows an Exchange, in order to pass its answer on. This one passes nothing on."""
-
-    has_sent = False
-    """Whether any of the answer has been passed on. After that, the gateway cannot make the call again."""
-
-    def start(self, answer: Answer) -> None:
-        """A request is about to be sent, and its answer will be read into `answer`."""
-
-    def add_line(self, line: bytes) -> None:
-        """A line of a stream has arrived. If it holds an event, `accept_event` or a Failure follows."""
-
-    def accept_event(self, forward: bool) -> None:
-        """The last line has been read into the answer. `forward` is False if it holds only the usage."""
-
-    async def flush(self) -> None:
-        """All that has arrived so far has been read, and the answer is not over."""
-
-    async def finish(self, sent: bytes, body: bytes | None) -> None:
-        """The answer to the request `sent` is whole. `body` is the provider's, if it did not stream."""
-
-    def discard(self, answer: Answer, failure: Failure) -> None:
-        """The answer is not used, and the call goes on."""
 
 
 @dataclass
@@ -134,35 +109,12 @@ class Exchange:
                 yield body
                 return
             async with contextlib.aclosing(provider.chunks(response)) as chunks:
-                await self._read_stream(chunks, answer, listener)
+                await read_stream(chunks, answer, listener, provider.timeout, provider.without_secrets)
                 yield None
                 with contextlib.suppress(Failure, TimeoutError):
                     async with asyncio.timeout(DRAIN_SECONDS):
                         async for _ in chunks:
                             pass
-
-    async def _read_stream(self, chunks: AsyncIterator[bytes], answer: Answer, listener: Listener) -> None:
-        """Read events until the answer is over, or the stream is."""
-        partial, last_heard = b"", time.time()
-
-        def read(line: bytes) -> None:
-            nonlocal last_heard
-            listener.add_line(line := self.provider.without_secrets(line))
-            if line.startswith(b"data:") and (data := line[5:].strip()):
-                listener.accept_event(answer.add_event(data))
-                last_heard = last_heard if answer.last_event_was_empty else time.time()
-
-        async for chunk in chunks:
-            *lines, partial = (partial + chunk).split(b"\n")
-            for line in lines:
-                read(line)
-                if answer.is_over:
-                    return
-            if (quiet := time.time() - last_heard) > self.provider.timeout:
-                raise silence(f"the provider sent only keep-alives or empty events for {quiet:.1f} s")
-            await listener.flush()
-        read(partial)
-        answer.end_stream()
 
     async def _require_finish_reason(self, sent: bytes, answer: Answer) -> None:
         """Raise ProviderUnavailable if the answer has no finish reason, unless this server never gives one.

@@ -58,7 +58,8 @@ def _results_after_their_calls(messages: list[PromptMessage]) -> list[PromptMess
             group_of[message.call_id].append(message)
         else:
             groups.append([message])
-            group_of |= dict.fromkeys((call.id for call in message.calls), groups[-1])
+            for call in message.calls:
+                group_of[call.id] = groups[-1]
     return [message for group in groups for message in group]
 
 
@@ -166,14 +167,16 @@ class Translation:
         self._ids.clear()
         for position, message in enumerate(self._request.messages):
             if message.role == "assistant":
-                calls = [self._call_for_model(call, position) for call in message.calls]
-                new_ids |= {old.id: new.id for old, new in zip(message.calls, calls, strict=True)}
+                calls = []
+                for call in message.calls:
+                    calls.append(self._call_for_model(call, position))
+                    new_ids[call.id] = calls[-1].id
                 # What is kept has the reasoning in the provider's own form, so the agent's copy is not needed.
                 reasoning = message.reasoning if with_opaque and position not in self._opaque else ""
                 opaque = self._opaque.get(position) if with_opaque else None
                 message = replace(message, calls=calls, reasoning=reasoning, opaque=opaque)
-            elif message.call_id in new_ids:
-                message = replace(message, call_id=new_ids[message.call_id])
+            elif (new_id := new_ids.get(message.call_id, message.call_id)) != message.call_id:
+                message = replace(message, call_id=new_id)
             messages.append(message)
         return messages
 

@@ -98,9 +98,11 @@ def _write_messages(request: Request) -> Iterator[Json]:
     rest, pictures = request.messages[request.system_count :], []
     for message, following in zip(rest, [*rest[1:], None], strict=False):
         if message.role == "assistant":
-            calls = [_write_call(call) for call in message.calls] or None
-            written = {"role": "assistant", "content": message.text}
-            written |= given(reasoning_content=message.reasoning or None, tool_calls=calls)
+            written: Json = {"role": "assistant", "content": message.text}
+            if message.reasoning:
+                written["reasoning_content"] = message.reasoning
+            if message.calls:
+                written["tool_calls"] = list(map(_write_call, message.calls))
             yield _with_opaque(written, message.opaque) if message.opaque else written
         elif message.role == "tool":
             # A tool's result can hold only text, so its pictures follow the results, in a message from the user.

@@ -193,7 +193,9 @@ class AssistantMessage(Answer):
         self._add_text(self.reasoning, block.get("thinking"))
         self._add_text(self.text, block["type"] == "text" and block.get("text"))
         if block["type"].endswith("tool_use"):
-            self._calls[index] = StreamedCall(as_text(block["id"]), as_text(block["name"]), as_text(block["input"]))
+            # llama.cpp leaves `input` out of the block's start.
+            arguments = as_text(block.get("input") or {})
+            self._calls[index] = StreamedCall(as_text(block["id"]), as_text(block["name"]), arguments)
             self.calls.append(self._calls[index])
 
     def _add_delta(self, index: int, delta: Json) -> None:

@@ -89,6 +89,8 @@ class PromptMessage(msgspec.Struct):
     @property
     def text(self) -> str:
         """The text parts. A model's answer is one text; in other messages each part is a paragraph of its own."""
+        if len(self.parts) < 2:
+            return self.parts[0].get("text", "") if self.parts else ""
         texts = (part["text"] for part in self.parts if part["type"] == "text")
         return ("" if self.role == "assistant" else "\n\n").join(texts)
 

@@ -33,6 +33,7 @@ PROVIDERS = {
 """The keys that each value of `provider` fills in."""
 
 _CREDENTIALS = ("authorization", "proxy-authorization", "cookie", "api-key", "x-api-key", "x-goog-api-key", "key")
+_LIKE_A_KEY = re.compile(r"key|token|secret|auth|password", re.IGNORECASE)
 _SET_BY_HTTP = ("host", "content-length", "transfer-encoding", "connection")
 
 
@@ -57,7 +58,8 @@ def _check_values(table: dict[str, str]) -> dict[str, str]:
     for name, value in table.items():
         if not value.isprintable() or "${" in VARIABLE.sub("", value):
             raise ValueError(f"{name!r} must be one line, and name any environment variable as ${{NAME}}")
-        if name.lower().replace("_", "-") in _CREDENTIALS and not VARIABLE.search(value):
+        is_credential = name.lower().replace("_", "-") in _CREDENTIALS or (_LIKE_A_KEY.search(name) and len(value) > 15)
+        if is_credential and not VARIABLE.search(value):
             raise ValueError(f'the config is recorded, so {name!r} must name a variable, as in "${{MY_KEY}}"')
     return table
 

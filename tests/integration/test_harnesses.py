@@ -109,7 +109,7 @@ async def test_an_answer_cut_at_max_tokens_is_judged_as_it_stands(model):
 
 @pytest.mark.parametrize("during", ["a command", "a model call"])
 @pytest.mark.slow
-async def test_the_official_client_can_drive_and_cancel_it_without_a_gateway(model, tmp_path, during):
+async def test_the_official_client_can_drive_and_cancel_it(model, tmp_path, during, open_route):
     import acp
 
     class Client:
@@ -122,7 +122,8 @@ async def test_the_official_client_can_drive_and_cancel_it_without_a_gateway(mod
     def sleepers():
         return [process for process in processes_of(tmp_path) if process.name() == "sleep"]
 
-    client, env = Client(), {"OPENAI_BASE_URL": model.url, "OPENAI_MODEL": "m", "PATH": os.environ["PATH"]}
+    route, origin = await open_route()
+    client, env = Client(), route.environment(origin) | {"PATH": os.environ["PATH"]}
     model.answer = run_the_prompt if during == "a command" else model.stay_silent
     async with acp.spawn_agent_process(client, sys.executable, str(AGENT_FOLDER), env=env) as (agent, _):
         await agent.initialize(protocol_version=1)

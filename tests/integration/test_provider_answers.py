@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rollstream.schemas.messages import Message, Usage
+from rollstream.workers.gateway import delivery
 
 from ..support.model import SSE, Raw, bash_call, breaking_stream, event, render, stream_of
 from ..support.rollouts import BASH, Attempt
@@ -225,3 +226,33 @@ async def test_a_stream_of_reasoning_may_outlast_the_gateways_timeout(model):
 
     model.answer = lambda _: stream_of(pieces())
     assert (await Attempt("hi", agent=model.seat | BASH, gateway={"timeout": 2})).replies == ["4"]
+
+
+async def test_a_slow_refusal_keeps_its_status(model, monkeypatch):
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
+    model.answer = lambda _: model.closing.wait(0.2) or Raw(400, "prompt is too long")
+    attempt = await Attempt(f"say(call({REQUESTS['/chat/completions'] | {'stream': True}}))", agent=model.seat)
+    assert attempt.replies == ["(400, 'prompt is too long')"]
+
+
+async def test_a_call_id_that_is_used_again_gets_its_own_reasoning_back(model):
+    steps = [
+        bash_call(f"echo {n}", "call_0") | {"reasoning_content": it} for n, it in enumerate([None, "two", "three"])
+    ]
+    model.answer = lambda _: steps.pop(0) if steps else "done"
+    await Attempt("go", agent=model.seat | BASH)
+    answers = [message for message in model.requests[-1]["messages"] if message["role"] == "assistant"]
+    assert [message.get("reasoning_content") for message in answers] == [None, "two", "three"]
+
+
+async def test_a_refused_value_does_not_rename_the_limit(model):
+    model.answer = lambda _: Raw(400, "max_tokens value 100000 is not supported")
+    await Attempt("chat('a', max_tokens=100000)", agent=model.seat)
+    assert [request.get("max_tokens") for request in model.requests] == [100000]
+
+
+async def test_a_key_that_an_error_quotes_with_escapes_is_redacted(model, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "abc/def ghi-12345")
+    model.answer = lambda _: Raw(401, r"abc\/def ghi-12345 or abc%2Fdef%20ghi-12345")
+    seat = {"model": "m", "client": {"base_url": model.url, "api_key_var": "MY_KEY"}}
+    assert "[redacted] or [redacted]" in (await Attempt("chat('a')", agent=seat)).error.message

@@ -11,7 +11,7 @@ from ..support.clients import RULES, Messages
 from ..support.model import Raw, bash_call
 from ..support.project import merge
 from ..support.rollouts import BASH, Attempt
-from ..support.tokens import LOGPROB, training, with_tokens
+from ..support.tokens import LOGPROB, by_bytes, training, with_tokens
 
 
 async def played(model, *calls, **options):

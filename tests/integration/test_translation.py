@@ -230,6 +230,7 @@ async def test_custom_namespace_and_searched_tools_with_previous_response_id(con
 
 
 DOCUMENT = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+PICTURE = {"type": "input_image", "image_url": RED_URL}
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -240,6 +241,8 @@ HELLO = [{"role": "user", "content": "hello"}]
         ("/v1/messages", {"messages": HELLO, "tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}, "'item_reference'"),
         ("/v1/responses", {"input": "hi", "previous_response_id": "resp_1"}, "previous_response_id"),
+        ("/v1/responses", {"input": [{"role": "developer", "content": [PICTURE]}]}, "a picture in a system message"),
+        ("/v1/chat/completions", {"messages": HELLO, "response_format": {"type": "regex"}}, "'regex'"),
         ("/v1/responses", {"input": "hi", "conversation": "conv_1"}, "conversation"),
         ("/v1/chat/completions", {"messages": HELLO, "n": 2}, "translate n "),
         ("/v1/chat/completions", {"messages": HELLO, "logprobs": True}, "logprobs"),
@@ -270,6 +273,8 @@ async def test_an_agents_field_that_the_model_refuses_is_left_out_once_and_recor
     ("api", "refusal", "limits"),
     [
         ("chat", "'max_tokens' is too large: 2000. This model's maximum context length is 1024 tokens", [2000, None]),
+        ("messages", "input length and `max_tokens` exceed context limit: 9000 + 32000 > 10000", [32000, 1000]),
+        ("messages", "'max_tokens' is too large. The maximum context length is 4096", [32000, 8000, 2000, 500]),
         ("chat", "Invalid max_tokens value, the valid range of max_tokens is [1, 1024]", [2000, None]),
         ("messages", "max_tokens: 32000 > 1024, which is the maximum allowed number of output tokens", [32000, 1024]),
     ],

@@ -49,6 +49,7 @@ def test_keys_that_are_not_used_stay_out_of_the_record():
         ("provider = 'anthropic', type = 'train'", 'set api = "chat"'),
         ("base_url = 'http://a/v1?api-version=1'", "give it as query ="),
         ("provider = 'ollama', headers = { Api-Key = 'sk-123456789' }", "must name a variable"),
+        ("provider = 'ollama', query = { access_token = 'sk-1234567890123456' }", "must name a variable"),
         ("provider = 'ollama', query = { key = '$MY_KEY' }", "must name a variable"),
         ("provider = 'ollama', headers = { a = '${MY KEY}' }", "as ${NAME}"),
         ('provider = "ollama", headers = { a = "b\\r\\nc: d" }', "must be one line"),

@@ -1,6 +1,6 @@
 """An ACP agent that gives its model a shell and the tools of the session's MCP servers.
 
-Usage: python FOLDER [TOOL_TIMEOUT [--ask] [--chat]], with the OPENAI_ variables set. With --ask, the agent asks for
+Usage: python FOLDER [TOOL_TIMEOUT [--ask] [--chat]], with the gateway's OPENAI_ variables. With --ask, it asks for
 permission before each tool call. With --chat, it has no shell and no default system prompt.
 """
 

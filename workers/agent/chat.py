@@ -1,4 +1,4 @@
-"""One streamed chat completion from an OpenAI-compatible endpoint."""
+"""One streamed chat completion from the gateway."""
 
 import json
 import os
@@ -31,71 +31,27 @@ def complete(
     """
     request = {"model": os.environ.get("OPENAI_MODEL"), "messages": messages, "stream": True}
     request |= {"tools": tools} if tools else {}
-    text, finish_reason = [], None
-    calls: list[dict[str, Any]] = []
-    latest_calls: dict[Any, dict[str, Any]] = {}
+    text, calls, finish_reason = [], [], None
     for choice in _choices(client, json.dumps(request).encode()):
-        delta = choice.get("delta") or choice.get("message") or {}
-        finish_reason = choice.get("finish_reason") or ("stop" if "message" in choice else finish_reason)
-        for field, piece in _texts(delta):
-            text += [piece] if field == "content" else []
-            say(field, piece)
-        for position, part in enumerate(delta.get("tool_calls") or []):
-            index = position if part.get("index") is None else part["index"]
-            if index not in latest_calls or _starts_another_call(part, latest_calls[index]):
-                latest_calls[index] = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
-                calls.append(latest_calls[index])
-            _add_to_call(part, latest_calls[index])
-    if not finish_reason and not text and not calls:
-        raise ModelError("the model's answer is empty")
-    for number, call in enumerate(calls):
-        call["id"] = call["id"] or f"call_{len(messages)}_{number}"
-    message = {"role": "assistant", "content": "".join(text)} | ({"tool_calls": calls} if calls else {})
-    # Gemini adds a detail, as in "content_filter: RECITATION".
-    return message, (finish_reason or "stop").partition(":")[0].lower()
-
-
-def _texts(delta: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield each piece of text in a delta, with "content" or "reasoning". Mistral sends its content as parts."""
-    if isinstance(thought := delta.get("reasoning_content") or delta.get("reasoning") or None, str):
-        yield "reasoning", thought
-    content = delta.get("content") or delta.get("refusal")
-    for part in content if isinstance(content, list) else [{"text": content}]:
-        thinking = part.get("thinking")
-        for inner in thinking if isinstance(thinking, list) else [{"text": thinking}]:
-            yield from [("reasoning", inner["text"])] if inner.get("text") else []
-        yield from [("content", part["text"])] if part.get("text") else []
-
-
-def _starts_another_call(part: dict[str, Any], call: dict[str, Any]) -> bool:
-    """Gemini gives parallel calls no index, or the same one.
-
-    So a name starts a call if it comes with a new id, or with more arguments after whole ones.
-    """
-    function = part.get("function") or {}
-    if not function.get("name"):
-        return False
-    if part.get("id") and call["id"] not in ("", part["id"]):
-        return True
-    try:
-        return bool(function.get("arguments") and json.loads(call["function"]["arguments"]))
-    except ValueError:
-        return False
-
-
-def _add_to_call(part: dict[str, Any], call: dict[str, Any]) -> None:
-    function = part.get("function") or {}
-    call["id"] = call["id"] or part.get("id") or ""
-    call["function"]["name"] = function.get("name") or call["function"]["name"]
-    arguments = function.get("arguments") or ""
-    call["function"]["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
+        delta, finish_reason = choice["delta"], choice["finish_reason"]
+        if "reasoning_content" in delta:
+            say("reasoning", delta["reasoning_content"])
+        if "content" in delta:
+            text.append(delta["content"])
+            say("content", delta["content"])
+        calls += [{key: call[key] for key in ("id", "type", "function")} for call in delta.get("tool_calls", [])]
+    if not finish_reason:
+        raise ModelError("the model's answer is unfinished")
+    return {"role": "assistant", "content": "".join(text)} | ({"tool_calls": calls} if calls else {}), finish_reason
 
 
 def _choices(client: "Client", body: bytes) -> Iterator[dict[str, Any]]:
     if not os.environ.get("OPENAI_BASE_URL"):
-        raise ModelError("set OPENAI_BASE_URL to the model's endpoint")
+        raise ModelError("set OPENAI_BASE_URL to the gateway's address")
     url = f"{os.environ['OPENAI_BASE_URL'].rstrip('/')}/chat/completions"
     headers = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', '').strip()}"}
+    # With this header, the gateway writes every provider's answer alike: text as strings, and each tool call whole.
+    headers["X-Rollstream-Rewrite"] = "1"
     for data in Response(client, url, headers, body).events():
         try:
             event = json.loads(data)

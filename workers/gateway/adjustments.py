@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 from ...schemas.encoding import dig
 from ..failures import ContextExceeded, Failure, ProviderRejected
 from .apis.neutral import Json
-from .errors import ABOUT_MAX_TOKENS
+from .errors import ABOUT_MAX_TOKENS, own_words
 
 _OTHER_NAME = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 _OUTPUT_LIMITS = (*_OTHER_NAME, "max_output_tokens")
 _UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecognized|unexpected|not permitted|forbidden", re.I)
 _MODELS_LIMIT = re.compile(r"max_tokens: \d+ > (\d+)")
-_PARAM = re.compile(r'"param": ?"([\w.]+)"')
+_ROOM = re.compile(r"(\d+) \+ \d+ > (\d+)")
+_PARAM = re.compile(r"\bparam: ([\w.]+)")
+_LEAST_USEFUL_LIMIT = 256
 
 
 class Adjustment(NamedTuple):
@@ -28,6 +30,8 @@ class Adjustment(NamedTuple):
     """The adjustment applies only to this value, since a model that refuses one reasoning effort may take another."""
     new_name: str | None = None
     new_value: int | None = None
+    is_lasting: bool = True
+    """False if the refusal depended on the size of the prompt, so that it says nothing about other calls."""
 
     @property
     def is_removal(self) -> bool:
@@ -61,19 +65,34 @@ def find_adjustment(
     """
     if not isinstance(failure, ProviderRejected):
         return None
-    text, present = failure.body, [name for name in optional if dig(body, *name.split(".")) is not None]
+    text, present = own_words(failure.body), [name for name in optional if dig(body, *name.split(".")) is not None]
     if "max_tokens" in present and (limit := _MODELS_LIMIT.search(text)):
         return Adjustment("max_tokens", body["max_tokens"], new_value=int(limit[1]))
-    present = [name for name in present if name not in required]
     if isinstance(failure, ContextExceeded):
-        # Some servers refuse a limit that the rest of the context window cannot hold, and manage without one.
         name = next((name for name in present if name in _OUTPUT_LIMITS and ABOUT_MAX_TOKENS.search(text)), None)
-        return Adjustment(name, body[name]) if name else None
-    renamable = [name for name in _OTHER_NAME if name in body and name not in required and _UNKNOWN_FIELD.search(text)]
+        return _make_room(text, name, body[name], name in required) if name else None
+    present = [name for name in present if name not in required]
+    # An error that quotes the limit's value is about that value, and not about the name.
+    renamable = [
+        name
+        for name in _OTHER_NAME
+        if name in body
+        and name not in required
+        and _UNKNOWN_FIELD.search(text)
+        and not re.search(rf"\b{re.escape(str(body[name]))}\b", text)
+    ]
     name = _first_named(text, [*present, *renamable])
     if name in renamable:
         return Adjustment(name, new_name=_OTHER_NAME[name])
     return Adjustment(name, dig(body, *name.split("."))) if name else None
+
+
+def _make_room(error: str, name: str, limit: int, is_required: bool) -> Adjustment | None:
+    """Give up an output limit that the rest of the context window cannot hold, or lower it if the API requires one."""
+    if not is_required:
+        return Adjustment(name, limit, is_lasting=False)
+    room = int(sizes[2]) - int(sizes[1]) if (sizes := _ROOM.search(error)) else limit // 4
+    return Adjustment(name, limit, new_value=room, is_lasting=False) if _LEAST_USEFUL_LIMIT <= room < limit else None
 
 
 def _first_named(error: str, fields: list[str]) -> str | None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -19,7 +20,7 @@ from .exchange import Exchange
 from .route import Route
 
 KEEP_ALIVE_SECONDS = 15
-"""How long an agent that asked for a stream may go without bytes. Agents give up on a quiet connection."""
+"""How often a stream with nothing to send gets a keep-alive. Agents give up on a quiet connection."""
 
 
 def status_of(failure: Failure) -> int:
@@ -37,12 +38,22 @@ def error_response(api: Api, failure: Failure, body: str = "", may_retry: bool =
     return web.Response(status=status, body=content, content_type="application/json", headers=headers)
 
 
+class Rest(NamedTuple):
+    """What is left to send when an answer is whole: the last events of a stream, or else a whole body."""
+
+    said: Message
+    """The message as the agent gets it."""
+    events: bytes = b""
+    body: bytes = b""
+
+
 class Delivery(Listener, ABC):
     """Nothing is sent before the answer's first content, so that a call that fails until then can be made again."""
 
     def __init__(self, route: Route, call: Call, exchange: Exchange, request: web.Request) -> None:
         self._route, self._call, self._exchange, self._request = route, call, exchange, request
-        exchange.retries_made, route.retries_made = route.retries_made, 0
+        exchange.retries_made = route.retries_made(call)
+        self._provider_responded = False
         self._response: web.StreamResponse | None = None
         self._last_write = time.monotonic()
         self._writer: Writer = call.api.writer_type(call.request, route.model)
@@ -66,11 +77,15 @@ class Delivery(Listener, ABC):
     def start(self, answer: Answer) -> None:
         self._route.start_attempt(self._call, answer)
 
+    def add_line(self, line: bytes) -> None:
+        self._provider_responded = True
+
     def accept_event(self, forward: bool) -> None:
         if not self._call.answer.last_event_was_empty:
             self._call.last_heard = time.time()
 
     def discard(self, answer: Answer, failure: Failure) -> None:
+        self._provider_responded = True
         self._route.discard(self._call, answer, failure)
 
     async def finish(self, sent: bytes, body: bytes | None) -> None:
@@ -80,20 +95,17 @@ class Delivery(Listener, ABC):
         if self._exchange.opaque_was_refused:
             self._route.opaque.note_refusal()
             self._call.left_out.add("reasoning")
-        said, content = self._last_content(body)
+        rest = self._rest(body)
         # The call is recorded before the agent gets the answer's end, because the agent may end its turn at once.
-        self._route.end(self._call, said=said)
-        if self._response is None and not self._is_stream(body):
-            self._response = web.Response(body=content, content_type="application/json")
+        self._route.end(self._call, said=rest.said)
+        if rest.events:
+            await self._write(rest.events, is_last=True)
         else:
-            await self._write(content, is_last=True)
+            self._response = web.Response(body=rest.body, content_type="application/json")
 
     @abstractmethod
-    def _last_content(self, body: bytes | None) -> tuple[Message, bytes]:
-        """Return the message as the agent gets it, and the rest of its stream or its whole body."""
-
-    @abstractmethod
-    def _is_stream(self, body: bytes | None) -> bool: ...
+    def _rest(self, body: bytes | None) -> Rest:
+        """`body` is the provider's, or None if it streamed."""
 
     def _providers_error(self, failure: Failure) -> str:
         """Return the body of the provider's own error, if the agent can read it."""
@@ -101,20 +113,21 @@ class Delivery(Listener, ABC):
 
     async def _fail(self, failure: Failure) -> None:
         api, body = self._call.api, self._providers_error(failure)
-        is_event = api.streams_context_errors and isinstance(failure, ContextExceeded) and not body
-        if self._response is None and not (is_event and self._call.request.get("stream")):
+        is_streams_error = api.streams_context_errors and isinstance(failure, ContextExceeded) and not body
+        if self._response is not None or (is_streams_error and self._call.request.get("stream")):
+            await self._fail_in_stream(failure)
+        else:
             # An agent's own retries would only repeat the gateway's, if the gateway made any.
             may_retry = isinstance(failure, ProviderUnavailable) and not self._route.provider.retries
             self._response = error_response(api, failure, body, may_retry)
-            return
-        error = api.write_error(failure, status_of(failure))
-        if self.has_sent and (
-            seconds := self._route.note_broken_stream(self._call, failure, self._exchange.retries_made)
-        ):
-            # rollstream's own agents make the call again after this many seconds. Others follow their own rules.
-            error["error"]["retry_after"] = seconds
+
+    async def _fail_in_stream(self, failure: Failure) -> None:
+        error = self._call.api.write_error(failure, status_of(failure))
         if not self.has_sent:
             self._writer.take_events()
+        elif seconds := self._route.note_broken_stream(self._call, failure, self._exchange.retries_made):
+            # rollstream's own agents make the call again after this many seconds. Others follow their own rules.
+            error["error"]["retry_after"] = seconds
         self._writer.fail(error)
         await self._write(self._writer.take_events(), is_last=True)
 
@@ -133,13 +146,13 @@ class Delivery(Listener, ABC):
             await self._write(data)
 
     def _may_keep_alive(self) -> bool:
-        return True
+        # A keep-alive sends the status 200. Before the provider responds, its status could still be an error.
+        return self._provider_responded
 
     async def _keep_alive(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                await asyncio.sleep(self._last_write + KEEP_ALIVE_SECONDS - time.monotonic())
-                if self._call.ended or not self._may_keep_alive():
-                    return
-                if time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS:
-                    await self._write(self._writer.keep_alive)
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                is_quiet = time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS / 2
+                if is_quiet and not self._call.ended and self._may_keep_alive():
+                    await self._write(self._writer.keep_alive())

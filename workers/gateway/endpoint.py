@@ -19,6 +19,6 @@ class Endpoint:
         """Held while a call is repeated to fill in `gives_finish_reasons`, so that this is paid for once."""
 
     def learn(self, adjustments: Iterable[Adjustment]) -> None:
-        for new in adjustments:
+        for new in (it for it in adjustments if it.is_lasting):
             kept = [old for old in self.adjustments if old != new and not new.undoes(old)]
             self.adjustments = [*kept, new][-MAX_ADJUSTMENTS:]

@@ -1,9 +1,10 @@
 """Reads a provider's stream of server-sent events into an Answer."""
 
+import codecs
 import time
 from collections.abc import AsyncIterator, Callable
 
-from ..failures import Failure
+from ..failures import Failure, ProviderUnavailable
 from .apis.answer import Answer
 from .provider import silence
 
@@ -18,10 +19,10 @@ class Listener:
         """A request is about to be sent, and its answer will be read into `answer`."""
 
     def add_line(self, line: bytes) -> None:
-        """A line of a stream has arrived. If it holds an event, `accept_event` or a Failure follows."""
+        """A line of a stream has arrived. If it ends an event, `accept_event` or a Failure follows."""
 
     def accept_event(self, forward: bool) -> None:
-        """The last line has been read into the answer. `forward` is False if it holds only the usage."""
+        """An event has been read into the answer. `forward` is False if it holds only the usage."""
 
     async def flush(self) -> None:
         """All that has arrived so far has been read, and the answer is not over."""
@@ -41,16 +42,29 @@ async def read_stream(
     redact: Callable[[bytes], bytes] = bytes,
 ) -> None:
     """Read events until the answer is over, or the stream is. Raises a Failure unless the answer is whole."""
-    partial, last_heard = b"", time.time()
+    partial, last_heard, name, data = b"", time.time(), b"", []
+
+    def end_event() -> None:
+        nonlocal last_heard, name
+        if (text := b"\n".join(data)) not in (b"", b"ping"):
+            listener.accept_event(answer.add_event(text, is_error=name == b"error"))
+            last_heard = last_heard if answer.last_event_was_empty else time.time()
+        name, data[:] = b"", []
 
     def read(line: bytes) -> None:
-        nonlocal last_heard
-        listener.add_line(line := redact(line))
-        if line.startswith(b"data:") and (data := line[5:].strip()):
-            listener.accept_event(answer.add_event(data))
-            last_heard = last_heard if answer.last_event_was_empty else time.time()
+        nonlocal name
+        if not line.strip():
+            end_event()
+        listener.add_line(line := redact(line.removeprefix(codecs.BOM_UTF8)))
+        if line.startswith(b"event:"):
+            name = line[6:].strip()
+        elif line.startswith(b"data:"):
+            data.append(line[5:].strip())
+            # An event's data may have several lines, but some servers send no blank line after one that is whole.
+            if len(data) == 1 and data[0].endswith((b"}", b"[DONE]")):
+                end_event()
 
-    async for chunk in chunks:
+    while (chunk := await _next_chunk(chunks, answer)) is not None:
         *lines, partial = (partial + chunk).split(b"\n")
         for line in lines:
             read(line)
@@ -61,4 +75,15 @@ async def read_stream(
         await listener.flush()
     if partial:
         read(partial)
+    end_event()
     answer.end_stream()
+
+
+async def _next_chunk(chunks: AsyncIterator[bytes], answer: Answer) -> bytes | None:
+    try:
+        return await anext(chunks, None)
+    except ProviderUnavailable:
+        # After the finish reason and the usage, only the stream's closing event is lost.
+        if answer.ending and answer.usage:
+            return None
+        raise

@@ -46,14 +46,17 @@ class Exchange:
         for known in self.provider.endpoint.adjustments:
             if known.fits(self.body, self.optional):
                 self._adjust(known)
+        with_opaque: Failure | None = None
         while True:
             try:
                 return await self.provider.retrying(self._attempt, self._before_retry, self.retries_made)
-            except Failure as failure:
-                explained = self._explain(failure)
-                if self._listener.has_sent or not self._mend(explained):
-                    raise explained from None
-                self._listener.discard(self._answer, explained)
+            except Failure as raised:
+                failure, had_opaque = self._explain(raised), not self.opaque_was_refused
+                if self._listener.has_sent or not self._mend(failure):
+                    # If leaving the opaque fields out did not help, the refusal before that is the one to report.
+                    raise (with_opaque if with_opaque and type(failure) is ProviderRejected else failure) from None
+                with_opaque = failure if had_opaque and self.opaque_was_refused else with_opaque
+                self._listener.discard(self._answer, failure)
 
     def _adjust(self, adjustment: Adjustment) -> None:
         self.body = adjustment.apply(self.body)
@@ -68,16 +71,17 @@ class Exchange:
 
     def _mend(self, failure: Failure) -> bool:
         """Change the body as the provider's refusal calls for. Return False if there is nothing to change."""
-        if self.without_opaque and not self.opaque_was_refused and is_about_opaque(failure):
+        new = find_adjustment(failure, self.body, self.optional, self.api.required_fields)
+        new = new if new and not any(new == old or new.undoes(old) for old in self.adjustments) else None
+        may_be_opaque = type(failure) is ProviderRejected and (not new or is_about_opaque(failure))
+        if may_be_opaque and self.without_opaque and not self.opaque_was_refused:
             self.body, self.opaque_was_refused = self.without_opaque(), True
             for adjustment in self.adjustments:
                 self.body = adjustment.apply(self.body)
             return True
-        new = find_adjustment(failure, self.body, self.optional, self.api.required_fields)
-        if not new or any(new == old or new.undoes(old) for old in self.adjustments):
-            return False
-        self._adjust(new)
-        return True
+        if new:
+            self._adjust(new)
+        return bool(new)
 
     def _explain(self, failure: Failure) -> Failure:
         """If the failure suggests that the endpoint or the model lacks this API, return one that names the setting."""

@@ -8,12 +8,14 @@ This is where a 429 is retried. `Provider.retrying` makes a call again after a P
 import asyncio
 import contextlib
 import io
+import json
 import random
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self, TypeVar
+from urllib.parse import quote, quote_plus
 
 import aiohttp
 from yarl import URL
@@ -70,8 +72,11 @@ class Provider:
     def secrets(self) -> list[str]:
         """The values to redact. They leave out a placeholder such as "anything", which a model might also write."""
         plain = [it for it in (self.key or "", *self.variables) if not re.fullmatch(r"[A-Za-z]{0,15}", it)]
-        in_urls = [URL().with_query(it=it).raw_query_string.removeprefix("it=") for it in plain if self.query]
-        return [it for it in dict.fromkeys(plain + in_urls) if len(it) >= MIN_SECRET_CHARACTERS]
+        # An error may quote a secret as JSON or a URL escapes it.
+        in_urls = [URL().with_query(it=it).raw_query_string.removeprefix("it=") for it in plain]
+        in_urls += [escape(it, safe="") for it in plain for escape in (quote, quote_plus)]
+        in_json = [json.dumps(it)[1:-1].replace("/", slash) for it in plain for slash in ("/", "\\/")]
+        return [it for it in dict.fromkeys(plain + in_urls + in_json) if len(it) >= MIN_SECRET_CHARACTERS]
 
     def without_secrets(self, data: bytes) -> bytes:
         for secret in self.secrets:

@@ -5,15 +5,21 @@ from typing import Any
 from aiohttp import web
 
 from ...schemas.encoding import encode
+from ...schemas.messages import ToolCall
 from ..failures import Failure, LimitExceeded, NoTokenIds, ProviderRejected
 from .apis.base import Api
 from .apis.known import CHAT
 from .apis.neutral import MALFORMED, Json, Untranslatable
+from .call import Call
 from .delivery import Delivery, error_response
-from .forwarded import Forwarded
+from .forwarded import Forwarded, forwarded_exchange
+from .rewritten import Rewritten
 from .route import Route
-from .translated import Translated
-from .translation import Translation
+from .tokens import training_request
+from .translation import Translation, new_call_id
+
+REWRITE_HEADER = "X-Rollstream-Rewrite"
+"""rollstream's own agents send this. They get every answer in one plain form, and need know no provider's quirks."""
 
 
 def refusal(status: int, message: str) -> web.Response:
@@ -42,22 +48,34 @@ async def relay_call(api: Api, route: Route, request: web.Request, **from_path: 
 
 
 def _delivery(api: Api, route: Route, asked: Json, request: web.Request) -> Delivery:
-    endpoint_api = route.endpoint_api(api)
-    if route.trains and endpoint_api is not CHAT:
+    if route.trains and route.endpoint_api(api) is not CHAT:
         raise NoTokenIds(
             f'the agent speaks {api.name}, which gives no token ids; set client.api = "chat" to translate its calls'
         )
     call = route.read_call(api, asked)
-    if endpoint_api is api:
-        delivery = Forwarded(endpoint_api, route, call, request)
+    if call.is_translated:
+        delivery = _translated(route, call, request)
+    elif REWRITE_HEADER in request.headers:
+        delivery = Rewritten(route, call, forwarded_exchange(route, call, request), request, _with_an_id)
     else:
-        neutral = api.read_options(asked)
-        neutral.messages, neutral.tools = call.conversation, call.tools
-        opaque = route.opaque.find(neutral.messages)
-        translation = Translation(endpoint_api, neutral, route.model, route.sampling, opaque, route.call_ids)
-        delivery = Translated(translation, route, call, request)
+        delivery = Forwarded(route, call, forwarded_exchange(route, call, request), request)
     route.begin(call)
     return delivery
+
+
+def _translated(route: Route, call: Call, request: web.Request) -> Delivery:
+    neutral = call.api.read_options(call.request)
+    neutral.messages, neutral.tools = call.conversation, call.tools
+    opaque = route.opaque.find(neutral.messages)
+    translation = Translation(call.endpoint_api, neutral, route.model, route.sampling, opaque, route.call_ids)
+    call.left_out, exchange = translation.left_out, translation.exchange(route.provider)
+    if route.trains:
+        exchange.encode = lambda body: encode(training_request(body))
+    return Rewritten(route, call, exchange, request, translation.call_for_agent)
+
+
+def _with_an_id(call: ToolCall) -> tuple[ToolCall, None]:
+    return call.model_copy(update={"id": call.id or new_call_id()}), None
 
 
 def _refused(api: Api, route: Route, error: Exception) -> Failure:

@@ -72,8 +72,8 @@ class Route:
         self._used: Counter[str] = Counter()
         self._under_way: set[Call] = set()
         self._backoff_seconds = 0.0
-        self.retries_made = 0
-        """After a broken stream, the retries that its call has had. The next call continues that count."""
+        self._broken_call: tuple[list[Message], int] | None = None
+        """The messages of the last call whose stream broke, and the retries that it has had."""
 
     def environment(self, origin: str) -> dict[str, str]:
         """Return the environment variables that point an agent at this route, given the gateway's origin."""
@@ -146,9 +146,16 @@ class Route:
         is_retryable = isinstance(failure, ProviderUnavailable) and failure.retry_after is not None
         if not is_retryable or retries_made >= self.provider.retries:
             return None
-        self.retries_made, seconds = retries_made + 1, backoff_seconds(retries_made)
+        self._broken_call, seconds = (call.messages, retries_made + 1), backoff_seconds(retries_made)
         self._backoff_seconds += time.time() - call.attempt_started + seconds
         return seconds
+
+    def retries_made(self, call: Call) -> int:
+        """Return the retries that the call has had, which is not 0 if the agent is making a broken call again."""
+        if not self._broken_call or self._broken_call[0] != call.messages:
+            return 0
+        (_, count), self._broken_call = self._broken_call, None
+        return count
 
     def end(self, call: Call, failure: Failure | None = None, said: Message | None = None) -> None:
         """Record the call as answered with `said`, or as failed. Does nothing if the call has already ended."""
@@ -161,7 +168,7 @@ class Route:
             self._add_record(record)
             if failure:
                 self.outcome.fail(self._explain_context_error(failure), bool(call.tools), call.messages)
-                self.outcome.broken_texts.append("".join(call.answer.text))
+                self.outcome.broken_texts += ["".join(call.answer.text)] if call.tools or call.answer.text else []
             else:
                 self._record_answer(call, record, said or call.answer.message())
         # The tokens of a failed call are not the agent's to pay for.
@@ -192,9 +199,8 @@ class Route:
 
     def _remember(self, call: Call, node: int | None, said: Message) -> None:
         """Keep what a later request needs in order to continue from this answer."""
-        if opaque := call.answer.opaque():
-            self._size_limit.spend(len(encode(opaque)))
-            self.opaque.keep(said, opaque)
+        self.opaque.keep(said, opaque := call.answer.opaque())
+        self._size_limit.spend(len(encode(opaque)))
         self.call_ids.update(it.id for it in said.tool_calls or [])
         if call.answer.id and not call.is_translated:
             self._earlier_answers[call.answer.id] = _EarlierAnswer(node, call.instructions, [], [])

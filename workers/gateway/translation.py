@@ -38,6 +38,10 @@ _TEXT_SCHEMA = {
 }
 
 
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
@@ -82,6 +86,8 @@ class Translation:
         """
         if kind := next((kind for message in request.messages for kind in message.untranslatable), None):
             raise Untranslatable(f"content of the type {kind!r}")
+        if any(it.role in ("system", "assistant") and it.parts and it.pictures for it in request.messages):
+            raise Untranslatable("a picture in a system message or in an answer")
         self.left_out = {*request.left_out, *(hint for message in request.messages for hint in message.hints)}
         """The names of what the agent sent and the endpoint does not get."""
         self._api, self._model, self._sampling = api, model, sampling
@@ -113,7 +119,7 @@ class Translation:
         elif not arguments.strip():
             arguments = "{}"
         # Some servers give no id, or the same one in every answer. Agents need them to differ.
-        call_id = call.id if call.id and call.id not in self._ids else f"call_{secrets.token_hex(12)}"
+        call_id = call.id if call.id and call.id not in self._ids else new_call_id()
         self._ids.add(call_id)
         return ToolCall(id=call_id, name=tool.name if tool else call.name, arguments=arguments), tool
 
@@ -134,6 +140,8 @@ class Translation:
     def _function(self, name: str, tool: Tool) -> Tool:
         """Return the tool as a function, the one kind of tool that every model has."""
         fields, description = tool.fields, tool.fields.get("description")
+        if tool.namespace_description:
+            description = f"{tool.namespace_description}\n\n{description or ''}"
         known = ("type", "name", "description", "parameters", "strict", "execution", "defer_loading")
         self.left_out.update(f"tools.{key}" for key in fields.keys() - known if fields[key])
         # The model can still follow a custom tool's grammar, though nothing enforces it.

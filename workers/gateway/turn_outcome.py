@@ -47,7 +47,7 @@ class TurnOutcome:
         """The latest uncleared failure of a call that offered tools (True), and of one that did not (False)."""
         self._successes: list[_Success] = []
         self.broken_texts: list[str] = []
-        """For each call that failed in this turn, the text that the agent had got of its answer."""
+        """For each call that failed in this turn, the text of its answer. A side call with no text is left out."""
 
     @property
     def failure(self) -> Failure | None:
@@ -92,9 +92,15 @@ class TurnOutcome:
             return reply
         start = len(reply.rstrip()) - len(source.text.strip())
         before = reply[:start]
-        for broken in self.broken_texts:
-            before = "" if broken.startswith(before) else before.replace(broken, "", 1)
+        for broken in filter(None, self.broken_texts):
+            # The agent may have shown only the start of it.
+            before = before.replace(broken, "", 1) if broken in before else "" if broken.startswith(before) else before
         return before + reply[start:]
+
+    def answer_within(self, reply: str) -> str | None:
+        """Return the text of this turn's last answer that called no tool and that the reply contains, or None."""
+        answers = (it.text for it in reversed(self._successes) if it.call.offered_tools and not it.called_tool)
+        return next((text for text in answers if text.strip() and text.strip() in reply), None)
 
     @property
     def last_main_answer(self) -> str | None:

@@ -69,8 +69,8 @@ class Access:
         turn.reply = outcome.without_broken_text(turn.reply)
         if not self._only_relays:
             return
-        if answer is not None and outcome.broken_texts and not outcome.failure:
-            turn.reply = answer
+        if outcome.broken_texts and not outcome.failure and (within := outcome.answer_within(turn.reply)):
+            turn.reply = within
         elif not outcome.is_from_model(turn.reply) and (
             self.route.spent_budget or isinstance(outcome.failure, ContextExceeded) or answer == ""
         ):

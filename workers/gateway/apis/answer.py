@@ -12,17 +12,33 @@ from ..errors import classify
 from .neutral import MALFORMED, Ending, Json, as_text, assistant, parse_object
 
 _REQUEST_AT_FAULT = re.compile(r"invalid_|insufficient_quota|request_too_large|_policy|context_length|BadRequest")
+_SPECIAL_TOKENS = 2
+"""An empty answer's total may count this many tokens, such as the one that ends it, which are not reasoning."""
+_FULL_CONTEXT = ("model_length", "model_context_window_exceeded")
+
+
+def count_in(table: Any, *path: str) -> int:
+    """Return a count of tokens, or 0 if it is missing or no number. An odd count must not fail a good answer."""
+    try:
+        return max(0, int(float(dig(table, *path))))
+    except (TypeError, ValueError, OverflowError):
+        return 0
 
 
 def openai_usage(raw: Json, read: str, written: str) -> Usage:
     """Parse the usage of either OpenAI API. `read` and `written` are its keys for input and output tokens."""
-    cached = dig(raw, f"{read}_details", "cached_tokens") or raw.get("prompt_cache_hit_tokens") or 0
-    prompt, output, total = raw.get(read) or 0, raw.get(written) or 0, raw.get("total_tokens") or 0
-    reasoning = dig(raw, f"{written}_details", "reasoning_tokens") or raw.get("reasoning_tokens") or 0
-    # OpenAI includes reasoning in the output tokens. Some providers count it separately, which their numbers show, and
-    # Gemini counts it only in the total.
-    reasoning = reasoning or (max(0, total - prompt - output) if prompt else 0)
-    if reasoning > output or total == prompt + output + reasoning:
+    prompt, output = count_in(raw, read), count_in(raw, written)
+    cached = count_in(raw, f"{read}_details", "cached_tokens") or count_in(raw, "prompt_cache_hit_tokens")
+    cached = cached or count_in(raw, "cache_read_input_tokens")
+    reasoning = count_in(raw, f"{written}_details", "reasoning_tokens") or count_in(raw, "reasoning_tokens")
+    # OpenAI includes cached tokens in the input, and reasoning in the output. Some providers count them separately,
+    # which their total shows, and Gemini counts reasoning only in the total.
+    surplus = max(0, count_in(raw, "total_tokens") - prompt - output) if prompt else 0
+    in_cache = cached + count_in(raw, "cache_creation_input_tokens")
+    if cached > prompt or (in_cache and surplus == in_cache):
+        prompt, surplus = prompt + in_cache, 0
+    reasoning = reasoning or (surplus if output or surplus > _SPECIAL_TOKENS else 0)
+    if reasoning > output or reasoning == surplus:
         output += reasoning
     return Usage(
         prompt_tokens=prompt - cached,
@@ -43,7 +59,7 @@ class StreamedCall:
     """A tool call whose arguments may still be arriving."""
 
     def __init__(self, call_id: str = "", name: str = "", arguments: str = "") -> None:
-        self.id, self.name, self.pieces = call_id, name, [arguments]
+        self.id, self.name, self.pieces = call_id, name, [arguments] if arguments else []
 
     @property
     def is_whole(self) -> bool:
@@ -72,6 +88,7 @@ class Answer(ABC):
         self.calls: list[StreamedCall] = []
         self.has_started_a_call = False
         """Whether arguments have arrived for a tool call that is not yet in `calls`."""
+        self.has_pictures = False
         self.is_refusal = False
         """OpenAI marks a refusal in the content, and gives it the finish reason of any other reply."""
         self.id: str | None = None
@@ -81,23 +98,28 @@ class Answer(ABC):
         self.is_over = False
         """Whether the whole body, or the stream's final event, has arrived."""
         self.last_event_was_empty = False
-        """A ping or an empty delta shows that the connection is open, but not that the model is working."""
+        """A ping or an event that adds nothing shows that the connection is open, but not that the model is working."""
 
     @property
     def has_content(self) -> bool:
         return bool(self.text or self.reasoning or self.calls or self.has_started_a_call)
 
-    def add_event(self, data: bytes) -> bool:
+    def add_event(self, data: bytes, is_error: bool = False) -> bool:
         """Add one event of a stream, and return False if it holds only the usage, which an agent may not expect.
 
         Raises a Failure if the event is an error, is malformed, or ends the answer in a way that is not the model's.
         """
-        self.last_event_was_empty = len(data) < 60 and (b'"ping"' in data or b'"keepalive"' in data)
+        self.last_event_was_empty = True
         try:
-            forward = data == b"[DONE]" or self._add_event(decode(data)) is not False
+            event = None if data == b"[DONE]" else decode(data)
+            if is_error:
+                raise failure_in(dig(event, "error") or event)
+            forward = event is None or self._add_event(event) is not False
         except MALFORMED:
             raise self._malformed(data) from None
-        if self.raw_finish_reason or self.is_over:
+        if self.raw_finish_reason and not self.ending:
+            raise self._broken_off()
+        if self.is_over:
             self._check_ending()
         return forward
 
@@ -110,9 +132,10 @@ class Answer(ABC):
         self._check_ending()
 
     def end_stream(self) -> None:
-        """Note that no more events will come. Raises ProviderUnavailable if the answer is unfinished."""
+        """Note that no more events will come. Raises ProviderUnavailable unless the model ended the answer."""
         if not self.is_over and not self.raw_finish_reason:
             raise ProviderUnavailable("the provider's stream ended before the answer did")
+        self._check_ending()
 
     def _check_ending(self) -> None:
         """Raise ProviderUnavailable if the provider, and not the model, ended the answer.
@@ -121,20 +144,33 @@ class Answer(ABC):
         """
         reason = self.raw_finish_reason
         if reason and not self.ending:
-            raise ProviderUnavailable(f"the provider broke off its answer (finish reason {reason[:100]!r})")
-        wrote_nothing = self.ending == "stop" and self.usage and not self.usage.completion_tokens
-        if (wrote_nothing or not reason) and not self.text and not self.calls:
+            raise self._broken_off()
+        lost_a_call = self.has_started_a_call or (self.endings.get(self._reason) == "tool_calls" and not self.calls)
+        if lost_a_call and self.ending in ("stop", "tool_calls"):
+            raise ProviderUnavailable("the provider's answer lacks a tool call that the model made")
+        if self.calls or any(map(str.strip, self.text)) or self.ending == "refusal" or self._reason in _FULL_CONTEXT:
+            return
+        # A model may choose to say nothing, but that still takes a token.
+        has_tokens = self.usage.completion_tokens if self.usage else self.has_content
+        if not reason or not has_tokens:
             lacking = "tokens" if reason else "finish reason"
             raise ProviderUnavailable(f"the provider's answer has no text, no tool call and no {lacking}")
+
+    def _broken_off(self) -> Failure:
+        return ProviderUnavailable(f"the provider broke off its answer (finish reason {self.raw_finish_reason!r:.100})")
+
+    @property
+    def _reason(self) -> str:
+        """The finish reason as a key of `endings`. Gemini adds a detail, as in "content_filter: RECITATION"."""
+        return (self.raw_finish_reason or "").partition(":")[0].lower()
 
     @property
     def ending(self) -> Ending | None:
         """How the model ended the answer, or None if the finish reason is missing or unknown."""
-        # Gemini adds a detail, as in "content_filter: RECITATION".
-        ending = self.endings.get((self.raw_finish_reason or "").partition(":")[0].lower())
+        ending = self.endings.get(self._reason)
         if ending not in ("stop", "tool_calls"):
             return ending
-        # Several servers say "stop" after a tool call, and some say "tool_calls" without one.
+        # Several servers say "stop" after a tool call.
         return "tool_calls" if self.calls else "refusal" if self.is_refusal else "stop"
 
     def finish_reason(self) -> Literal["stop", "length", "tool_calls"] | None:
@@ -147,6 +183,7 @@ class Answer(ABC):
     def _add_text(self, pieces: list[str], text: Any) -> None:
         if text:
             pieces.append(as_text(text))
+            self.last_event_was_empty = False
 
     def _malformed(self, data: bytes) -> Failure:
         return ProviderUnavailable(f"the provider's answer is not {self.what}: {data[:500].decode(errors='replace')}")

@@ -16,9 +16,6 @@ NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
 class Writer(ABC):
     """Writes an answer for an agent. It is given the answer piece by piece, and makes both a stream and a body."""
 
-    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
-    """Bytes that the API's clients ignore between the events of a stream."""
-
     def __init__(self, request: Json, model: str) -> None:
         self.id: str | None = None
         """The answer's id, if the API lets a later request name it."""
@@ -29,6 +26,10 @@ class Writer(ABC):
         """Return the events that were written since the last call."""
         events, self._events = self._events, []
         return b"".join(events)
+
+    def keep_alive(self) -> bytes:
+        """Return bytes that mean nothing to the API's clients, between the events of a stream."""
+        return b": keep-alive\n\n"
 
     def write_message(self, said: Message, tools: list[Tool], ending: Ending, usage: Usage | None) -> Json:
         """Write an answer that is already whole, and return it as a body."""

@@ -144,6 +144,13 @@ def write_openai_error(failure: Failure, status: int) -> Json:
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
+def _starts_another_call(latest: StreamedCall, call_id: str, name: str, arguments: str) -> bool:
+    """Return whether a piece with the latest call's index starts a call. Gemini gives parallel calls the same index."""
+    if call_id and latest.id:
+        return call_id != latest.id and (bool(name) or latest.is_whole)
+    return bool(name and arguments) and parse_object("".join(latest.pieces)) is not None
+
+
 class Completion(Answer):
     """A chat completion. Only its first choice is recorded."""
 
@@ -160,9 +167,9 @@ class Completion(Answer):
         self._details: list[Json] = []
         self._extra_content: Any = None
 
-    def add_event(self, data: bytes) -> bool:
+    def add_event(self, data: bytes, is_error: bool = False) -> bool:
         self.is_over |= data == b"[DONE]" and self._has_choice
-        return super().add_event(data)
+        return super().add_event(data, is_error)
 
     def _add_event(self, event: Json) -> bool:
         choices = event.get("choices") or []
@@ -171,12 +178,12 @@ class Completion(Answer):
         error = event.get("error") or (event.get("object") == "error" and event)
         if error := error or (choices and choices[0].get("error")):
             raise failure_in(error)
-        self.last_event_was_empty = True
         for choice in choices:
-            delta = choice.get("delta") or choice.get("message") or {}
-            if choice.get("finish_reason") or any(value for key, value in delta.items() if key != "role"):
-                self.last_event_was_empty = False
-            if not choice.get("index"):
+            # Some servers repeat the whole message in the last event of a stream.
+            delta = choice.get("delta") or (not self.has_content and choice.get("message")) or {}
+            if choice.get("index"):
+                self.last_event_was_empty &= not any(delta.values())
+            else:
                 self._add_choice(delta, choice.get("finish_reason"))
         return not event.get("usage") or bool(choices)
 
@@ -188,42 +195,52 @@ class Completion(Answer):
     def _add_choice(self, delta: Json, finish_reason: Any) -> None:
         self._has_choice = True
         if finish_reason:
-            self.raw_finish_reason = as_text(finish_reason)
+            self.raw_finish_reason, self.last_event_was_empty = as_text(finish_reason), False
         # DeepSeek wants the key back even if its text is empty.
         if keys := [key for key in _REASONING_KEYS if isinstance(delta.get(key), str)]:
             self._reasoning_keys.update(keys)
             self._add_text(self.reasoning, delta[keys[0]] or delta[keys[-1]])
         content = delta.get("content") or delta.get("refusal")
+        self.has_pictures |= bool(delta.get("images"))
         self.is_refusal |= bool(delta.get("refusal"))
         if isinstance(content, list):
             _add_content(parts := PromptMessage("assistant"), content)
             self._add_text(self.reasoning, parts.reasoning)
-            content = parts.text
+            content, self.has_pictures = parts.text, self.has_pictures or bool(parts.pictures)
         self._add_text(self.text, content)
         for position, part in enumerate(delta.get("tool_calls") or []):
             self._add_tool_call(position if part.get("index") is None else part["index"], part)
-        for detail in delta.get("reasoning_details") or []:
+        details = delta.get("reasoning_details")
+        for detail in details if isinstance(details, list) else ():
             self._add_detail(detail)
         self._extra_content = delta.get("extra_content") or self._extra_content
 
     def _add_tool_call(self, index: Any, part: Json) -> None:
         call_id, name, arguments = _read_call(part)
         latest = self.calls[self._latest_calls[index]] if index in self._latest_calls else None
-        # Gemini gives parallel calls no index, or the same one. So a name also starts a call if it comes with a new id,
-        # or with more arguments after whole ones.
-        if not latest or (name and (call_id not in ("", latest.id or call_id) or (arguments and latest.is_whole))):
+        if not latest or _starts_another_call(latest, call_id, name, arguments):
             self._latest_calls[index] = len(self.calls)
             self.calls.append(latest := StreamedCall())
             self._call_fields.append({})
-        latest.id, latest.name = latest.id or call_id, latest.name or name
-        latest.pieces.append(arguments)
+        latest.id = latest.id or call_id
+        # A name may come in pieces, or be repeated in each event.
+        if name and not latest.name.endswith(name):
+            latest.name = name if name.startswith(latest.name) else latest.name + name
+        # Some servers send "{}" ahead of the real arguments, and some repeat the whole call at the end.
+        if arguments.startswith("{") and latest.pieces == ["{}"]:
+            latest.pieces.clear()
+        if not (arguments.startswith("{") and name and latest.is_whole):
+            self._add_text(latest.pieces, arguments)
         own = {key: part[key] for key in part.keys() - {"index", "id", "type", "function", "custom"} if part[key]}
         self._call_fields[self._latest_calls[index]] |= own
 
     def _add_detail(self, detail: Json) -> None:
         """Add a piece of OpenRouter's `reasoning_details`. It wants the pieces of one block back as one entry."""
+        if not isinstance(detail, dict):
+            return
+        self.last_event_was_empty &= not any(map(detail.get, ("text", "summary", "data", "signature")))
         last = self._details[-1] if self._details else {}
-        key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail["type"])
+        key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(detail.get("type")))
         if key and all(last.get(name) == detail.get(name) for name in ("type", "index")) and not last.get("signature"):
             text = (last.get(key) or "") + (detail.get(key) or "")
             last |= {name: value for name, value in detail.items() if value} | {key: text}
@@ -330,8 +347,10 @@ class ChatApi(EndpointApi):
             read.tool_choice, read.allowed_tools = allowed["mode"], list(map(_tool_name, allowed["tools"]))
         else:
             read.tool_choice, read.allowed_tools = "required", [_tool_name(choice)]
-        if dig(request, "response_format", "type") in ("json_schema", "json_object"):
+        if (kind := dig(request, "response_format", "type")) in ("json_schema", "json_object"):
             read.output_format = request["response_format"].get("json_schema") or {}
+        elif kind not in (None, "text"):
+            raise Untranslatable(f"the response_format {kind!r}")
         return read
 
     def write_request(self, request: Request) -> Json:

@@ -104,7 +104,10 @@ def _read_result(response: Json, unanswered: list[ToolCall]) -> PromptMessage:
     call = next(iter(by_id or (call for call in unanswered if call.name == response.get("name"))), None)
     if call:
         unanswered.remove(call)
-    result, output = PromptMessage("tool", call_id=call.id if call else response.get("id") or ""), response["response"]
+    result, output = (
+        PromptMessage("tool", call_id=call.id if call else response.get("id") or ""),
+        response.get("response") or {},
+    )
     result.add_text(next(iter(output.values())) if list(output) in (["output"], ["result"]) else output)
     for part in _parts(response):
         _add_part(result, part)
@@ -112,14 +115,15 @@ def _read_result(response: Json, unanswered: list[ToolCall]) -> PromptMessage:
 
 
 class CandidateWriter(Writer):
-    # Google's Python client takes a comment for an error.
-    keep_alive = b"\n\n"
-
     def __init__(self, request: Json, model: str) -> None:
         super().__init__(request, model)
         self._common = {"modelVersion": model, "responseId": secrets.token_hex(12)}
         self._parts: list[Json] = []
         self._shows_thoughts = _section(request, "generationConfig", "thinkingConfig").get("includeThoughts")
+
+    def keep_alive(self) -> bytes:
+        # Google's Python client takes a comment for an error.
+        return b"\n\n"
 
     def _chunk(self, parts: list[Json], **more: Any) -> Json:
         return self._common | {"candidates": [{"index": 0, "content": {"role": "model", "parts": parts}, **more}]}

@@ -8,7 +8,7 @@ from typing import Any
 from ....schemas.encoding import dig
 from ....schemas.messages import ToolCall, Usage, image_part
 from ...failures import ContextExceeded, Failure, ProviderUnavailable
-from .answer import Answer, StreamedCall, failure_in
+from .answer import Answer, StreamedCall, count_in, failure_in
 from .base import NO_USAGE, EndpointApi, Writer, in_original_order
 from .neutral import (
     Ending,
@@ -123,6 +123,9 @@ def _write_messages(request: Request) -> list[Json]:
         request.left_out += ["role of a later system message"] if message.role == "system" else []
         request.left_out += ["reasoning"] if message.reasoning else []
         role, blocks = "assistant" if message.role == "assistant" else "user", _write_blocks(message)
+        # Leaving out an empty last message would ask the model to go on with its previous answer.
+        if not blocks and role == "user" and message is request.messages[-1]:
+            blocks = _blocks("(no text)")
         if written and written[-1]["role"] == role:
             written[-1]["content"] += blocks
         elif blocks:
@@ -146,10 +149,10 @@ def _closed(schema: Any) -> Any:
 
 def _usage(raw: Json) -> Usage:
     return Usage(
-        prompt_tokens=raw.get("input_tokens", 0) + raw.get("cache_creation_input_tokens", 0),
-        completion_tokens=raw.get("output_tokens", 0),
-        cached_input_tokens=raw.get("cache_read_input_tokens") or None,
-        reasoning_tokens=dig(raw, "output_tokens_details", "thinking_tokens") or None,
+        prompt_tokens=count_in(raw, "input_tokens") + count_in(raw, "cache_creation_input_tokens"),
+        completion_tokens=count_in(raw, "output_tokens"),
+        cached_input_tokens=count_in(raw, "cache_read_input_tokens") or None,
+        reasoning_tokens=count_in(raw, "output_tokens_details", "thinking_tokens") or None,
     )
 
 
@@ -190,6 +193,7 @@ class AssistantMessage(Answer):
 
     def _open_block(self, index: int, block: Json) -> None:
         self._blocks[index] = dict(block) if _kind(block) == "reasoning" else {"type": block["type"]}
+        self.last_event_was_empty = False
         self._add_text(self.reasoning, block.get("thinking"))
         self._add_text(self.text, block["type"] == "text" and block.get("text"))
         if block["type"].endswith("tool_use"):
@@ -209,7 +213,7 @@ class AssistantMessage(Answer):
         elif kind == "input_json_delta" and delta["partial_json"]:
             # The first piece is the block's `input`, which the deltas replace.
             self._calls[index].pieces[0] = ""
-            self._calls[index].pieces.append(as_text(delta["partial_json"]))
+            self._add_text(self._calls[index].pieces, delta["partial_json"])
 
     def _add_ending(self, stop_reason: Any, usage: Json | None) -> None:
         self.raw_finish_reason = as_text(stop_reason) if stop_reason else self.raw_finish_reason
@@ -351,6 +355,7 @@ class MessagesApi(EndpointApi):
             stop=request.get("stop_sequences") or None,
             reasoning_effort=output.get("effort") if budget is None else effort_for(budget),
         )
+        read.left_out += ["thinking"] if request.get("thinking") and "reasoning_effort" not in read.sampling else []
         if choice := request.get("tool_choice"):
             read.tool_choice = _TOOL_CHOICES[choice["type"]]
             read.allowed_tools = [choice["name"]] if choice["type"] == "tool" else []

@@ -12,7 +12,7 @@ Json = dict[str, Any]
 Ending = Literal["stop", "tool_calls", "length", "refusal", "pause"]
 """The ways in which a model ends its own answer."""
 
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 """The exceptions that are raised when code reads JSON of the wrong shape."""
 ROLES = {"developer": "system", "function": "tool"}
 TEXT_ARGUMENT = "input"
@@ -114,6 +114,8 @@ class Tool(NamedTuple):
     fields: Json
     """Its definition, with the key names of chat completions: `name`, `description`, `parameters` and any others."""
     namespace: str | None = None
+    namespace_description: str | None = None
+    """Only the first tool of a namespace has it, so that the model reads it once."""
 
     @property
     def own_name(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....schemas.encoding import dig
-from ....schemas.messages import ToolCall, Usage, image_part
+from ....schemas.messages import ToolCall, Usage, image_part, text_part
 from ...failures import Failure
 from .answer import Answer, StreamedCall, failure_in, openai_usage
 from .base import NO_USAGE, EndpointApi, Writer, in_original_order
@@ -38,6 +38,8 @@ _OPTIONS = ("model", "instructions", "input", "tools", "tool_choice", "parallel_
 _SAMPLING = ("temperature", "top_p", "max_output_tokens", "reasoning")
 _UNTRANSLATABLE = ("conversation", "prompt", "top_logprobs")
 _MIN_OUTPUT_TOKENS = 16
+_BETWEEN_MESSAGES = "\n\n"
+"""An answer may have several messages, such as a comment and then the reply. The other APIs have one text."""
 
 
 def _add_content(message: PromptMessage, content: Any) -> PromptMessage:
@@ -82,7 +84,9 @@ def _from_model(items: list[Json]) -> PromptMessage:
             message.calls.append(ToolCall(id=item.get("call_id") or "", name=_call_name(item), arguments=arguments))
             message.untranslatable += [] if _kind(item) in _AGENTS_CALLS else [_kind(item)]
         else:
-            _add_content(message, item.get("content"))
+            said = _add_content(PromptMessage("assistant"), item.get("content"))
+            message.parts += [text_part(_BETWEEN_MESSAGES), *said.parts] if message.text and said.text else said.parts
+            message.untranslatable += said.untranslatable
     return message
 
 
@@ -102,7 +106,8 @@ def _to_model(item: Json) -> PromptMessage:
 
 def _read_tool(tool: Json, namespace: str | None = None) -> list[Tool]:
     if tool["type"] == "namespace":
-        return [it for member in tool["tools"] for it in _read_tool(member, tool["name"])]
+        members = [it for member in tool["tools"] for it in _read_tool(member, tool["name"])]
+        return [it._replace(namespace_description=tool.get("description")) for it in members[:1]] + members[1:]
     is_providers_search = tool["type"] == "tool_search" and tool.get("execution") != "client"
     return [Tool("hosted tool_search" if is_providers_search else tool["type"], tool, namespace)]
 
@@ -140,6 +145,10 @@ def _write_items(request: Request) -> Iterator[Json]:
             yield from in_original_order(items, message.opaque, _kind) if message.opaque else items
 
 
+def _rest(whole: str, deltas: list[str]) -> str:
+    return whole[len(streamed) :] if whole.startswith(streamed := "".join(deltas)) else ""
+
+
 class Response(Answer):
     what = "a response of the Responses API"
     endings = _ENDINGS
@@ -156,7 +165,7 @@ class Response(Answer):
         if kind == "error" or event.get("error"):
             raise failure_in(event.get("error") or event)
         if kind in _TEXT_DELTAS:
-            self._add_text(self.text, event["delta"])
+            self._add_message_text(event["delta"])
         elif kind in _REASONING_DELTAS:
             self._add_text(self.reasoning, event["delta"])
         elif kind == "response.output_item.done":
@@ -164,26 +173,31 @@ class Response(Answer):
         elif kind in _FINAL_EVENTS:
             self._add_body({"output": [], "status": kind.removeprefix("response."), **event["response"]})
             self.is_over = True
-        elif kind == "response.in_progress" or (kind.endswith(".delta") and not event.get("delta")):
-            self.last_event_was_empty = True
-        self.has_started_a_call |= kind.endswith(("arguments.delta", "input.delta"))
+        elif kind == "response.output_item.added" or event.get("delta"):
+            self.last_event_was_empty = False
+            self.has_started_a_call |= kind.endswith(("arguments.delta", "input.delta"))
+
+    def _add_message_text(self, text: Any) -> None:
+        text_start, reasoning_start = self._open_item_starts
+        if text and self.text and len(self.text) == text_start:
+            self.text.append(_BETWEEN_MESSAGES)
+            self._open_item_starts = text_start + 1, reasoning_start
+        self._add_text(self.text, text)
 
     def _add_item(self, item: Json) -> None:
         """Add a finished item: its tool call, or the part of its text that did not come in deltas."""
         read, (text_start, reasoning_start) = _from_model([item]), self._open_item_starts
         if _kind(item) == "reasoning":
-            self._add_rest(self.reasoning, reasoning_start, read.reasoning)
+            self._add_text(self.reasoning, _rest(read.reasoning, self.reasoning[reasoning_start:]))
             self._open_item_starts = text_start, len(self.reasoning)
         elif _kind(item) == "message":
-            self._add_rest(self.text, text_start, read.text)
+            self._add_message_text(_rest(read.text, self.text[text_start:]))
             self.is_refusal |= any(dig(part, "type") == "refusal" for part in item.get("content") or [])
             self._open_item_starts = len(self.text), reasoning_start
         self.calls += [StreamedCall(call.id, call.name, call.arguments) for call in read.calls]
+        self.has_started_a_call &= not read.calls
+        self.last_event_was_empty = False
         self._items.append(item)
-
-    def _add_rest(self, pieces: list[str], start: int, whole: str) -> None:
-        if whole.startswith(streamed := "".join(pieces[start:])):
-            self._add_text(pieces, whole[len(streamed) :])
 
     def _add_body(self, body: Json) -> None:
         if body.get("usage"):
@@ -212,10 +226,12 @@ class Response(Answer):
             own_keys, reasoning = ("type", "phase"), []
         else:
             return None
+        # The agent sends all the answer's text back as one message, which takes the place of the last.
+        messages = [item for item in self._items if _kind(item) == "message"]
         return [
             given(**item) if _kind(item) == "reasoning" else given(**{key: item.get(key) for key in own_keys})
             for item in self._items
-            if reasoning or _kind(item) != "reasoning"
+            if (reasoning or _kind(item) != "reasoning") and not any(item is it for it in messages[:-1])
         ]
 
 
@@ -242,6 +258,13 @@ class ResponseWriter(Writer):
     def _emit(self, kind: str, **fields: Any) -> None:
         name = kind if kind == "error" else f"response.{kind}"
         self._send({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+
+    def keep_alive(self) -> bytes:
+        # Codex gives up on a stream that has only comments. Clients refuse an event before the response's start.
+        if not self._items or self._events:
+            return super().keep_alive()
+        self._emit("in_progress", response=self._response)
+        return self.take_events()
 
     def _emit_in_item(self, kind: str, **fields: Any) -> None:
         self._emit(kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)

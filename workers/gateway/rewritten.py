@@ -1,26 +1,27 @@
-"""A call whose agent and endpoint speak different APIs. The answer is written in the agent's API as it arrives."""
+"""A call whose answer is written anew in the agent's API as it arrives, instead of passing through."""
+
+from collections.abc import Callable
 
 from aiohttp import web
 
 from ...schemas.encoding import encode
-from ...schemas.messages import Message, ToolCall
+from ...schemas.messages import ToolCall
 from .apis.answer import Answer
-from .apis.neutral import assistant
+from .apis.neutral import Tool, assistant
 from .call import Call
-from .delivery import Delivery
+from .delivery import Delivery, Rest
+from .exchange import Exchange
 from .route import Route
-from .tokens import training_request
-from .translation import Translation
+
+CallForAgent = Callable[[ToolCall], tuple[ToolCall, Tool | None]]
 
 
-class Translated(Delivery):
-    def __init__(self, translation: Translation, route: Route, call: Call, request: web.Request) -> None:
-        exchange = translation.exchange(route.provider)
-        if route.trains:
-            exchange.encode = lambda body: encode(training_request(body))
+class Rewritten(Delivery):
+    def __init__(
+        self, route: Route, call: Call, exchange: Exchange, request: web.Request, call_for_agent: CallForAgent
+    ) -> None:
         super().__init__(route, call, exchange, request)
-        self._translation = translation
-        call.left_out = translation.left_out
+        self._call_for_agent = call_for_agent
 
     def start(self, answer: Answer) -> None:
         super().start(answer)
@@ -28,10 +29,6 @@ class Translated(Delivery):
         self._call.answer_id = self._writer.id
         self._reasoning_written = self._text_written = 0
         self._calls: list[ToolCall] = []
-
-    def accept_event(self, forward: bool) -> None:
-        super().accept_event(forward)
-        self._write_new_pieces()
 
     def _write_new_pieces(self, is_over: bool = False) -> None:
         """Write the text that is new, and each tool call whose arguments are whole.
@@ -48,22 +45,28 @@ class Translated(Delivery):
         for streamed in answer.calls[len(self._calls) :]:
             if not is_over and not streamed.is_whole:
                 break
-            call, tool = self._translation.call_for_agent(streamed.record())
+            call, tool = self._call_for_agent(streamed.record())
+            # The agent could not tell that a custom tool's text was cut off, and would run it.
+            if tool and tool.kind == "custom" and answer.ending == "length" and not streamed.is_whole:
+                break
             self._calls.append(call)
             self._writer.add_call(call, tool)
 
     async def flush(self) -> None:
         if self._call.answer.has_content:
             self._call.retried_failure = None
-        if self._is_stream(None):
+        if self._call.request.get("stream"):
+            self._write_new_pieces()
             await self._send_content(self._writer.take_events())
 
-    def _is_stream(self, body: bytes | None) -> bool:
-        return bool(self._call.request.get("stream"))
-
-    def _last_content(self, body: bytes | None) -> tuple[Message, bytes]:
+    def _rest(self, body: bytes | None) -> Rest:
         answer = self._call.answer
         self._write_new_pieces(is_over=True)
+        self._call.left_out.update(["pictures in the answer"] if answer.has_pictures else [])
         whole = self._writer.finish(answer.ending or ("tool_calls" if self._calls else "stop"), answer.usage)
         said = assistant(answer.text, answer.reasoning, self._calls)
-        return said, self._writer.take_events() if self._is_stream(body) else encode(whole)
+        return (
+            Rest(said, events=self._writer.take_events())
+            if self._call.request.get("stream")
+            else Rest(said, body=encode(whole))
+        )

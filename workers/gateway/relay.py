@@ -19,7 +19,7 @@ from .tokens import training_request
 from .translation import Translation, new_call_id
 
 REWRITE_HEADER = "X-Rollstream-Rewrite"
-"""rollstream's own agents send this. They get every answer in one plain form, and need know no provider's quirks."""
+"""rollstream's own agents send this. They get every answer in one plain form, whatever the provider's quirks."""
 
 
 def refusal(status: int, message: str) -> web.Response:

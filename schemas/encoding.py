@@ -28,6 +28,15 @@ def decode(data: bytes | str) -> Any:
     raise ValueError("the JSON is nested too deeply")
 
 
+def parse_object(data: bytes | str) -> dict[str, Any] | None:
+    """Return the JSON object in the data, or None if the data is anything else."""
+    try:
+        value = decode(data)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def encode(value: Any) -> bytes:
     """Return compact UTF-8 JSON. Surrogate pairs are joined, and unpaired surrogates are replaced."""
     try:

@@ -50,7 +50,7 @@ def conversation(system, turns):
 
 def read(api, body):
     request = api.read_options(body)
-    request.messages = [message for piece in api.split_prompt(body) for message in api.read_piece(piece)]
+    request.messages = api.read_messages(body)
     request.tools = api.read_tools(body)
     return request
 

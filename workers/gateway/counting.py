@@ -36,8 +36,7 @@ async def relay_token_count(api: Api, route: Route, request: web.Request) -> web
             return web.Response(body=body, content_type="application/json")
         # Gemini's API also takes the request inside this key.
         asked = asked.get("generateContentRequest") or asked
-        messages = [message for piece in api.split_prompt(asked) for message in api.read_piece(piece)]
-        neutral = Request(messages, api.read_tools(asked))
+        neutral = Request(api.read_messages(asked), api.read_tools(asked))
         count = await _translated_count(endpoint_api, route, neutral, request)
         return web.json_response(api.write_token_count(estimate(neutral) if count is None else count))
     except MALFORMED as error:

@@ -84,6 +84,17 @@ class Delivery(Listener, ABC):
         if not self._call.answer.last_event_was_empty:
             self._call.last_heard = time.time()
 
+    async def flush(self) -> None:
+        if self._call.answer.has_content:
+            self._call.retried_failure = None
+            if events := self._new_events():
+                self.has_sent = True
+                await self._write(events)
+
+    @abstractmethod
+    def _new_events(self) -> bytes:
+        """Return the events that are ready for the agent."""
+
     def discard(self, answer: Answer, failure: Failure) -> None:
         self._provider_responded = True
         self._route.discard(self._call, answer, failure)
@@ -92,7 +103,7 @@ class Delivery(Listener, ABC):
         if self._route.trains:
             self._call.tokens = await tokens.read_tokens(self._route.provider, sent, body)
         self._call.left_out.update(it.field for it in self._exchange.adjustments if not it.new_name)
-        if self._exchange.opaque_was_refused:
+        if self._exchange.opaque_refusal:
             self._route.opaque.note_refusal()
             self._call.left_out.add("reasoning")
         rest = self._rest(body)
@@ -139,11 +150,6 @@ class Delivery(Listener, ABC):
             await self._response.prepare(self._request)
         self._last_write = time.monotonic()
         await (self._response.write_eof(data) if is_last else self._response.write(data))
-
-    async def _send_content(self, data: bytes) -> None:
-        if data:
-            self.has_sent = True
-            await self._write(data)
 
     def _may_keep_alive(self) -> bool:
         # A keep-alive sends the status 200. Before the provider responds, its status could still be an error.

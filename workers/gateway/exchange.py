@@ -34,7 +34,8 @@ class Exchange:
 
     adjustments: list[Adjustment] = field(default_factory=list, init=False)
     """The adjustments that the last request had."""
-    opaque_was_refused: bool = field(default=False, init=False)
+    opaque_refusal: Failure | None = field(default=None, init=False)
+    """The refusal after which the opaque fields were left out, if they were."""
     retries_made: int = field(default=0, init=False)
 
     async def run(self, listener: Listener | None = None) -> Answer:
@@ -46,16 +47,14 @@ class Exchange:
         for known in self.provider.endpoint.adjustments:
             if known.fits(self.body, self.optional):
                 self._adjust(known)
-        with_opaque: Failure | None = None
         while True:
             try:
                 return await self.provider.retrying(self._attempt, self._before_retry, self.retries_made)
             except Failure as raised:
-                failure, had_opaque = self._explain(raised), not self.opaque_was_refused
+                failure = self._explain(raised)
                 if self._listener.has_sent or not self._mend(failure):
                     # If leaving the opaque fields out did not help, the refusal before that is the one to report.
-                    raise (with_opaque if with_opaque and type(failure) is ProviderRejected else failure) from None
-                with_opaque = failure if had_opaque and self.opaque_was_refused else with_opaque
+                    raise ((type(failure) is ProviderRejected and self.opaque_refusal) or failure) from None
                 self._listener.discard(self._answer, failure)
 
     def _adjust(self, adjustment: Adjustment) -> None:
@@ -74,8 +73,8 @@ class Exchange:
         new = find_adjustment(failure, self.body, self.optional, self.api.required_fields)
         new = new if new and not any(new == old or new.undoes(old) for old in self.adjustments) else None
         may_be_opaque = type(failure) is ProviderRejected and (not new or is_about_opaque(failure))
-        if may_be_opaque and self.without_opaque and not self.opaque_was_refused:
-            self.body, self.opaque_was_refused = self.without_opaque(), True
+        if may_be_opaque and self.without_opaque and not self.opaque_refusal:
+            self.body, self.opaque_refusal = self.without_opaque(), failure
             for adjustment in self.adjustments:
                 self.body = adjustment.apply(self.body)
             return True

@@ -70,10 +70,8 @@ class Forwarded(Delivery):
         taken, self._lines, self._ready = self._lines[:count], self._lines[count:], 0
         return b"\n".join([*taken, b""])
 
-    async def flush(self) -> None:
-        if self._call.answer.has_content:
-            self._call.retried_failure = None
-            await self._send_content(self._take_lines(self._ready))
+    def _new_events(self) -> bytes:
+        return self._take_lines(self._ready)
 
     def _rest(self, body: bytes | None) -> Rest:
         asked, answer = self._call.request, self._call.answer

@@ -22,7 +22,7 @@ from yarl import URL
 
 from ...configs.endpoint import VARIABLE, EndpointConfig
 from ..failures import Failure, NotInstalled, ProviderDenied, ProviderRejected, ProviderUnavailable
-from ..redaction import MIN_SECRET_CHARACTERS, REDACTED, Redactor, read_key, read_variable
+from ..redaction import MIN_SECRET_CHARACTERS, REDACTED, Redactor, read_variable
 from .endpoint import Endpoint
 from .errors import classify, retry_after
 from .proxy import describe_error, proxy_for
@@ -33,12 +33,6 @@ MAX_ERROR_BYTES = 16 * 2**10
 MAX_BODY_BYTES = 64 * 2**20
 
 T = TypeVar("T")
-
-
-def new_http_session() -> aiohttp.ClientSession:
-    # No connection limit, because the number of sessions already bounds concurrency. No cookies, because rollouts share
-    # this client and one rollout's cookies must not be sent with another's request.
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
 
 def backoff_seconds(earlier_retries: int) -> float:
@@ -178,7 +172,9 @@ class Providers:
     """Makes the Providers of one worker. They share its connections, and what it has learned about each endpoint."""
 
     def __init__(self) -> None:
-        self.http = new_http_session()
+        # No connection limit, because the number of sessions already bounds concurrency. No cookies, because rollouts
+        # share this client and one rollout's cookies must not be sent with another's request.
+        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
 
     async def __aenter__(self) -> Self:
@@ -204,7 +200,7 @@ class Providers:
             config.base_url,
             timeout,
             retries,
-            read_key(config.api_key_var),
+            values.get(config.api_key_var or ""),
             resolved(config.headers),
             resolved(config.query),
             tuple(values.values()),

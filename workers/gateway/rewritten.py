@@ -52,12 +52,10 @@ class Rewritten(Delivery):
             self._calls.append(call)
             self._writer.add_call(call, tool)
 
-    async def flush(self) -> None:
-        if self._call.answer.has_content:
-            self._call.retried_failure = None
+    def _new_events(self) -> bytes:
         if self._call.request.get("stream"):
             self._write_new_pieces()
-            await self._send_content(self._writer.take_events())
+        return self._writer.take_events()
 
     def _rest(self, body: bytes | None) -> Rest:
         answer = self._call.answer

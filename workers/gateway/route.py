@@ -5,7 +5,6 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ...configs.agent import AgentConfig
 from ...schemas.encoding import encode
@@ -15,8 +14,9 @@ from ..recording import Events, SizeLimit
 from .apis.answer import Answer
 from .apis.base import Api, EndpointApi
 from .apis.known import CHAT, ENDPOINT_APIS
-from .apis.neutral import Json, PromptMessage, Tool
+from .apis.neutral import Json
 from .call import Call
+from .earlier_answers import EarlierAnswers
 from .errors import ABOUT_MAX_TOKENS
 from .history import History
 from .opaque import OpaqueStore
@@ -31,17 +31,6 @@ STREAMING_SECONDS = 2
 
 def new_secret() -> str:
     return f"rs-{secrets.token_hex(24)}"
-
-
-class _EarlierAnswer(NamedTuple):
-    """An answer that a later request may continue, by naming it in `previous_response_id`."""
-
-    node: int | None
-    instructions: object
-    conversation: list[PromptMessage]
-    """Its messages without the instructions, if it was translated. The endpoint then has no copy of them."""
-    tools: list[Tool]
-    """The tools that those messages brought with them, such as the ones that a tool search found."""
 
 
 class Route:
@@ -68,7 +57,7 @@ class Route:
         self.opaque = OpaqueStore()
         self.call_ids: set[str] = set()
         """The ids of the tool calls that the model has made."""
-        self._earlier_answers: dict[str | None, _EarlierAnswer] = {}
+        self._earlier_answers = EarlierAnswers()
         self._used: Counter[str] = Counter()
         self._under_way: set[Call] = set()
         self._backoff_seconds = 0.0
@@ -98,17 +87,9 @@ class Route:
     def read_call(self, api: Api, request: Json) -> Call:
         """Raises one of MALFORMED if the request does not fit the API."""
         call = Call(api, self.endpoint_api(api), request, self.history.read(api, request))
-        earlier = self._earlier_answers.get(previous_id := request.get("previous_response_id"))
         if call.is_translated:
             call.conversation = self.history.neutral_messages()
-            if previous_id and not earlier:
-                raise ValueError(f"previous_response_id {previous_id!r:.100} names no response of this rollout")
-        if earlier:
-            call.parent = earlier.node
-            call.tools = list({tool.name: tool for tool in (*call.tools, *earlier.tools)}.values())
-            call.conversation[call.system_count : call.system_count] = earlier.conversation
-            # With the same instructions as before, the tree already has that system message.
-            call.messages = call.messages[call.system_count if earlier.instructions == call.instructions else 0 :]
+        self._earlier_answers.add_to(call)
         return call
 
     def begin(self, call: Call) -> None:
@@ -202,13 +183,7 @@ class Route:
         self.opaque.keep(said, opaque := call.answer.opaque())
         self._size_limit.spend(len(encode(opaque)))
         self.call_ids.update(it.id for it in said.tool_calls or [])
-        if call.answer.id and not call.is_translated:
-            self._earlier_answers[call.answer.id] = _EarlierAnswer(node, call.instructions, [], [])
-        elif call.answer_id and call.request.get("store") is not False:
-            conversation = [*call.conversation[call.system_count :], PromptMessage.of(said)]
-            own = {tool.name for tool in call.api.read_tools({"tools": call.request.get("tools")})}
-            tools = [tool for tool in call.tools if tool.name not in own]
-            self._earlier_answers[call.answer_id] = _EarlierAnswer(node, call.instructions, conversation, tools)
+        self._earlier_answers.keep(call, node, said)
 
     def _explain_context_error(self, failure: Failure) -> Failure:
         """Turn a context error into ProviderRejected if `max_tokens` leaves no room for the first call.

@@ -13,7 +13,7 @@ import aiohttp
 from aiohttp import web
 
 from ...configs.taskset import McpServerConfig
-from ...schemas.encoding import decode, dig, encode
+from ...schemas.encoding import dig, encode, parse_object
 from ..failures import Failure, ToolServerDenied, ToolServerUnavailable
 from ..redaction import Redactor, head, read_key
 from .proxy import proxy_for
@@ -94,7 +94,7 @@ class ToolRoute:
         assert handler
         self._handlers.add(handler)
         body = await request.read()
-        sent = _parsed(body)
+        sent = parse_object(body) or {}
         counts = request.method == "POST" and sent.get("method") != "subscriptions/listen"
         message = _Message(name, sent.get("method"), sent.get("id"), "Mcp-Session-Id" in request.headers, counts)
         if counts:
@@ -127,7 +127,7 @@ class ToolRoute:
         ) as upstream:
             held = await _read_start(upstream) if upstream.content_type == "application/json" else b""
             if message.counts:
-                self._record_answer(message, upstream, _parsed(held))
+                self._record_answer(message, upstream, parse_object(held) or {})
             response = web.StreamResponse(status=upstream.status, headers=_forwarded_headers(upstream.headers))
             redactor = Redactor([key])
             with contextlib.suppress(ConnectionResetError):
@@ -163,14 +163,6 @@ class ToolRoute:
                 self._refusals.pop(name, None)
             if message.method == "tools/list":
                 self._listed.add(name)
-
-
-def _parsed(data: bytes) -> dict[str, Any]:
-    try:
-        message = decode(data)
-    except ValueError:
-        return {}
-    return message if isinstance(message, dict) else {}
 
 
 async def _read_start(answer: aiohttp.ClientResponse) -> bytes:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ...schemas.encoding import dig
+from ...schemas.encoding import dig, parse_object
 from ...schemas.messages import ToolCall
 from .apis.base import EndpointApi
 from .apis.neutral import (
@@ -19,7 +19,6 @@ from .apis.neutral import (
     Untranslatable,
     as_text,
     given,
-    parse_object,
     valid_arguments,
 )
 from .exchange import Exchange

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...schemas.encoding import decode, encode
+from ...schemas.encoding import decode, encode, parse_object
 from ...schemas.messages import Diff, Node, ToolCall, ToolCallReport
 from .tool_reports import ToolReport
 
@@ -127,11 +127,7 @@ def _without_argument(diff: Diff, call: _ModelsCall) -> Diff:
     """Replace a long new text with the name of the call's argument that holds it, if one does."""
     if len(diff.new_text or "") <= SHORT_CHARACTERS:
         return diff
-    try:
-        arguments = decode(call.call.arguments)
-    except ValueError:
-        return diff
-    for name, value in arguments.items() if isinstance(arguments, dict) else ():
+    for name, value in (parse_object(call.call.arguments) or {}).items():
         if value == diff.new_text:
             return diff.model_copy(update={"new_text": None, "new_text_argument": name})
     return diff

@@ -39,11 +39,6 @@ class LaunchContext:
         return self.context.env["OPENAI_BASE_URL"]
 
     @property
-    def origin(self) -> str:
-        """The gateway's address without a path."""
-        return self.context.env["ANTHROPIC_BASE_URL"]
-
-    @property
     def key(self) -> str:
         return self.context.env[KEY_VARIABLE]
 

@@ -36,8 +36,6 @@ class GeminiCli(Preset[AskingPresetConfig]):
         return LaunchPlan(
             args=["--acp", "--model", launch.model],
             env={
-                "GOOGLE_GEMINI_BASE_URL": launch.origin,
-                "GEMINI_API_KEY": launch.key,
                 "GEMINI_CLI_TRUST_WORKSPACE": "true",
                 # Otherwise it starts a second Node.js process, only to raise its memory limit.
                 "GEMINI_CLI_NO_RELAUNCH": "true",

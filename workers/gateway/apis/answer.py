@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from ....schemas.encoding import decode, dig
+from ....schemas.encoding import decode, dig, parse_object
 from ....schemas.messages import Message, ToolCall, Usage
 from ...failures import Failure, ProviderUnavailable
 from ..errors import classify
-from .neutral import MALFORMED, Ending, Json, as_text, assistant, parse_object
+from .neutral import MALFORMED, Ending, Json, as_text, assistant
 
 _REQUEST_AT_FAULT = re.compile(r"invalid_|insufficient_quota|request_too_large|_policy|context_length|BadRequest")
 _SPECIAL_TOKENS = 2

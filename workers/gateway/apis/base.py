@@ -73,9 +73,13 @@ class Api(ABC):
     streams_context_errors: ClassVar[bool] = False
     """Whether the API reports a full context window as an event of a stream with the status 200."""
 
-    def read_prompt(self, request: Json) -> list[Message]:
+    def read_messages(self, request: Json) -> list[PromptMessage]:
         """Return the request's messages. Raises one of MALFORMED, as all methods that read a request do."""
-        return [message.record() for piece in self.split_prompt(request) for message in self.read_piece(piece)]
+        return [message for piece in self.split_prompt(request) for message in self.read_piece(piece)]
+
+    def read_prompt(self, request: Json) -> list[Message]:
+        """Return the request's messages as a trace records them."""
+        return [message.record() for message in self.read_messages(request)]
 
     @abstractmethod
     def split_prompt(self, request: Json) -> list[Any]:

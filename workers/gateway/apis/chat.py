@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ....schemas.encoding import dig, encode
+from ....schemas.encoding import dig, encode, parse_object
 from ....schemas.messages import ToolCall, Usage, image_part, text_part
 from ...failures import ContextExceeded, Failure
 from .answer import Answer, StreamedCall, failure_in, openai_usage
@@ -20,7 +20,6 @@ from .neutral import (
     Untranslatable,
     as_text,
     given,
-    parse_object,
     valid_arguments,
 )
 

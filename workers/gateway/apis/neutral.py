@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from ....schemas.encoding import decode, encode
+from ....schemas.encoding import encode, parse_object
 from ....schemas.messages import Message, ToolCall, text_part
 
 Json = dict[str, Any]
@@ -26,15 +26,6 @@ class Untranslatable(Exception):
 def as_text(value: Any) -> str:
     """Return a string unchanged, and any other value as JSON. This keeps content that a trace has no field for."""
     return value if isinstance(value, str) else encode(value).decode()
-
-
-def parse_object(text: str) -> Json | None:
-    """Return the JSON object in the text, or None if the text is anything else."""
-    try:
-        value = decode(text)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
 
 
 def arguments_object(arguments: str) -> Json:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
 
-from .base import Config, Loose, Omitted, Seconds
+from .base import Config, Dollars, Loose, Omitted, Seconds
 from .endpoint import EndpointConfig
 from .harness import BashHarnessConfig, HarnessConfig, WireHarnessConfig, narrow_harness
 from .resume import MayChange
@@ -72,6 +72,7 @@ class AgentConfig(Config):
     max_input_tokens: Omitted[PositiveInt] = None
     max_output_tokens: Omitted[PositiveInt] = None
     max_total_tokens: Omitted[PositiveInt] = None
+    max_cost: Omitted[Dollars] = None
     timeout: TimeoutConfig = TimeoutConfig()
     retries: MayChange[RetryConfig] = RetryConfig()
 
@@ -107,5 +108,6 @@ class WireAgentConfig(Loose):
     max_input_tokens: Omitted[int] = None
     max_output_tokens: Omitted[int] = None
     max_total_tokens: Omitted[int] = None
+    max_cost: Omitted[float] = None
     timeout: WireTimeoutConfig = WireTimeoutConfig()
     retries: WireRetryConfig = WireRetryConfig()

@@ -31,6 +31,7 @@ VariableName = Annotated[
     str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "give the name of an environment variable, such as MY_KEY, not its value")
 ]
 Seconds = Annotated[float, Field(gt=0)]
+Dollars = Annotated[float, Field(gt=0)]
 
 
 def check_name(name: str, what: str) -> str:

@@ -1,11 +1,12 @@
 """Where a model is reached, and how. Seats and judges share these keys."""
 
+import hashlib
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from .base import Config, Omitted, VariableName
 from .errors import suggest
@@ -82,6 +83,19 @@ def secret_variables(endpoint: Mapping[str, Any]) -> dict[str, str]:
     return named
 
 
+Rate = Annotated[float, Field(ge=0)]
+
+
+class Price(Config):
+    """Dollars for a million tokens. A kind of token with no rate of its own costs as much as other input or output."""
+
+    input: Rate
+    cached_input: Omitted[Rate] = None
+    cache_write: Omitted[Rate] = None
+    output: Rate
+    reasoning: Omitted[Rate] = None
+
+
 class EndpointConfig(Config):
     provider: MayChange[Omitted[str]] = None
     """Fills in those of `base_url`, `api` and `api_key_var` that are not given."""
@@ -91,6 +105,13 @@ class EndpointConfig(Config):
     api_key_var: MayChange[Omitted[VariableName]] = None
     headers: MayChange[Omitted[Annotated[Values, AfterValidator(_check_header_names)]]] = None
     query: MayChange[Omitted[Values]] = None
+    replicas: MayChange[Omitted[list[Annotated[str, AfterValidator(_check_base_url)]]]] = None
+    """More servers of the same model, beside `base_url`."""
+    rpm: MayChange[Omitted[PositiveInt]] = None
+    tpm: MayChange[Omitted[PositiveInt]] = None
+    max_calls: MayChange[Omitted[PositiveInt]] = None
+    """The most requests in flight. Like `rpm` and `tpm`, it holds for all who call this model at this `base_url`."""
+    price: MayChange[Omitted[Price]] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -108,3 +129,17 @@ class EndpointConfig(Config):
 
     def secret_variables(self) -> dict[str, str]:
         return secret_variables(vars(self))
+
+    @model_validator(mode="after")
+    def _refuse_scripted_replicas(self) -> Self:
+        if self.replicas and SCRIPTED_URL in self.urls:
+            raise ValueError("the scripted model has no replicas; remove `replicas`, or give real URLs")
+        return self
+
+    @property
+    def urls(self) -> list[str]:
+        return list(dict.fromkeys([self.base_url, *(self.replicas or ())]))
+
+    def id_for(self, model: str) -> str:
+        """Return the id under which the fleet shares the limits and the health of this model at this `base_url`."""
+        return hashlib.sha256(ascii([self.base_url, model]).encode()).hexdigest()[:16]

@@ -154,7 +154,11 @@ class ScoringConfig(Config):
         rewards = {f"rewards.{name}": reward for name, reward in self.rewards.items()}
         return rewards | {f"metrics.{name}": metric for name, metric in self.metrics.items()}
 
+    def judges(self) -> dict[str, dict[str, Any]]:
+        """Return the arguments of each judge, by its dotted key."""
+        return {key: function.args for key, function in self.functions().items() if function.fn == "judge"}
+
     def judges_variables(self) -> dict[str, str]:
         """Return the variables that the judges read secrets from, each with the config key that names it."""
-        judges = {key: function.args for key, function in self.functions().items() if function.fn == "judge"}
+        judges = self.judges()
         return {name: f"{key}.args.{it}" for key, args in judges.items() for name, it in secret_variables(args).items()}

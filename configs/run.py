@@ -4,11 +4,12 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, field_validator, model_validator
 
-from .base import Config, Name, Omitted, Seconds
-from .endpoint import secret_variables
+from .agent import ClientConfig
+from .base import Config, Dollars, Name, Omitted, Seconds
+from .endpoint import EndpointConfig, secret_variables
 from .env import EnvConfig, WireEnvConfig, narrow_env
 from .resume import MayChange
-from .rewards import ScoringConfig
+from .rewards import JudgeArgs, ScoringConfig
 from .taskset import TasksetConfig
 
 
@@ -17,6 +18,8 @@ class LimitsConfig(Config):
     """The most sessions that may be live at once, over all workers."""
     pool: Omitted[Name] = None
     """Runs in one pool count each other's sessions against `max_live`."""
+    max_cost: Omitted[Dollars] = None
+    """The run stops once its model calls, of every attempt and judge, have cost this much."""
     lag_bytes: PositiveInt = 64 * 2**20
     """New rollouts are paused while the scorer, the sink or a feed is more than this many bytes behind."""
     tail_bytes: PositiveInt = 8 * 2**20
@@ -34,6 +37,8 @@ class GatewayConfig(Config):
     """How long the provider may send nothing, or only keep-alives, before the call fails."""
     retries: Annotated[int, Field(ge=0)] = 4
     """How often to retry a model call after a 429, a 5xx, a network error or a broken answer."""
+    patience: Annotated[float, Field(ge=0)] = 900
+    """How many seconds an outage is waited out before the run stops."""
 
 
 class _Run(ScoringConfig):
@@ -76,6 +81,16 @@ class WireRunConfig(_Run):
     """A run's config, read without plugins."""
 
     env: WireEnvConfig
+
+    def endpoints(self) -> dict[str, tuple[EndpointConfig, str]]:
+        """Return the endpoint and the model of each seat and judge that has one, by the dotted key of its table."""
+        found: dict[str, tuple[EndpointConfig, str]] = {}
+        for role, seat in self.env.seats().items():
+            if seat.model and seat.client:
+                found[f"env.{role}.client"] = ClientConfig.model_validate(seat.client.model_dump()), seat.model
+        for key, args in self.judges().items():
+            found[f"{key}.args"] = JudgeArgs.model_validate(args), args["model"]
+        return found
 
     def secret_variables(self) -> dict[str, str]:
         """Return the variables that a session worker reads secrets from, each with the config key that names it."""

@@ -13,12 +13,15 @@ from ..configs.errors import UsageError
 from ..configs.loading import ConfigSource, load_source, read_sources
 from ..configs.run import RunConfig, WireRunConfig
 from ..schemas.job import RunSpec
+from .prices import require_prices
+from .redis.control import retry_run, was_only_denied
 from .redis.producer_client import FolderState, ProducerClient, TaskBatch
 from .redis.specs import fetch_spec
 from .redis.status import RunStatus, find_run
 from .redis.store import Store
 from .results.folder import FolderBusy, RunFolder, read_seats
 from .results.tracefile import TraceFile
+from .spend import Spend
 from .tasks.checks import check_fit, check_image, name_the_image
 from .tasks.harbor import HarborTaskSet
 from .tasks.task_index import TaskIndex
@@ -56,6 +59,7 @@ class Plan:
             tasks=len(self.hashes),
             build=build,
         )
+        require_prices(self.spec.config)
 
     @classmethod
     def load(cls, source: ConfigSource, overrides: Mapping[str, str] | None = None, fed: bool = False) -> Self:
@@ -95,6 +99,16 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
 
     If a folder is given it must exist, and it becomes the run's home: the place where its results are written.
     """
+    submission = await _submit(store, plan, folder, fresh)
+    # A run whose key was wrong from the start has nothing worth keeping, so it goes on like one whose key died later.
+    status = await find_run(store, plan.spec.name) if submission.reused else None
+    if status and await was_only_denied(store, status):
+        retried = await retry_run(store, status.name)
+        return Submission(submission.added + retried, max(0, submission.reused - retried))
+    return submission
+
+
+async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: bool) -> Submission:
     status = await find_run(store, plan.spec.name)
     _refuse_other_kind(status, plan, fresh)
     if folder is None:
@@ -114,10 +128,17 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
             if stored and (traces.results or (status and status.uid == stored.uid)):
                 hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
                 plan.continue_from(stored, hashes, str(folder.path))
+            elif stored and folder.read_spend(stored.uid).usd and not stored.changed_settings(plan.spec):
+                plan.spec.uid = stored.uid  # It is the same run, so what it has spent still counts.
             replace = fresh or _is_another_run(status, plan, folder, traces)
             earlier = await _join_redis(store, plan, status, replace)
             folder.write_spec(plan.spec)
-            await _open(store, plan, earlier, _folder_state(folder, traces))
+            await _open(
+                store,
+                plan,
+                earlier,
+                _folder_state(folder, traces, stored if stored and stored.uid == plan.spec.uid else None),
+            )
             return Submission(await _add_tasks(store, plan, traces), len(traces.results))
 
 
@@ -186,11 +207,14 @@ async def _join_redis(store: Store, plan: Plan, status: RunStatus | None, replac
     return earlier
 
 
-def _folder_state(folder: RunFolder, traces: TraceFile) -> FolderState:
+def _folder_state(folder: RunFolder, traces: TraceFile, stored: RunSpec | None) -> FolderState:
     rewards = [result.reward for result in traces.results.values() if result.reward is not None]
     last = next(reversed(traces.results), None)
     last_written = f"{last} {traces.results[last].revision}" if last else ""
-    return FolderState(folder.home, last_written, sum(rewards), len(rewards))
+    has_scores = any(result.status == "scored" for result in traces.results.values())
+    answered = [it.id_for(model) for it, model in stored.config.endpoints().values()] if stored and has_scores else []
+    spend = folder.read_spend(stored.uid) if stored else Spend()
+    return FolderState(folder.home, last_written, sum(rewards), len(rewards), spend, answered)
 
 
 async def _open(store: Store, plan: Plan, earlier: RunSpec | None, folder: FolderState | None = None) -> None:

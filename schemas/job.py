@@ -16,8 +16,8 @@ from .score_settings import describe_changes, score_settings
 from .task import Task, Tree
 from .trace import AgentInfo, RolloutInfo, RuntimeInfo, WireTrace
 
-Remedy = Literal["retry", "none", "stop"]
-"""What to do after a failed attempt: retry it, do nothing, or stop the run if every rollout fails this way."""
+Remedy = Literal["retry", "rerun", "none", "stop"]
+"""What to do after a failed attempt. `Failure.remedy` describes each."""
 
 
 class RunSpec(Record):

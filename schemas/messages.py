@@ -141,6 +141,8 @@ class ModelCall(Record):
     raw_finish_reason: Omitted[str] = None
     """The finish reason in the provider's own words."""
     usage: Omitted[Usage] = None
+    cost: Omitted[float] = None
+    """In dollars. It is left out if the price is not known."""
     weight_versions: Omitted[list[WeightVersion]] = None
     time: Span = Field(default_factory=Span)
     error: Omitted[Error] = None

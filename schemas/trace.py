@@ -146,6 +146,13 @@ class Trace(Record, Generic[AgentConfigT]):
         )
 
     @property
+    def cost(self) -> float | None:
+        """The dollars that the seat's calls and the judges cost, or None if a price is unknown or there was no call."""
+        costs = [call.cost for call in self.calls if call.cost is not None or call.usage or not call.error]
+        costs += [it.get("cost") for it in self.info.get("judges", {}).values() if "cost" in it or "answer" in it]
+        return None if not costs or None in costs else sum(filter(None, costs))
+
+    @property
     def tool_calls(self) -> list[ToolCallReport]:
         """The tool calls that the agent reported over ACP, from `info.tool_calls`."""
         return [ToolCallReport.model_validate(report) for report in self.info.get("tool_calls", [])]

@@ -4,9 +4,11 @@ import os
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from ...configs.env import PRIMARY
 from ...schemas.encoding import encode
@@ -14,13 +16,16 @@ from ...schemas.event import Event
 from ...schemas.job import Job, Remedy
 from ...schemas.messages import Error
 from ...schemas.trace import WireTrace, to_lines
+from ..spend import Spend
+from .call_reports import AccountReport
+from .calls import CallsClient
 from .likeness import first_call_likeness
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
 from .store import Store
 
 DEFAULT_LEASE = 30.0
-JOB_VERSIONS = (1, 2)  # Must match KNOWN_VERSIONS in lua/common.lua
+JOB_VERSIONS = (1, 2, 3)  # Must match KNOWN_VERSIONS in lua/common.lua
 
 
 def _job(fields: Sequence[Any]) -> Job:
@@ -60,6 +65,9 @@ class WorkerClient:
         self.specs = SpecCache(self.store)
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self._identity = {"worker": self.name, "lease": round(lease * 1000), "only": only}
+        self.calls = CallsClient(self.store, self.name, self.stage)
+        self.unreported_accounts: Callable[[], list[AccountReport]] = list
+        """Gives the reports that Redis may not have yet. They go with the work that they paid for."""
 
     async def heartbeat(self, busy: int, handled: int = 0) -> list[str]:
         """Report that this worker is alive, and expire other workers' overdue leases so that their rollouts rerun.
@@ -72,6 +80,9 @@ class WorkerClient:
 
     async def leave(self) -> None:
         await self._transition("leave", name=self.name)
+
+    def _accounts(self) -> dict[str, Any]:
+        return {"accounts": self.unreported_accounts() or None, "stage": self.stage}
 
     async def _transition(self, transition: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
         return await self.store.transition(transition, payloads, **(self._identity | arguments))
@@ -99,13 +110,13 @@ class SessionClient(WorkerClient):
         jobs = [_job(fields) for fields in found]
         return jobs, jobs[0] if jobs and jobs[0].rollout == suspected.decode() else None
 
-    async def renew(self, jobs: Sequence[Job]) -> list[Literal["held", "cancelled", "lost"]]:
+    async def renew(self, jobs: Sequence[Job]) -> list[Literal["held", "cancelled", "handed_back", "lost"]]:
         return [verdict.decode() for verdict in await self._transition("renew", jobs=[_claim(job) for job in jobs])]
 
     async def publish(self, batches: Mapping[Job, Sequence[Event]]) -> None:
         payloads = [event.data for events in batches.values() for event in events]
         claims = [_claim(job, events) for job, events in batches.items()]
-        await self._transition("publish_events", payloads, jobs=claims)
+        await self._transition("publish_events", payloads, jobs=claims, **self._accounts())
 
     async def commit(
         self, job: Job, events: Sequence[Event], seats: Sequence[WireTrace], remedy: Remedy | None
@@ -116,6 +127,7 @@ class SessionClient(WorkerClient):
             "commit",
             [to_lines(seats), *(event.data for event in events)],
             **_claim(job, events),
+            **self._accounts(),
             remedy=remedy,
             error=error and encode(error.model_dump()).decode(),
             message=error and error.message,
@@ -125,7 +137,7 @@ class SessionClient(WorkerClient):
         return verdict.decode()
 
     async def hand_back(self, job: Job, events: Sequence[Event]) -> None:
-        await self._transition("hand_back", [event.data for event in events], **_claim(job, events))
+        await self._transition("hand_back", [event.data for event in events], **_claim(job, events), **self._accounts())
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +169,9 @@ class ScorerClient(WorkerClient):
         return entries, next((entry.job for entry in entries if entry.job.token == suspected.decode()), None)
 
     async def renew(self, jobs: Iterable[Job], release: bool = False) -> None:
-        await self._transition("renew_completed", jobs=[_claim(job) for job in jobs], release=release)
+        await self._transition(
+            "renew_completed", jobs=[_claim(job) for job in jobs], release=release, **self._accounts()
+        )
 
     async def publish(self, results: Sequence[tuple[Job, Sequence[WireTrace]]]) -> None:
         described = [
@@ -175,10 +189,11 @@ class ScorerClient(WorkerClient):
                 "policy_version": "" if trace.rollout.policy_version is None else str(trace.rollout.policy_version),
                 "outcome": _outcome(trace, not trace.ok, status=trace.status, reward=trace.reward),
             }
+            | ({"usd": usd} if (usd := sum(it.cost or 0 for it in seats)) else {})
             for job, seats in results
         ]
         lines = [trace.to_json() for _, seats in results for trace in seats]
-        await self._transition("publish_results", lines, results=described)
+        await self._transition("publish_results", lines, results=described, **self._accounts())
 
 
 class OpenRun(NamedTuple):
@@ -202,13 +217,14 @@ class TraceEntry(NamedTuple):
 
 
 class SinkWork(NamedTuple):
-    """The sink's next work on a run. At most one of the fields is non-empty."""
+    """The sink's next work on a run. At most one of the first three fields is non-empty."""
 
     entries: list[TraceEntry]
     rescore: list[str]
     """Rollouts whose traces the sink should read from disk and send to the scorer again."""
     edition: str
     """Set when only the summary remains to be written. Pass it to `finish` afterwards."""
+    spend: Spend
 
 
 class SinkClient(WorkerClient):
@@ -230,11 +246,12 @@ class SinkClient(WorkerClient):
         await self._transition("renew_holds", runs=list(runs), **({"lease": 0} if release else {}))
 
     async def take(self, run: OpenRun, home: str, count: int) -> SinkWork:
-        edition, found, rescore = await self._transition(
+        spend, edition, found, rescore = await self._transition(
             "take_traces", run=run.name, uid=run.uid, home=home, count=count
         )
         entries = [TraceEntry(entry_id.decode(), name.decode(errors="replace"), line) for entry_id, name, line in found]
-        return SinkWork(entries, [rollout.decode() for rollout in rescore], edition.decode())
+        rollouts = [rollout.decode() for rollout in rescore]
+        return SinkWork(entries, rollouts, edition.decode(), msgspec.json.decode(spend, type=Spend, strict=False))
 
     async def rescore(self, run: OpenRun, traces: Mapping[str, bytes]) -> None:
         await self._transition("rescore", traces.values(), run=run.name, uid=run.uid, rollouts=list(traces))

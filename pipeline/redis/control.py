@@ -1,4 +1,6 @@
-"""Cancels a run, retries its failed rollouts, or drops one of its feeds."""
+"""Pauses or cancels a run, retries its failed rollouts, or drops one of its feeds."""
+
+import json
 
 from ...configs.errors import UsageError
 from .keys import run_key
@@ -11,6 +13,24 @@ async def cancel_run(store: Store, run: str) -> RunStatus:
     status = await get_run(store, run)
     await store.transition("cancel", run=run, uid=status.uid)
     return status
+
+
+async def set_paused(store: Store, run: str, paused: bool) -> RunStatus:
+    """Hold or release the run's model calls and the start of its rollouts. Returns the status that it had before."""
+    status = await get_run(store, run)
+    await store.transition("pause", run=run, uid=status.uid, paused=paused)
+    return status
+
+
+async def was_only_denied(store: Store, status: RunStatus) -> bool:
+    """Return whether the run has errors and no score, and each error is the provider's denial, as of a wrong key."""
+    if status.scored or not status.errors or status.fed:
+        return False
+    async for page in store.scan_hash(run_key(status.name, "notes")):
+        for errors in (value for field, value in page.items() if field.endswith(b":errors") and value):
+            if json.loads(errors.splitlines()[-1])["type"] not in ("ProviderDenied", "Cancelled"):
+                return False
+    return True
 
 
 async def retry_run(store: Store, run: str) -> int:

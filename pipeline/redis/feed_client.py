@@ -25,6 +25,8 @@ class FeedPage(NamedTuple):
     idle_because: Literal["", "empty", "behind"]
     newest_version: int | None
     """The policy version of the most recently submitted group that had one."""
+    stopped_because: str
+    """Why the run will get no more results until it is opened again, or ""."""
 
 
 class FeedClient:
@@ -52,7 +54,7 @@ class FeedClient:
         await self._store.transition("renew_feed", **self._claim, lease=0)
 
     async def read(self, after: str, open_groups: Iterable[str]) -> FeedPage:
-        entries, settled, is_last, idle_because, version = await self._transition(
+        entries, settled, is_last, idle_because, version, halt = await self._transition(
             "read_feed", after=after, count=READ_ENTRIES, open_groups=list(open_groups)
         )
         return FeedPage(
@@ -61,6 +63,7 @@ class FeedClient:
             bool(is_last),
             idle_because.decode(),
             int(version) if version else None,
+            halt.decode(),
         )
 
     async def wait_for_entry(self, milliseconds: int) -> None:

@@ -58,12 +58,12 @@ async def read_results(store: Store, run: str, start: str, end: str = "+") -> li
 
 
 async def follow_events(store: Store, run: str) -> AsyncIterator[dict[str, str]]:
-    """Yield the events that Redis still has, then new ones, until the run is done, deleted or replaced."""
+    """Yield the events that Redis still has, then new ones, until the run is over, deleted or replaced."""
     uid = (await get_run(store, run)).uid
     position = "0"
     while True:
         status = await find_run(store, run)
-        over = status is None or status.done or status.uid != uid
+        over = status is None or status.is_over or status.uid != uid
         streams: Any = {run_key(run, "events"): position}
         block = None if over else 500
         reply: Any = await store.attempt(lambda s=streams, b=block: store.redis.xread(s, count=1000, block=b))

@@ -4,10 +4,15 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
+from ...configs.run import WireRunConfig
 from ...schemas.encoding import encode
 from ...schemas.job import RunSpec
 from ...schemas.task import Task
 from ...schemas.trace import WireTrace
+from ..spend import Spend
+from .call_reports import Limits
 from .clients import result_fields
 from .keys import run_key
 from .store import Store
@@ -21,6 +26,21 @@ class FolderState(NamedTuple):
     """The folder's last result, as "ROLLOUT REVISION"; empty if it has none."""
     reward_sum: float
     rewarded: int
+    spend: Spend
+    answered: list[str]
+    """The ids of the endpoints that have answered the run's calls."""
+
+
+def _endpoints(config: WireRunConfig) -> str:
+    """Describe the endpoints that the run calls, as `lua/endpoints.lua` reads them."""
+    described: dict[str, dict[str, Any]] = {}
+    for endpoint, model in config.endpoints().values():
+        entry = {"id": endpoint.id_for(model), "name": f"{model} at {endpoint.base_url}", "waits": False}
+        entry = described.setdefault(entry["id"], entry)
+        entry["waits"] |= bool(getattr(endpoint, "retries", config.gateway.retries))
+        if limits := Limits.of(endpoint).stricter(entry.get("limits", Limits())):
+            entry["limits"] = limits
+    return msgspec.json.encode(list(described.values())).decode()
 
 
 @dataclass
@@ -68,10 +88,16 @@ class ProducerClient:
             "tail_bytes": limits.tail_bytes,
             "mark_bytes": max(1, min(limits.lag_bytes, limits.tail_bytes) // 8, limits.lag_bytes // 256),
             "cancel_requested": 0,
-            **(folder._asdict() if folder else {}),
+            "max_cost": repr(limits.max_cost or 0),
+            "endpoints": _endpoints(config),
+            "has_judges": int(bool(config.judges())),
             **({"fed": 1} if fed else {}),
         }
         arguments = {"settings": settings, "feeds": config.feeds, "dropped_feeds": dropped_feeds}
+        if folder:
+            stored = folder._asdict()
+            arguments |= {"spend": stored.pop("spend"), "answered": stored.pop("answered")}
+            settings |= stored
         return bool(await self._transition("open_run", [encode(spec.model_dump())], **arguments))
 
     async def task_hashes(self) -> AsyncIterator[tuple[str, str]]:

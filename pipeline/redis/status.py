@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from ...configs.errors import UsageError
+from ..spend import Spend
 from .store import Store
 
 Stage = Literal["session", "scorer", "sink"]
@@ -56,12 +57,49 @@ class RunStatus(msgspec.Struct):
     """Whether a fed run still accepts groups."""
     stop: str
     """Why the run was stopped. Empty if it was not."""
+    halt: str
+    """Why the run's model calls cannot go on until it is opened again. Empty if they can."""
+    parked: bool
+    """Whether the run is halted, no worker is busy with it, and its results are on disk."""
+    paused: bool
+    held_because: str
+    """The outage or the limit that the run's calls wait for, if any."""
     waiting_because: str
     holder: str
     home: str
     last_written: str
     reward_sum: float
     rewarded: int
+    spend: Spend
+    results_usd: float
+    """What the latest `priced_results` results cost."""
+    priced_results: int
+
+    @property
+    def is_over(self) -> bool:
+        """Whether nothing more will happen to the run unless a user acts."""
+        return self.done or self.parked
+
+    @property
+    def stopped_because(self) -> str:
+        return self.stop or (self.halt and f"The run has stopped. {self.halt}")
+
+    @property
+    def hold(self) -> str:
+        """What holds the run's model calls: a pause, an outage or a limit. Empty if nothing does."""
+        if self.done or self.stopped_because or (self.results == self.total and not self.paused):
+            return ""
+        return f"paused until `rollstream unpause {self.name}`" if self.paused else self.held_because
+
+    def cost(self) -> dict[str, float | None]:
+        """Return the dollars spent so far, and an estimate for the whole run. Each is None if it is not known."""
+        if not self.spend.is_known:
+            return {"usd": None, "projected_usd": None}
+        # A running rollout is taken to be half paid for.
+        to_pay = self.queued + self.running / 2
+        mean = self.results_usd / self.priced_results if self.priced_results else None
+        projected = None if mean is None or self.taking else round(self.spend.usd + mean * to_pay, 10)
+        return {"usd": round(self.spend.usd, 10), "projected_usd": projected}
 
     @property
     def results(self) -> int:
@@ -87,15 +125,19 @@ class RunStatus(msgspec.Struct):
             "done": self.done,
             "open": self.taking,
             "backlog": {"session": self.queued, "scorer": self.completed, "sink": self.unwritten},
+            "cost": self.cost(),
+            "paused": self.paused,
+            "held_because": self.hold or None,
+            "stopped_because": self.stopped_because or None,
         }
 
     def notes(self, workers: list[WorkerInfo]) -> list[str]:
-        """Return why the run was stopped, if it was, followed by its obstacles."""
-        return [*([self.stop] if self.stop else []), *self.obstacles(workers)]
+        """Return why the run was stopped or is held, followed by its obstacles."""
+        return [*filter(None, [self.stopped_because, self.hold]), *self.obstacles(workers)]
 
     def obstacles(self, workers: list[WorkerInfo]) -> list[str]:
         """Return the reasons why the run is not making progress, or will not finish."""
-        if self.done:
+        if self.is_over:
             return []
         serving = [worker for worker in workers if worker.only in (None, self.name)]
         stages = {worker.stage for worker in serving if worker.queue in (None, self.queue)}
@@ -110,7 +152,7 @@ class RunStatus(msgspec.Struct):
             found.append(f"no sink holds the run: start one that has its folder, {self.home}")
         if self.submitted < self.total:
             found.append(f"{self.submitted} of {self.total} are submitted: if the producer has died, run it again")
-        if self.queued and self.waiting_because not in ("", "stopped"):
+        if self.queued and self.waiting_because not in ("", "stopped", "calls are held"):
             found.append(f"new rollouts are paused: {self.waiting_because}")
         return found
 

@@ -1,4 +1,4 @@
-"""A run's folder: `config.json`, `traces.jsonl`, `summary.json` and the reward sources."""
+"""A run's folder: `config.json`, `traces.jsonl`, `summary.json`, `cost.json` and the reward sources."""
 
 import fcntl
 import itertools
@@ -10,12 +10,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from pydantic import ValidationError
 
 from ...configs.errors import UsageError, describe
 from ...schemas.episode import WireEpisode
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace, from_lines
+from ..spend import Spend
 from .statistics import Tally
 from .tracefile import Outline, TraceFile, read_traces, sync_folder
 
@@ -90,6 +92,18 @@ class RunFolder:
         for result in traces.results.values():
             tally.add(result.task_key, result.status, result.reward, result.full_marks)
         self._write_json("summary.json", tally.summary())
+
+    def read_spend(self, uid: str) -> Spend:
+        """Return what the run with that uid has spent, with the attempts that left no trace."""
+        path = self.path / "cost.json"
+        try:
+            stored = json.loads(path.read_bytes()) if path.exists() else {"uid": None}
+            return msgspec.convert(stored, Spend) if stored["uid"] == uid else Spend()
+        except (ValueError, LookupError, TypeError) as error:
+            raise UsageError(f"{path} is damaged ({error}); restore it, or delete it to count from 0 again") from None
+
+    def write_spend(self, uid: str, spend: Spend) -> None:
+        self._write_json("cost.json", {"uid": uid, **msgspec.structs.asdict(spend)})
 
     def summarise(self, uid: str) -> None:
         """Write `summary.json` for a traces file that was not written by a sink, such as one from `replay`."""

@@ -11,6 +11,7 @@ import msgspec
 from ...configs.errors import UsageError, suggest
 from ...schemas.encoding import encode
 from ...schemas.job import RunSpec
+from ..spend import Spend
 from .folder import RunFolder
 from .statistics import ByTask, Tally, estimate, interval
 from .tracefile import Outline, read_traces
@@ -29,6 +30,17 @@ class _Usage(msgspec.Struct):
 
 class _Call(msgspec.Struct):
     usage: _Usage | None = None
+    cost: float | None = None
+    error: msgspec.Raw = msgspec.Raw()
+
+
+class _Judge(msgspec.Struct):
+    cost: float | None = None
+    answer: msgspec.Raw = msgspec.Raw()
+
+
+class _Info(msgspec.Struct):
+    judges: dict[str, _Judge] = {}
 
 
 class _Error(msgspec.Struct):
@@ -47,6 +59,12 @@ class Details(Outline, kw_only=True):
     metrics: dict[str, float] = {}
     errors: list[_Error] = []
     timing: dict[str, float | _Span] = {}
+    info: _Info = msgspec.field(default_factory=_Info)
+
+    def costs(self) -> list[float | None]:
+        """Return the cost of each call and judge that used tokens, with None for an unknown price."""
+        costs = [call.cost for call in self.calls if call.cost is not None or call.usage or not call.error]
+        return costs + [judge.cost for judge in self.info.judges.values() if judge.cost is not None or judge.answer]
 
     def spans(self) -> dict[str, _Span]:
         """Return the time span of each phase that happened."""
@@ -68,6 +86,25 @@ def _spread(seconds: "array[float]") -> dict[str, float]:
     return {"mean": statistics.fmean(ordered), "median": statistics.median(ordered), "p95": p95, "max": ordered[-1]}
 
 
+def spend_of(primary: Details, lines: bytes) -> Spend:
+    """Return what a stored rollout cost, over all its seats and judges."""
+    spend, others = Spend(), lines.splitlines()[1:] if primary.rollout.seats > 1 else []
+    for seat in (primary, *(msgspec.json.decode(line, type=Details) for line in others)):
+        for usd in seat.costs():
+            spend.add(usd)
+    return spend
+
+
+def cost_figures(kept: Spend, spent: Spend) -> dict[str, float | None]:
+    """Return the report's `cost`, from what the results cost and all that the run has spent."""
+    if not (kept + spent).is_known:
+        return {"usd": None, "discarded_usd": None}
+    # The run's total may be a moment behind its results, and a replay's folder has none.
+    usd = max(spent.usd, kept.usd)
+    estimated = {"estimated_usd": round(spent.estimated_usd, 10)} if spent.estimated_usd else {}
+    return {"usd": round(usd, 10), "discarded_usd": round(usd - kept.usd, 10), **estimated}
+
+
 class Report:
     def __init__(self, folder: RunFolder, by: str | None = None) -> None:
         self.spec = folder.read_spec()
@@ -83,8 +120,11 @@ class Report:
         self._tokens: Counter[str] = Counter()
         self._judge_tokens: Counter[str] = Counter()
         self._seconds: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        for trace, _ in read_traces(folder.traces_path, self.spec.uid, Details):
+        self._kept = Spend()
+        for trace, lines in read_traces(folder.traces_path, self.spec.uid, Details):
             self._add(trace)
+            self._kept += spend_of(trace, lines)
+        self._spent = folder.read_spend(self.spec.uid)
         if by and self._columns and by not in self._columns:
             raise UsageError(f"--by: no task has the column {by!r}; {suggest(by, sorted(self._columns))}")
 
@@ -100,6 +140,7 @@ class Report:
             "stop_conditions": dict(self._stops.most_common()),
             "tokens": {kind: self._tokens[kind] for kind in ("input", "cached", "output")},
             "judge_tokens": {kind: self._judge_tokens[kind] for kind in ("input", "cached", "output")},
+            "cost": cost_figures(self._kept, self._spent),
             "seconds": {phase: _spread(seconds) for phase, seconds in self._seconds.items()},
         }
         if self._by:

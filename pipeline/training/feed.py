@@ -173,6 +173,8 @@ class AsyncFeed:
         self._notice_stall(page.idle_because)
         if page.entries or (page.settled and not page.is_last):
             return False
+        if page.stopped_because and not page.is_last:
+            raise UsageError(f"run {self.run!r} has stopped; open it again to go on. {page.stopped_because}")
         left = (
             WAIT_MILLISECONDS
             if deadline is None

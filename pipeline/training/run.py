@@ -77,7 +77,9 @@ class AsyncRun:
         Those already submitted still run. With `wait`, return only when all their results are on disk.
         """
         await self._client.close()
-        while wait and not (await get_run(self._store, self.name)).done:
+        while wait and not (status := await get_run(self._store, self.name)).done:
+            if status.parked:
+                raise UsageError(f"run {self.name!r} has stopped; open it again to go on. {status.halt}")
             await asyncio.sleep(0.1)
 
     async def status(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
--- Admission: moves rollouts from a run's backlog into the RQ queue, and pauses a run that is stopped, lagging or at its
--- cap. Each run has at most a small window of jobs in the queue and refills it at the back, so runs take turns whatever
--- their size. This file has no transition of its own.
+-- Admission: moves rollouts from a run's backlog into the RQ queue, and holds back a run that is stopped, paused,
+-- lagging, at its cap, or waiting for an endpoint. Each run has at most a small window of jobs in the queue and refills
+-- it at the back, so runs take turns whatever their size. This file has no transition of its own.
 
 local WINDOW = 8
 local FATAL_ERRORS_TO_STOP = 5
@@ -33,19 +33,23 @@ local function count_alike(run, rollout, likeness, message)
 end
 
 local READER_BEHIND = 'the sink or a feed is behind'
+local CALLS_HELD = 'calls are held'
 
 -- Returns how many more rollouts may start now and, if none may, the reason.
 --
 -- A lagging feed pauses new rollouts, except those that complete a group it has partly read (`for_feed`). It
 -- acknowledges only whole groups, so pausing those would deadlock.
 local function room(run, for_feed)
-  if get(run, 'stop') or only_fatal_errors(run) then return 0, 'stopped' end
+  if get(run, 'stop') or get(run, 'halt') or only_fatal_errors(run) then return 0, 'stopped' end
+  if get(run, 'paused') then return 0, CALLS_HELD end
+  local most = math.min(WINDOW, (endpoint.room(run)))
+  if most <= 0 then return 0, CALLS_HELD end
   if lag(run, 'completed') > number(run, 'lag_bytes') then return 0, 'the scorer is behind' end
   if not for_feed and lag(run, 'traces') > number(run, 'lag_bytes') then return 0, READER_BEHIND end
   local cap = number(run, 'max_live')
-  if cap == 0 then return WINDOW, '' end
+  if cap == 0 then return most, '' end
   local free = cap - call('SCARD', pool_key(get(run, 'pool')))
-  return free, free > 0 and '' or 'limits.max_live is reached'
+  return math.min(free, most), free > 0 and '' or 'limits.max_live is reached'
 end
 
 local function is_waiting(run, rollout)
@@ -87,8 +91,25 @@ local function admit_for_feeds(run)
   end
 end
 
+-- Makes a queued rollout wait `duration` milliseconds before it joins the back of the backlog.
+local function delay(run, rollout, duration)
+  call('ZADD', key(run, 'delayed'), now + duration, rollout)
+  set(run, 'has_delayed', 1)
+end
+
+-- Moves the delayed rollouts that are due by `time` to the backlog.
+local function end_delays(run, time)
+  if not get(run, 'has_delayed') then return end
+  for _, rollout in ipairs(call('ZRANGEBYSCORE', key(run, 'delayed'), 0, time, 'LIMIT', 0, 1000)) do
+    call('ZREM', key(run, 'delayed'), rollout)
+    call('RPUSH', key(run, 'backlog'), rollout)
+  end
+  if call('EXISTS', key(run, 'delayed')) == 0 then unset(run, 'has_delayed') end
+end
+
 -- Refills the run's window in the RQ queue, as far as `room` allows.
 local function admit(run)
+  end_delays(run, now)
   local free, why = room(run)
   if why == READER_BEHIND then return admit_for_feeds(run) end
   for _ = 1, math.min(WINDOW, free) - call('SCARD', key(run, 'admitted')) do
@@ -130,6 +151,7 @@ local function cancel_waiting(run, count)
   end
   if not get(run, 'stop') then return end
   withdraw_all(run)
+  end_delays(run, '+inf')
   for _ = 1, count - number(run, 'unscored') do
     local rollout = pop_queued(run, 'suspects') or pop_queued(run, 'backlog')
     if not rollout then break end

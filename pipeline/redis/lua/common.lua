@@ -13,8 +13,8 @@
 --
 -- ARGV: the transition's name, RQ's key prefix, a timestamp for RQ to display, the arguments as JSON, then payloads.
 
-local VERSION = '2' -- the format version of jobs and private keys
-local KNOWN_VERSIONS = {['1'] = true, [VERSION] = true}
+local VERSION = '3' -- the format version of jobs and private keys
+local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, [VERSION] = true}
 local call = redis.call
 local transitions = {}
 
@@ -35,14 +35,16 @@ local SUFFIXES = {
   'tasks',     -- hash: group -> task, until the whole group is scored
   'hashes',    -- hash: group -> the task's hash and id
   'state',     -- hash: rollout -> queued, running, completed, scored, error or cancelled
-  'notes',     -- hash: ROLLOUT:NOTE -> attempt, token, seq, worker, spent, errors, revision, finished, cancel
+  'notes',     -- hash: ROLLOUT:NOTE -> the value of one of the rollout's notes, which are listed below
   'backlog',   -- list: rollouts that wait for admission to the RQ queue
   'suspects',  -- list: rollouts that wait for their last attempt after their worker died
+  'delayed',   -- sorted set: rollouts that failed, by when their retry may join the backlog
   'admitted',  -- set: rollouts in the RQ queue
   'unwritten', -- hash: rollout -> the id of its last `traces` entry, until the sink has written it
   'rescore',   -- set: rollouts whose trace the sink must read from disk and send to the scorer again
   'begun',     -- set: groups that have some of their results, but not all
   'past',      -- sorted set: the groups most recently deleted from a fed run (see groups.lua)
+  'spenders',  -- hash: a worker's account -> what it last reported to have spent (see accounts.lua)
   'holder',    -- string: the sink that holds the run
   -- The three streams, each with its list of marks (see streams.lua).
   'events', 'events-marks', 'completed', 'completed-marks', 'traces', 'traces-marks',
@@ -82,6 +84,7 @@ local function add(run, field, amount) uncache(run, 1, field) return call('HINCR
 -- - token, worker: the fencing token and the worker's name, while it is running.
 -- - seq: the sequence number of its latest event.
 -- - spent: how many retries it has used.
+-- - reruns: how often it was run again without using a retry, because its agent gave up on a held call.
 -- - errors: the errors of its attempts so far, one JSON object a line.
 -- - revision: the revision of its result, which rises each time that the result is to be replaced.
 -- - finished: the agent's work ended normally but was not scored, so `retry` only needs to score it again.

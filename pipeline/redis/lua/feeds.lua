@@ -53,20 +53,22 @@ end
 
 -- Reads the entries after `a.after`, whether or not they were delivered before (FeedClient.read). Returns the fields of
 -- a FeedPage, or false if the reader has lost the feed. If there are no entries, the reply also says which of
--- `a.open_groups` will get no more results, whether the run has all its results, and why the run is idle, if it is.
+-- `a.open_groups` will get no more results, whether the run has all its results, and why the run is idle or
+-- parked, if it is.
 function transitions.read_feed(a)
   proceed_when_full()
   local run = a.run
   if not renew_reader(a) then return false end
   local entries = read_traces(run, a.name, READER, a.after, a.count)
   local settled, version = {}, get(run, 'policy_version') or ''
-  if #entries > 0 then return {entries, settled, 0, '', version} end
+  if #entries > 0 then return {entries, settled, 0, '', version, ''} end
   for _, group in ipairs(a.open_groups) do
     if is_settled(run, group) then settled[#settled + 1] = group end
   end
   local idle = number(run, 'running') + number(run, 'completed') + call('HLEN', key(run, 'unwritten')) == 0
   local why = number(run, 'queued') == 0 and 'empty' or select(2, room(run)) == READER_BEHIND and 'behind' or ''
-  return {entries, settled, has_all_results(run) and 1 or 0, idle and why or '', version}
+  local halted = get(run, 'parked') and get(run, 'halt') or ''
+  return {entries, settled, has_all_results(run) and 1 or 0, idle and why or '', version, halted}
 end
 
 -- Acknowledges entries, and trims the stream (FeedClient.acknowledge). `a.stale` is how many groups or traces among

@@ -13,7 +13,7 @@ local function forget_if_written(run, group)
   end
   for _, rollout in ipairs(rollouts) do
     call('HDEL', key(run, 'state'), rollout)
-    drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'errors', 'finished', 'revision', 'cancel')
+    drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'reruns', 'errors', 'finished', 'revision', 'cancel')
   end
   call('HDEL', key(run, 'tasks'), group)
   call('ZADD', key(run, 'past'), add(run, 'forgotten', 1), group)
@@ -27,6 +27,7 @@ function transitions.add_group(a)
   if get(run, 'uid') ~= a.uid then return 'It has been replaced or deleted.' end
   if state_of(run, a.group .. '-0') or call('ZSCORE', key(run, 'past'), a.group) then return 'known' end
   if get(run, 'stop') or not get(run, 'taking') then return get(run, 'stop') or 'It is closed.' end
+  if get(run, 'halt') then return 'It has stopped. ' .. get(run, 'halt') end
   call('HSET', key(run, 'tasks'), a.group, next_payload())
   for _, rollout in ipairs(members(run, a.group)) do
     set_state(run, rollout, 'queued')

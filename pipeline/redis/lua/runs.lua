@@ -1,11 +1,15 @@
--- Creates, fills, cancels, retries, deletes and inspects runs. This is the script's last file, so it ends by calling
--- the requested transition.
+-- Creates, fills, pauses, cancels, retries, deletes and inspects runs. This is the script's last file, so it ends by
+-- calling the requested transition.
 
--- Makes a new, stopped or finished run active, and cancels the expiry of its keys.
+-- Makes a new, stopped, halted or finished run active, and cancels the expiry of its keys.
 local function reopen(run)
   call('SADD', RUNS, run)
   call('ZADD', OPEN, 'NX', 0, run)
   unset(run, 'done', 'stop', 'fatal', 'viable', 'likeness', 'alike', 'alike_tasks')
+  clear_halt(run)
+  set(run, 'unpriced_before', number(run, 'unpriced_calls'))
+  enforce_cap(run)
+  endpoint.declare_limits(run)
   for _, suffix in ipairs(SUFFIXES) do
     if suffix ~= 'holder' then call('PERSIST', key(run, suffix)) end
   end
@@ -32,6 +36,7 @@ local function apply_settings(run, settings)
     join_pool(run .. ':' .. rollout, settings.pool)
     if settings.queue ~= get(run, 'queue') then rq.remove(run, rollout, note(run, rollout, 'token')) end
   end
+  endpoint.declare_limits(run, true)
   for field, value in pairs(settings) do set(run, field, value) end
 end
 
@@ -40,8 +45,13 @@ end
 function transitions.open_run(a)
   local run, spec = a.run, next_payload()
   if (get(run, 'uid') or a.settings.uid) ~= a.settings.uid then return 0 end
-  reopen(run)
   apply_settings(run, a.settings)
+  note_answered(run, a.answered or {})
+  -- The folder knows what was spent before this Redis had the run.
+  for _, field in ipairs(a.spend and a.spend.usd > number(run, 'usd') and SPEND or {}) do
+    set(run, field, string.format('%.17g', a.spend[field]))
+  end
+  reopen(run)
   if a.settings.fed then set(run, 'taking', 1, 'total', number(run, 'submitted')) end
   if get(run, 'spec') ~= spec then
     set(run, 'v', VERSION, 'spec', spec)
@@ -57,7 +67,7 @@ end
 
 local function queue_again(run, rollout, revision)
   set_note(run, rollout, 'revision', revision)
-  drop_notes(run, rollout, 'spent')
+  drop_notes(run, rollout, 'spent', 'reruns')
   set_state(run, rollout, 'queued')
   call('RPUSH', key(run, 'backlog'), rollout)
 end
@@ -111,7 +121,17 @@ function transitions.cancel(a)
   proceed_when_full()
   if get(a.run, 'uid') ~= a.uid or get(a.run, 'done') then return end
   set(a.run, 'stop', 'The run was cancelled.', 'cancel_requested', 1, 'total', number(a.run, 'submitted'))
+  clear_halt(a.run)
+  unset(a.run, 'paused')
   cancel_waiting(a.run, CANCEL_BATCH)
+end
+
+-- Holds the run's model calls and the start of its rollouts or, if `a.paused` is false, releases them
+-- (control.set_paused). Workers learn of it in `sync_calls`.
+function transitions.pause(a)
+  proceed_when_full()
+  if get(a.run, 'uid') ~= a.uid or get(a.run, 'done') or get(a.run, 'stop') then return end
+  if a.paused then set(a.run, 'paused', 1) else unset(a.run, 'paused') end
 end
 
 -- Redoes the errored and cancelled rollouts among `a.rollouts` under a higher revision, and returns how many there were
@@ -160,10 +180,15 @@ function transitions.inspect(a)
     closed = not call('ZSCORE', OPEN, run), unwritten = call('HLEN', key(run, 'unwritten')),
     fed = get(run, 'fed') == '1', taking = get(run, 'taking') == '1' and not get(run, 'stop'),
     holder = call('GET', key(run, 'holder')) or '', waiting_because = select(2, room(run)),
+    paused = get(run, 'paused') == '1', parked = get(run, 'parked') == '1', spend = spend_of(run),
+    held_because = select(2, endpoint.room(run)),
   }
-  for _, field in ipairs({'queue', 'stop', 'home', 'last_written'}) do status[field] = get(run, field) or '' end
+  for _, field in ipairs({'queue', 'stop', 'halt', 'home', 'last_written'}) do
+    status[field] = get(run, field) or ''
+  end
   for _, field in ipairs({
     'total', 'submitted', 'running', 'completed', 'scored', 'error', 'cancelled', 'reward_sum', 'rewarded',
+    'results_usd', 'priced_results',
   }) do status[field] = number(run, field) end
   return cjson.encode(status)
 end

@@ -35,7 +35,11 @@ end
 -- session workers, a scorer gets one suspect at a time.
 function transitions.take_completed(a)
   proceed_when_full()
-  local runs, taken, bytes, suspect = open_runs(a.only), {}, 0, ''
+  local runs, taken, bytes, suspect = {}, {}, 0, ''
+  for _, run in ipairs(open_runs(a.only)) do
+    local are_judges_held = get(run, 'judges_halted') or (get(run, 'paused') and get(run, 'has_judges') == '1')
+    if not are_judges_held then runs[#runs + 1] = run end
+  end
   local function keep(run, entry)
     if not entry then return end
     taken[#taken + 1] = entry
@@ -74,6 +78,7 @@ end
 -- instead: it marks them as long idle and never delivered, so that the next scorer takes them at once.
 function transitions.renew_completed(a)
   proceed_when_full()
+  record_accounts(a)
   for _, job in ipairs(a.jobs) do
     if get(job.run, 'uid') == job.uid then
       local claim = {'XCLAIM', key(job.run, 'completed'), SCORERS, a.worker, 0, job.token, 'JUSTID'}
@@ -88,7 +93,7 @@ end
 -- Deletes a scored rollout's notes, and its task once the whole group is scored. Only a rollout that may run again
 -- needs them.
 local function forget_scored(run, rollout)
-  drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'errors', 'finished')
+  drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'reruns', 'errors', 'finished')
   local group = group_of(rollout)
   for index = number(run, 'rollouts') - 1, 0, -1 do
     if state_of(run, group .. '-' .. index) ~= 'scored' then return end
@@ -124,6 +129,10 @@ local function publish_result(result)
     set(run, 'reward_sum', number(run, 'reward_sum') + tonumber(result.seats[1].reward))
     add(run, 'rewarded', 1)
   end
+  if result.usd then
+    set(run, 'results_usd', number(run, 'results_usd') + result.usd)
+    add(run, 'priced_results', 1)
+  end
   announce(run, rollout, 'rollout.scored', result.outcome)
   record_result(run, rollout, result)
 end
@@ -131,6 +140,7 @@ end
 -- Publishes a batch of results, and trims `completed` (ScorerClient.publish).
 function transitions.publish_results(a)
   proceed_when_full()
+  record_accounts(a)
   local runs = {}
   for _, result in ipairs(a.results) do
     publish_result(result)

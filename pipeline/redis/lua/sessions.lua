@@ -4,6 +4,11 @@
 -- Each attempt gets a random fencing token. A worker can change a rollout only with the current token, so a worker that
 -- has lost its lease cannot disturb the next attempt.
 
+local FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY = 1000, 60000
+local MAX_RERUNS = 20
+-- After a run is halted, a rollout that makes no more model calls has this long to finish.
+local HALT_GRACE = 30000
+
 local function holds(job) return note(job.run, job.rollout, 'token') == job.token end
 
 -- Sets the rollout's lease to expire `duration` milliseconds from now.
@@ -35,6 +40,7 @@ local function start(run, rollout, a)
   call('SREM', key(run, 'admitted'), rollout)
   join_pool(run .. ':' .. rollout, get(run, 'pool'))
   call('ZADD', OPEN, call('HINCRBY', FLEET, 'starts', 1), run)
+  endpoint.note_start(run)
   rq.start(run, rollout, a.worker, a.job)
   lease(run, rollout, token, a.lease)
   announce(run, rollout, 'rollout.started', cjson.encode({worker = a.worker}))
@@ -164,7 +170,8 @@ function transitions.take(a)
 end
 
 -- Renews the leases of a worker's attempts (SessionClient.renew). Returns, for each job, 'held', 'cancelled' if the
--- worker should stop the agent, or 'lost' if the job's token is no longer current.
+-- worker should stop the agent, 'handed_back' if it should hand the job back, or 'lost' if the job's token is no longer
+-- current.
 function transitions.renew(a)
   proceed_when_full()
   local verdicts = {}
@@ -172,7 +179,9 @@ function transitions.renew(a)
     verdicts[i] = 'lost'
     if holds(job) then
       lease(job.run, job.rollout, job.token, a.lease)
-      verdicts[i] = (get(job.run, 'stop') or note(job.run, job.rollout, 'cancel')) and 'cancelled' or 'held'
+      verdicts[i] = (get(job.run, 'stop') or note(job.run, job.rollout, 'cancel')) and 'cancelled'
+        or get(job.run, 'halt') and now > number(job.run, 'halted_at') + HALT_GRACE and 'handed_back'
+        or 'held'
     end
   end
   return verdicts
@@ -197,22 +206,36 @@ end
 -- Publishes the events of running attempts (SessionClient.publish).
 function transitions.publish_events(a)
   for _, job in ipairs(a.jobs) do publish(job) end
+  record_accounts(a)
 end
 
--- Ends an attempt (SessionClient.commit). The trace goes to the scorer, unless the attempt failed with the remedy
--- 'retry' and the rollout has retries left. Returns 'completed', 'retried', or 'fenced' if the token is stale.
+-- Returns whether an attempt that failed with the remedy 'rerun' runs again without using a retry. There is a bound,
+-- because an agent may be too impatient for every wait at a limit.
+local function is_rerun_free(run, rollout)
+  if get(run, 'halt') or get(run, 'paused') then return true end
+  return bump_note(run, rollout, 'reruns') <= MAX_RERUNS
+end
+
+-- Ends an attempt (SessionClient.commit). The trace goes to the scorer, unless the attempt failed and the rollout runs
+-- again. Returns 'completed', 'retried', or 'fenced' if the token is stale.
 function transitions.commit(a)
   proceed_when_full()
   local run, rollout, trace = a.run, a.rollout, next_payload()
+  record_accounts(a)
   if not publish(a) then return 'fenced' end
   rq.count(note(run, rollout, 'worker'), not a.error)
   release(run, rollout)
-  if a.remedy == 'retry' and retries_left(run, rollout) > 0 then
-    bump_note(run, rollout, 'spent')
+  if a.remedy == 'rerun' and is_rerun_free(run, rollout) then
+    if not requeue(run, rollout, a.error) then return 'completed' end
+    call('LPUSH', key(run, 'backlog'), rollout)
+    return 'retried'
+  end
+  if (a.remedy == 'retry' or a.remedy == 'rerun') and retries_left(run, rollout) > 0 then
+    local spent = bump_note(run, rollout, 'spent')
     keep_error(run, rollout, a.error)
     if not requeue(run, rollout, a.error) then return 'completed' end
-    -- The retry joins the back of the backlog, which gives a failing provider time to recover.
-    call('RPUSH', key(run, 'backlog'), rollout)
+    -- The wait gives whatever failed time to recover.
+    delay(run, rollout, math.min(FIRST_RETRY_DELAY * 2 ^ (spent - 1), LONGEST_RETRY_DELAY))
     return 'retried'
   end
   if a.remedy == 'stop' then
@@ -227,12 +250,13 @@ function transitions.commit(a)
   return 'completed'
 end
 
--- Puts a running rollout back at the front of the queue, without using up a retry. A worker that is shutting down calls
--- this (SessionClient.hand_back).
+-- Puts a running rollout back at the front of the queue, without using up a retry. A worker calls this when it shuts
+-- down, or when the run is halted (SessionClient.hand_back).
 function transitions.hand_back(a)
   proceed_when_full()
+  record_accounts(a)
   if not publish(a) then return end
   release(a.run, a.rollout)
-  local reason = cjson.encode({type = 'HandedBack', message = 'the worker was told to stop'})
+  local reason = cjson.encode({type = 'HandedBack', message = get(a.run, 'halt') or 'the worker was told to stop'})
   if requeue(a.run, a.rollout, reason) then enqueue(a.run, a.rollout, 'LPUSH') end
 end

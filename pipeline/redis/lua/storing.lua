@@ -11,8 +11,22 @@ local function is_held_by(a) return get(a.run, 'uid') == a.uid and call('GET', k
 
 local function all_written(run) return has_all_results(run) and call('HLEN', key(run, 'unwritten')) == 0 end
 
--- Returns a version stamp of the run's spec and results. It changes whenever `summary.json` would.
-local function edition(run) return get(run, 'spec_version') .. ' ' .. (get(run, 'traces_last') or '') end
+-- Returns whether the run is halted, no worker is busy with it, and its results are on disk. A scorer renews its
+-- entries each second, so those that have been idle for longer are not being scored.
+local function may_park(run)
+  if not get(run, 'halt') or get(run, 'parked') then return false end
+  if number(run, 'running') + call('HLEN', key(run, 'unwritten')) > 0 then return false end
+  if not get(run, 'judges_halted') then return number(run, 'completed') == 0 end
+  for _, pending in ipairs(call('XPENDING', key(run, 'completed'), SCORERS, '-', '+', 10000)) do
+    if pending[3] < 5000 then return false end
+  end
+  return true
+end
+
+-- Returns a version stamp of the run's spec, results and spend. It changes whenever a file of its folder would.
+local function edition(run)
+  return table.concat({get(run, 'spec_version'), get(run, 'traces_last') or '', get(run, 'usd') or ''}, ' ')
+end
 
 -- Trims the run's streams. Once the run is done and every reader has acknowledged everything, it also removes the run
 -- from the open runs and sets its keys to expire.
@@ -64,20 +78,23 @@ local function wanted_for_rescoring(run)
   return call('SRANDMEMBER', key(run, 'rescore'), RESCORE_BATCH)
 end
 
--- Gives the run's holder its next work (SinkClient.take). Returns {edition, entries, rollouts}, of which at most one is
--- not empty:
+-- Gives the run's holder its next work (SinkClient.take). Returns {spend, edition, entries, rollouts}. The
+-- spend is JSON, and at most one of the others is not empty:
 -- - entries: the next traces to write.
 -- - rollouts: if there are no entries, the rollouts whose stored traces the sink should pass to `rescore`.
--- - edition: if every result is written and only the summary is missing, the value to pass to `finish`.
+-- - edition: if every result is written, or the run may be parked, and only the summary is missing, the value to pass
+--   to `finish`.
 function transitions.take_traces(a)
   proceed_when_full()
-  if not is_held_by(a) then return {'', {}, {}} end
+  if not is_held_by(a) then return {'{}', '', {}, {}} end
   -- Record the home here and not in `hold`, because only here is the folder known to exist. Otherwise a sink that died
   -- before creating it would leave a run that no other sink could take over.
   if get(a.run, 'home') ~= a.home then set(a.run, 'home', a.home) end
   local entries = read_traces(a.run, SINK, SINK, '0', a.count)
-  if #entries > 0 then return {'', entries, {}} end
-  return {all_written(a.run) and edition(a.run) or '', {}, wanted_for_rescoring(a.run)}
+  local spend = cjson.encode(spend_of(a.run))
+  if #entries > 0 then return {spend, '', entries, {}} end
+  local is_over = all_written(a.run) or may_park(a.run)
+  return {spend, is_over and edition(a.run) or '', {}, wanted_for_rescoring(a.run)}
 end
 
 -- Sends traces that the sink has read from disk to the scorer again, after a `retry` (SinkClient.rescore).
@@ -113,11 +130,17 @@ function transitions.acknowledge(a)
   return all_written(a.run)
 end
 
--- Marks the run as done, once the sink has written the summary for `a.edition` (SinkClient.finish). It does nothing if
--- the run has changed since that edition.
+-- Marks the run as done, or as parked if it is halted, once the sink has written the summary for `a.edition`
+-- (SinkClient.finish). It does nothing if the run has changed since that edition.
 function transitions.finish(a)
   proceed_when_full()
-  if not is_held_by(a) or not all_written(a.run) or edition(a.run) ~= a.edition then return end
+  if not is_held_by(a) or edition(a.run) ~= a.edition then return end
+  if not all_written(a.run) then
+    if may_park(a.run) then set(a.run, 'parked', 1) end
+    return
+  end
+  clear_halt(a.run)
+  unset(a.run, 'paused')
   set(a.run, 'done', 1)
   call('DEL', key(a.run, 'holder'))
   tidy(a.run)

@@ -29,6 +29,11 @@ def _with_known_client_keys(trace: dict[str, Any]) -> None:
         config["client"] = {key: value for key, value in client.items() if key in _KNOWN_CLIENT_KEYS}
 
 
+def _without_max_cost(trace: dict[str, Any]) -> None:
+    if "max_cost" in trace["agent"]["config"]:
+        trace["info"]["max_cost"] = trace["agent"]["config"].pop("max_cost")
+
+
 def write(episodes: Iterable[WireEpisode], path: Path) -> int:
     count = 0
     with path.open("wb") as file:
@@ -37,6 +42,7 @@ def write(episodes: Iterable[WireEpisode], path: Path) -> int:
             for trace in record["traces"]:
                 _with_a_known_runtime(trace)
                 _with_known_client_keys(trace)
+                _without_max_cost(trace)
             file.write(encode(record) + b"\n")
             count += 1
     return count

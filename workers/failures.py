@@ -20,6 +20,7 @@ class Failure(Exception):
     """What happens to the rollout after this failure.
 
     - "retry": it runs again, up to `retries.max_retries` times.
+    - "rerun": it runs again without using a retry, because it was held up by no fault of its own.
     - "none": it ends as an error.
     - "stop": it ends as an error, and the run stops early if its first rollouts all fail with this remedy.
     """
@@ -80,6 +81,18 @@ class ProviderUnavailable(Failure):
     remedy = "retry"
     retry_after: float | None = 0
     """The least number of seconds before the call is made again, or None if it must not be."""
+
+
+class AgentGaveUp(ProviderUnavailable):
+    """The agent gave up on a model call that an outage, a limit or a pause held."""
+
+    remedy = "rerun"
+
+
+class RunStopped(Failure):
+    """The run may make no more model calls: its key or credit is gone, its cap is reached, or an outage is too long."""
+
+    remedy = "rerun"
 
 
 class ProviderDenied(Failure):

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..configs.errors import UsageError
+from ..pipeline.spend import Spend
 from .worker import Worker
 
 
@@ -27,6 +28,20 @@ class _WorkerCollector(Collector):
         outages = CounterMetricFamily("rollstream_redis_failures", "Redis calls that failed.", labels=["stage"])
         outages.add_metric([stage], self._worker.client.store.failures)
         yield from (busy, handled, outages)
+        if stage != "sink":
+            yield from self._of_model_calls(stage)
+
+    def _of_model_calls(self, stage: str) -> Iterator[Metric]:
+        calls = self._worker.model_calls
+        spend, waiting = (calls.spend(), calls.waiting_calls()) if calls else (Spend(), 0)
+        for kind, name, meaning, value in (
+            (CounterMetricFamily, "cost_usd", "What the model calls with a known price have cost.", spend.usd),
+            (CounterMetricFamily, "unpriced_calls", "Model calls with no known price.", spend.unpriced_calls),
+            (GaugeMetricFamily, "waiting_calls", "Model calls that wait for a limit or an outage.", waiting),
+        ):
+            metric = kind(f"rollstream_{name}", meaning, labels=["stage"])
+            metric.add_metric([stage], value)
+            yield metric
 
 
 def serve_metrics(worker: Worker[Any], host: str, port: int) -> int:

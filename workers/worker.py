@@ -7,10 +7,12 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+from ..pipeline.redis.call_reports import AccountReport
 from ..pipeline.redis.clients import WorkerClient
 from ..pipeline.redis.store import RedisAway
+from ..pipeline.spend import Spend
 from ..schemas.job import Job
 
 ClientT = TypeVar("ClientT", bound=WorkerClient)
@@ -50,6 +52,16 @@ class CrashIsolation:
             self._suspect, self._ends = suspect, time.monotonic() + self.SECONDS
 
 
+class ModelCalls(Protocol):
+    """What a worker needs to know of the model calls of its agents or judges."""
+
+    def unreported(self) -> list[AccountReport]: ...
+
+    def spend(self) -> Spend: ...
+
+    def waiting_calls(self) -> int: ...
+
+
 class Worker(ABC, Generic[ClientT]):
     def __init__(self, client: ClientT) -> None:
         self.client = client
@@ -60,6 +72,11 @@ class Worker(ABC, Generic[ClientT]):
         self._wake = asyncio.Event()
         self._stopping = False
         self._out_of_time = False
+        client.unreported_accounts = lambda: self.model_calls.unreported() if self.model_calls else []
+
+    @property
+    def model_calls(self) -> ModelCalls | None:
+        return None
 
     @property
     @abstractmethod

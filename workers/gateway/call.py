@@ -8,6 +8,7 @@ from ..failures import Failure, as_error
 from .apis.answer import Answer
 from .apis.base import Api, EndpointApi
 from .apis.neutral import Json, PromptMessage
+from .endpoints.caller import Tries
 from .tokens import Tokens
 
 
@@ -29,6 +30,7 @@ class Call:
         self.answer_id: str | None = None
         """In a translated call, the id that the agent is given for the answer."""
         self.tokens: Tokens | None = None
+        self.tries = Tries()
         self.started = self.attempt_started = self.last_heard = time.time()
         self.handler = asyncio.current_task()
         self.ended = False
@@ -43,6 +45,7 @@ class Call:
             left_out=sorted(self.left_out) or None,
             raw_finish_reason=answer.raw_finish_reason and answer.raw_finish_reason[:100],
             usage=answer.usage,
+            cost=answer.cost,
             time=Span(start=started, end=time.time()),
             error=failure and as_error(failure),
         )

@@ -21,6 +21,8 @@ from .route import Route
 
 KEEP_ALIVE_SECONDS = 15
 """How often a stream with nothing to send gets a keep-alive. Agents give up on a quiet connection."""
+HELD_KEEP_ALIVE_SECONDS = 3
+"""The same for a call that has had to wait. The agent's timeout is meant for the provider, and must not go on that."""
 
 
 def status_of(failure: Failure) -> int:
@@ -52,7 +54,8 @@ class Delivery(Listener, ABC):
 
     def __init__(self, route: Route, call: Call, exchange: Exchange, request: web.Request) -> None:
         self._route, self._call, self._exchange, self._request = route, call, exchange, request
-        exchange.retries_made = route.retries_made(call)
+        exchange.tries = call.tries
+        call.tries.retries_made = route.retries_made(call)
         self._provider_responded = False
         self._response: web.StreamResponse | None = None
         self._last_write = time.monotonic()
@@ -75,6 +78,7 @@ class Delivery(Listener, ABC):
         return self._response or web.Response(status=499)
 
     def start(self, answer: Answer) -> None:
+        self._provider_responded |= self._response is not None
         self._route.start_attempt(self._call, answer)
 
     def add_line(self, line: bytes) -> None:
@@ -136,7 +140,7 @@ class Delivery(Listener, ABC):
         error = self._call.api.write_error(failure, status_of(failure))
         if not self.has_sent:
             self._writer.take_events()
-        elif seconds := self._route.note_broken_stream(self._call, failure, self._exchange.retries_made):
+        elif seconds := self._route.note_broken_stream(self._call, failure, self._call.tries.retries_made):
             # rollstream's own agents make the call again after this many seconds. Others follow their own rules.
             error["error"]["retry_after"] = seconds
         self._writer.fail(error)
@@ -153,12 +157,13 @@ class Delivery(Listener, ABC):
 
     def _may_keep_alive(self) -> bool:
         # A keep-alive sends the status 200. Before the provider responds, its status could still be an error.
-        return self._provider_responded
+        return self._provider_responded or self._call.tries.is_waiting
 
     async def _keep_alive(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                is_quiet = time.monotonic() - self._last_write >= KEEP_ALIVE_SECONDS / 2
+                await asyncio.sleep(min(KEEP_ALIVE_SECONDS, HELD_KEEP_ALIVE_SECONDS))
+                seconds = HELD_KEEP_ALIVE_SECONDS if self._call.tries.is_waiting else KEEP_ALIVE_SECONDS
+                is_quiet = time.monotonic() - self._last_write >= min(seconds, KEEP_ALIVE_SECONDS) * 0.9
                 if is_quiet and not self._call.ended and self._may_keep_alive():
                     await self._write(self._writer.keep_alive())

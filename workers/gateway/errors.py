@@ -31,9 +31,13 @@ _OTHER_LIMIT = re.compile(
     r"|bytes|\d ?MB|array|string|(image|file|audio) (is|size|exceed)",
     re.IGNORECASE,
 )
+_NO_CREDIT = re.compile(
+    r"insufficient_quota|credit balance is too low|billing_hard_limit_reached"
+    r"|reached your specified .{0,30}usage limits",
+    re.IGNORECASE,
+)
 _DENIED = re.compile(
-    r"model_not_found|invalid_api_key|insufficient_quota|(invalid|unknown) model|api key not valid"
-    r"|credit balance is too low",
+    rf"model_not_found|invalid_api_key|(invalid|unknown) model|api key (not valid|expired)|{_NO_CREDIT.pattern}",
     re.IGNORECASE,
 )
 ABOUT_MAX_TOKENS = re.compile(r"max_(completion_|output_|new_)?tokens|(in|for) the completion|\d+ output tokens")
@@ -65,6 +69,15 @@ def classify(status: int, body: str) -> Failure:
     if status in (408, 409, 429) or (status >= 500 and status != 501):
         return ProviderUnavailable(message, status, body)
     return ProviderRejected(message, status, body)
+
+
+def is_about_credit(denial: Failure) -> bool:
+    return denial.status_code == 402 or bool(_NO_CREDIT.search(own_words(denial.body)))
+
+
+def is_about_tokens(refusal: Failure) -> bool:
+    """Return whether a 429 names a limit on tokens."""
+    return bool(re.search(r"token|\bI?TPM\b", own_words(refusal.body), re.IGNORECASE))
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

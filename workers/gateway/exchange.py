@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from ...schemas.encoding import encode
@@ -11,9 +11,10 @@ from .adjustments import Adjustment, find_adjustment
 from .apis.answer import Answer
 from .apis.base import EndpointApi
 from .apis.neutral import Json
+from .endpoints import retries
+from .endpoints.caller import Caller, Tries
 from .events import Listener, read_stream
 from .opaque import is_about_opaque
-from .provider import Provider
 
 DRAIN_SECONDS = 1
 """How long to wait, after an answer's end, for the response's end. Only then can the connection be used again."""
@@ -21,7 +22,7 @@ DRAIN_SECONDS = 1
 
 @dataclass
 class Exchange:
-    provider: Provider
+    caller: Caller
     api: EndpointApi
     body: Json
     optional: Collection[str] = ()
@@ -36,7 +37,7 @@ class Exchange:
     """The adjustments that the last request had."""
     opaque_refusal: Failure | None = field(default=None, init=False)
     """The refusal after which the opaque fields were left out, if they were."""
-    retries_made: int = field(default=0, init=False)
+    tries: Tries = field(default_factory=Tries, init=False)
 
     async def run(self, listener: Listener | None = None) -> Answer:
         """Return the model's answer. Raises a Failure.
@@ -44,12 +45,12 @@ class Exchange:
         While the listener has passed nothing on, a failed call is made again, and a refused one is adjusted.
         """
         self._listener = listener or Listener()
-        for known in self.provider.endpoint.adjustments:
+        for known in self.caller.endpoint.adjustments:
             if known.fits(self.body, self.optional):
                 self._adjust(known)
         while True:
             try:
-                return await self.provider.retrying(self._attempt, self._before_retry, self.retries_made)
+                return await self._retrying()
             except Failure as raised:
                 failure = self._explain(raised)
                 if self._listener.has_sent or not self._mend(failure):
@@ -61,12 +62,17 @@ class Exchange:
         self.body = adjustment.apply(self.body)
         self.adjustments.append(adjustment)
 
-    def _before_retry(self, failure: Failure) -> bool:
-        if self._listener.has_sent:
-            return False
-        self._listener.discard(self._answer, failure)
-        self.retries_made += 1
-        return True
+    async def _retrying(self) -> Answer:
+        while True:
+            try:
+                return await self._attempt()
+            except (ProviderUnavailable, ProviderDenied) as failure:
+                if self._listener.has_sent:
+                    raise
+                if (seconds := await retries.seconds_before_retry(self.caller, self.tries, failure)) is None:
+                    raise
+                self._listener.discard(self._answer, failure)
+            await retries.rest(self.caller, self.tries, seconds)
 
     def _mend(self, failure: Failure) -> bool:
         """Change the body as the provider's refusal calls for. Return False if there is nothing to change."""
@@ -93,38 +99,50 @@ class Exchange:
 
     async def _attempt(self) -> Answer:
         answer = self._answer = self.api.answer_type()
-        self._listener.start(answer)
         sent = self.encode(self.body)
         async with self._answering(sent, answer, self._listener) as body:
             await self._require_finish_reason(sent, answer)
-            self.provider.endpoint.learn(self.adjustments)
+            self.caller.endpoint.learn(self.adjustments)
             await self._listener.finish(sent, body)
         return answer
 
     @contextlib.asynccontextmanager
     async def _answering(self, sent: bytes, answer: Answer, listener: Listener) -> AsyncIterator[bytes | None]:
-        """Send the request and read its answer. Yield the body, or None for a stream."""
-        provider = self.provider
-        headers = self.api.upstream_headers(self.headers, provider.key)
-        async with provider.post(self.api.path + self.query, sent, headers) as response:
-            if response.content_type != "text/event-stream":
-                answer.add_body(body := await provider.read(response))
-                yield body
-                return
-            async with contextlib.aclosing(provider.chunks(response)) as chunks:
-                await read_stream(chunks, answer, listener, provider.timeout, provider.without_secrets)
-                yield None
+        """Wait for a turn, send the request and read its answer. Yield the body, or None for a stream."""
+        body = chunks = None
+        async with contextlib.AsyncExitStack() as connection:
+            async with self.caller.request(self.tries, self.api, len(sent), answer) as provider:
+                listener.start(answer)
+                headers = self.api.upstream_headers(self.headers, provider.key)
+                response = await connection.enter_async_context(
+                    provider.post(self.api.path + self.query, sent, headers)
+                )
+                answer.was_accepted = True
+                if response.content_type == "text/event-stream":
+                    chunks = await connection.enter_async_context(contextlib.aclosing(provider.chunks(response)))
+                    read = self._probing(chunks, answer) if self.tries.turn.is_probe else chunks
+                    await read_stream(read, answer, listener, provider.timeout, provider.without_secrets)
+                else:
+                    answer.add_body(body := await provider.read(response))
+            yield body
+            if chunks:
                 with contextlib.suppress(Failure, TimeoutError):
                     async with asyncio.timeout(DRAIN_SECONDS):
                         async for _ in chunks:
                             pass
+
+    async def _probing(self, chunks: AsyncIterator[bytes], answer: Answer) -> AsyncGenerator[bytes]:
+        async for chunk in chunks:
+            yield chunk
+            if answer.has_content:
+                self.caller.note_sign_of_life(self.tries)
 
     async def _require_finish_reason(self, sent: bytes, answer: Answer) -> None:
         """Raise ProviderUnavailable if the answer has no finish reason, unless this server never gives one.
 
         One answer cannot show which it is. So if the server's first answer has none, the call is made a second time.
         """
-        endpoint, kind = self.provider.endpoint, (self.api.path, bool(self.body.get("stream")))
+        endpoint, kind = self.caller.endpoint, (self.api.path, bool(self.body.get("stream")))
         if answer.raw_finish_reason:
             endpoint.gives_finish_reasons[kind] = True
             return

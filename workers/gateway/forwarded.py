@@ -30,7 +30,7 @@ def forwarded_exchange(route: Route, call: Call, request: web.Request) -> Exchan
 
     restored = route.opaque.restore(api, route.history, bool(call.tools))
     return Exchange(
-        route.provider,
+        route.caller,
         api,
         body_with(restored),
         optional=["stream_options"] if "stream_options" not in asked else [],

@@ -7,7 +7,7 @@ from ...configs.registry import api_of
 from ...schemas.messages import text_part
 from .apis.known import CHAT, ENDPOINT_APIS
 from .apis.neutral import PromptMessage, Request, Tool, assistant
-from .provider import Providers
+from .endpoints.pool import Endpoints, Origin, Retrying
 from .translation import Translation
 
 SECONDS = 60
@@ -22,24 +22,22 @@ class Probed(NamedTuple):
     called_tool: bool
 
 
-async def probe_model(seat: AgentConfig, with_tool: bool) -> Probed:
-    """Make a streamed call. If the model calls the tool, make a second with its result. Raises a Failure.
+async def probe_model(seat: AgentConfig, url: str, with_tool: bool) -> Probed:
+    """Make a streamed call to one replica. If the model calls the tool, make a second with its result.
 
-    No command is run. The API is `client.api`, or else the one that the seat's agent speaks.
+    Raises a Failure. No command is run. The API is `client.api`, or else the one that the seat's agent speaks.
     """
     assert seat.client and seat.model
     api = ENDPOINT_APIS.get(seat.client.api or api_of(seat.harness.id).lower(), CHAT)
     question = PromptMessage("user", [text_part(QUESTION if with_tool else "Say ok.")])
     request = Request([question], [TOOL] if with_tool else [], stream=True)
-    async with Providers() as providers:
-        provider = providers.connect(seat.client, seat.model, SECONDS, retries=0)
+    async with Endpoints() as endpoints:
+        caller = await endpoints.connect(seat.client, seat.model, Retrying(SECONDS, 0, 0), Origin(), urls=[url])
         translation = Translation(api, request, seat.model, seat.sampling.model_dump())
-        answer = await translation.exchange(provider).run()
+        answer = await translation.exchange(caller).run()
         if calls := [translation.call_for_agent(call.record())[0] for call in answer.calls]:
             request.messages.append(PromptMessage.of(assistant(answer.text, [], calls)))
             request.messages += [PromptMessage("tool", [text_part("ok")], call_id=call.id) for call in calls]
             opaque, ids = {1: kept} if (kept := answer.opaque()) else {}, {call.id for call in calls}
-            await (
-                Translation(api, request, seat.model, seat.sampling.model_dump(), opaque, ids).exchange(provider).run()
-            )
+            await Translation(api, request, seat.model, seat.sampling.model_dump(), opaque, ids).exchange(caller).run()
     return Probed(api.name, bool(calls))

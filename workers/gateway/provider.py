@@ -1,9 +1,4 @@
-"""Sends HTTP requests to a model's provider, retries them, and keeps its secrets out of what comes back.
-
-This is where a 429 is retried. `Provider.retrying` makes a call again after a ProviderUnavailable, up to
-`gateway.retries` times, with exponential backoff that respects Retry-After. If it still fails, and that fails the turn
-(see `turn_outcome.py`), the whole rollout runs again, up to `retries.max_retries` times.
-"""
+"""Sends HTTP requests to a model's provider, and keeps its secrets out of what comes back."""
 
 import asyncio
 import contextlib
@@ -11,19 +6,17 @@ import io
 import json
 import random
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self, TypeVar
 from urllib.parse import quote, quote_plus
 
 import aiohttp
 from yarl import URL
 
 from ...configs.endpoint import VARIABLE, EndpointConfig
-from ..failures import Failure, NotInstalled, ProviderDenied, ProviderRejected, ProviderUnavailable
+from ..failures import NotInstalled, ProviderDenied, ProviderRejected, ProviderUnavailable
 from ..redaction import MIN_SECRET_CHARACTERS, REDACTED, Redactor, read_variable
-from .endpoint import Endpoint
 from .errors import classify, retry_after
 from .proxy import describe_error, proxy_for
 
@@ -31,8 +24,6 @@ FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 60
 MAX_ERROR_BYTES = 16 * 2**10
 MAX_BODY_BYTES = 64 * 2**20
-
-T = TypeVar("T")
 
 
 def backoff_seconds(earlier_retries: int) -> float:
@@ -48,10 +39,9 @@ def silence(problem: str) -> ProviderUnavailable:
 
 @dataclass(frozen=True)
 class Provider:
-    """The HTTP client of one seat or judge: its endpoint, credentials and limits."""
+    """The HTTP client for one URL, with the credentials of one seat or judge."""
 
     http: aiohttp.ClientSession
-    endpoint: Endpoint
     base_url: str
     timeout: float
     """The longest wait for the provider's next bytes, in seconds."""
@@ -77,32 +67,21 @@ class Provider:
             data = data.replace(secret.encode(), REDACTED.encode())
         return data
 
-    async def retrying(
-        self, call: Callable[[], Awaitable[T]], before_retry: Callable[[Failure], bool] = lambda _: True, made: int = 0
-    ) -> T:
-        """Return what `call` returns, and call it again while the provider is unavailable. Raises the last Failure.
+    async def fetch(self, path: str, body: bytes, headers: Mapping[str, str] = {}) -> bytes:
+        """Return the body of the answer to a request that is not a model call. Raises a Failure.
 
-        `before_retry` is given each failure that would be retried, and returns False to give up instead. `made` is the
-        number of retries that were made before.
+        Such a request samples nothing, so it is retried here, outside the endpoint's limits and holds.
         """
+        made = 0
         while True:
             try:
-                return await call()
+                async with self.post(path, body, headers) as response:
+                    return await self.read(response)
             except ProviderUnavailable as failure:
-                if failure.retry_after is None or made >= self.retries or not before_retry(failure):
+                if failure.retry_after is None or made >= self.retries:
                     raise
-                delay = max(backoff_seconds(made), min(failure.retry_after, MAX_BACKOFF_SECONDS))
-            await asyncio.sleep(delay)
+                await asyncio.sleep(max(backoff_seconds(made), min(failure.retry_after, MAX_BACKOFF_SECONDS)))
             made += 1
-
-    async def fetch(self, path: str, body: bytes, headers: Mapping[str, str] = {}) -> bytes:
-        """Return the body of the answer to a request that is not a model call, with retries. Raises a Failure."""
-
-        async def call() -> bytes:
-            async with self.post(path, body, headers) as response:
-                return await self.read(response)
-
-        return await self.retrying(call)
 
     @contextlib.asynccontextmanager
     async def post(
@@ -168,40 +147,14 @@ class Provider:
             raise ProviderUnavailable(f"the connection to {self.base_url} failed ({problem})") from None
 
 
-class Providers:
-    """Makes the Providers of one worker. They share its connections, and what it has learned about each endpoint."""
+def make_provider(http: aiohttp.ClientSession, config: EndpointConfig, timeout: float, retries: int) -> Provider:
+    """Raises NotInstalled if a variable that the config names is unset or unusable."""
+    values = {name: read_variable(name, key).strip() for name, key in config.secret_variables().items()}
+    if unusable := next((name for name, value in values.items() if not value.isprintable()), None):
+        raise NotInstalled(f"the environment variable {unusable} holds a line break or a control character")
 
-    def __init__(self) -> None:
-        # No connection limit, because the number of sessions already bounds concurrency. No cookies, because rollouts
-        # share this client and one rollout's cookies must not be sent with another's request.
-        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
-        self._endpoints: dict[tuple[str, str], Endpoint] = {}
+    def resolved(table: Mapping[str, str] | None) -> dict[str, str]:
+        return {name: VARIABLE.sub(lambda match: values[match[1]], text) for name, text in (table or {}).items()}
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.http.close()
-
-    def connect(self, config: EndpointConfig, model: str, timeout: float, retries: int) -> Provider:
-        """Return the client for a config. Raises NotInstalled if a variable that it names is unset or unusable."""
-        values = {name: read_variable(name, key).strip() for name, key in config.secret_variables().items()}
-        if unusable := next((name for name, value in values.items() if not value.isprintable()), None):
-            raise NotInstalled(f"the environment variable {unusable} holds a line break or a control character")
-
-        def resolved(table: Mapping[str, str] | None) -> dict[str, str]:
-            return {name: VARIABLE.sub(lambda match: values[match[1]], text) for name, text in (table or {}).items()}
-
-        if (config.base_url, model) not in self._endpoints:
-            self._endpoints[config.base_url, model] = Endpoint()
-        return Provider(
-            self.http,
-            self._endpoints[config.base_url, model],
-            config.base_url,
-            timeout,
-            retries,
-            values.get(config.api_key_var or ""),
-            resolved(config.headers),
-            resolved(config.query),
-            tuple(values.values()),
-        )
+    key, headers, query = values.get(config.api_key_var or ""), resolved(config.headers), resolved(config.query)
+    return Provider(http, config.base_url, timeout, retries, key, headers, query, tuple(values.values()))

@@ -33,8 +33,13 @@ async def relay_call(api: Api, route: Route, request: web.Request, **from_path: 
 
     `from_path` has the fields of the request that the API puts in the URL.
     """
-    if budget := route.check_budget():
-        return error_response(api, ProviderRejected(f"the rollout has used up its {budget}"))
+    async with route.budget.admit() as is_admitted:
+        if is_admitted:
+            return await _relay(api, route, request, from_path)
+    return error_response(api, ProviderRejected(f"the rollout has used up its {route.budget.spent}"))
+
+
+async def _relay(api: Api, route: Route, request: web.Request, from_path: Json) -> web.StreamResponse:
     offers_tools = False
     try:
         asked = route.history.decode(await request.read()) | from_path
@@ -68,7 +73,7 @@ def _translated(route: Route, call: Call, request: web.Request) -> Delivery:
     neutral.messages, neutral.tools = call.conversation, call.tools
     opaque = route.opaque.find(neutral.messages)
     translation = Translation(call.endpoint_api, neutral, route.model, route.sampling, opaque, route.call_ids)
-    call.left_out, exchange = translation.left_out, translation.exchange(route.provider)
+    call.left_out, exchange = translation.left_out, translation.exchange(route.caller)
     if route.trains:
         exchange.encode = lambda body: encode(training_request(body))
     return Rewritten(route, call, exchange, request, translation.call_for_agent)

@@ -1,22 +1,24 @@
-"""A route connects one seat to its model. It enforces the seat's budgets and records the calls."""
+"""A route connects one seat to its model. It records the calls, and finds out who is at fault if one fails."""
 
+import asyncio
 import contextlib
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterator
 
 from ...configs.agent import AgentConfig
 from ...schemas.encoding import encode
 from ...schemas.messages import Message, ModelCall
-from ..failures import ContextExceeded, Failure, LimitExceeded, ProviderRejected, ProviderUnavailable
+from ..failures import AgentGaveUp, ContextExceeded, Failure, LimitExceeded, ProviderRejected, ProviderUnavailable
 from ..recording import Events, SizeLimit
 from .apis.answer import Answer
 from .apis.base import Api, EndpointApi
 from .apis.known import CHAT, ENDPOINT_APIS
 from .apis.neutral import Json
+from .budget import Budget
 from .call import Call
 from .earlier_answers import EarlierAnswers
+from .endpoints.caller import Caller
 from .errors import ABOUT_MAX_TOKENS
 from .history import History
 from .opaque import OpaqueStore
@@ -27,6 +29,7 @@ from .turn_outcome import CallInfo, TurnOutcome
 
 STREAMING_SECONDS = 2
 """An answer counts as still streaming if its last event arrived within this time."""
+NOTICEABLE_HOLD_SECONDS = 0.25
 
 
 def new_secret() -> str:
@@ -34,20 +37,18 @@ def new_secret() -> str:
 
 
 class Route:
-    def __init__(self, agent: AgentConfig, provider: Provider, events: Events) -> None:
+    def __init__(self, agent: AgentConfig, caller: Caller, events: Events) -> None:
         self.secret = new_secret()
         """The API key that the agent is given. The gateway finds the route by it."""
         self.model = agent.model or ""
         self.sampling = agent.sampling.model_dump()
-        self.provider = provider
+        self.caller, self.budget = caller, Budget(agent)
         self.calls: list[ModelCall] = []
         self.tools: dict[str, Json] = {}
         self.outcome = TurnOutcome()
         self.trains = bool(agent.client and agent.client.type == "train")
         self.flaw: str | None = None
         """Why the recorded tokens are unfit for training, if they are."""
-        self.spent_budget: str | None = None
-        """The config key of the budget for which a call was refused, such as "max_turns"."""
         self._agent = agent
         self._events = events
         self._size_limit = SizeLimit("the conversation with the model")
@@ -58,11 +59,13 @@ class Route:
         self.call_ids: set[str] = set()
         """The ids of the tool calls that the model has made."""
         self._earlier_answers = EarlierAnswers()
-        self._used: Counter[str] = Counter()
         self._under_way: set[Call] = set()
-        self._backoff_seconds = 0.0
         self._broken_call: tuple[list[Message], int] | None = None
         """The messages of the last call whose stream broke, and the retries that it has had."""
+
+    @property
+    def provider(self) -> Provider:
+        return self.caller.provider
 
     def environment(self, origin: str) -> dict[str, str]:
         """Return the environment variables that point an agent at this route, given the gateway's origin."""
@@ -70,13 +73,6 @@ class Route:
         for vendor in ("OPENAI", "ANTHROPIC", "GEMINI"):
             variables |= {f"{vendor}_API_KEY": self.secret, f"{vendor}_MODEL": self.model}
         return variables
-
-    def check_budget(self) -> str | None:
-        """Return the config key of a budget that is used up, or None if another call is allowed."""
-        for budget, used in self._used.items():
-            if (cap := getattr(self._agent, budget)) and used >= cap:
-                self.spent_budget = budget
-        return self.spent_budget
 
     def endpoint_api(self, agents: Api) -> EndpointApi:
         """Return the API in which the endpoint gets an agent's call. No endpoint speaks Gemini's."""
@@ -105,14 +101,13 @@ class Route:
         self._under_way.add(call)
 
     def start_attempt(self, call: Call, answer: Answer) -> None:
-        """Note that the call is being sent, and count the time that its earlier attempts took."""
-        now = time.time()
-        self._backoff_seconds += now - call.attempt_started if call.retried_failure else 0
-        call.answer, call.attempt_started = answer, now
+        """Note that the call is being sent."""
+        call.answer = answer
+        call.attempt_started = call.last_heard = time.time()
 
     def discard(self, call: Call, answer: Answer, failure: Failure) -> None:
-        """Note an answer that is not used. It is recorded if the provider counted tokens or gave a finish reason."""
-        if answer.usage or answer.raw_finish_reason:
+        """Note an answer that is not used. It is recorded if it has a count of tokens, a cost or a finish reason."""
+        if answer.usage or answer.cost or answer.raw_finish_reason:
             with contextlib.suppress(LimitExceeded):
                 self._add_record(record := call.record(self.model, answer, call.attempt_started, failure))
                 self._events.emit("model.call", record.model_dump())
@@ -128,7 +123,7 @@ class Route:
         if not is_retryable or retries_made >= self.provider.retries:
             return None
         self._broken_call, seconds = (call.messages, retries_made + 1), backoff_seconds(retries_made)
-        self._backoff_seconds += time.time() - call.attempt_started + seconds
+        asyncio.get_running_loop().call_later(seconds, self.caller.clock.give_back, seconds)
         return seconds
 
     def retries_made(self, call: Call) -> int:
@@ -152,11 +147,8 @@ class Route:
                 self.outcome.broken_texts += ["".join(call.answer.text)] if call.tools or call.answer.text else []
             else:
                 self._record_answer(call, record, said or call.answer.message())
-        # The tokens of a failed call are not the agent's to pay for.
-        if (usage := call.answer.usage) and not failure:
-            self._used["max_input_tokens"] += usage.input_tokens
-            self._used["max_output_tokens"] += usage.completion_tokens
-            self._used["max_total_tokens"] += usage.input_tokens + usage.completion_tokens
+        if not failure:
+            self.budget.add(call.answer.usage, call.answer.cost)
         self._events.emit("model.call", record.model_dump())
 
     def _add_record(self, record: ModelCall) -> None:
@@ -176,7 +168,6 @@ class Route:
         record.finish_reason = call.answer.finish_reason()
         self._remember(call, record.node, said)
         self.outcome.succeed(CallInfo(call.started, bool(call.tools), call.messages), said)
-        self._used["max_turns"] += 1
 
     def _remember(self, call: Call, node: int | None, said: Message) -> None:
         """Keep what a later request needs in order to continue from this answer."""
@@ -190,7 +181,7 @@ class Route:
 
         That is a mistake in the config. It must not be scored as an agent that used up its context window.
         """
-        unanswered = not self._used["max_turns"]
+        unanswered = not self.budget.answered_calls
         if isinstance(failure, ContextExceeded) and unanswered and ABOUT_MAX_TOKENS.search(failure.body):
             return ProviderRejected(f"{failure} (lower sampling.max_tokens)", failure.status_code)
         return failure
@@ -199,21 +190,36 @@ class Route:
         """End a call that the agent stopped waiting for. Does nothing if the call has already ended.
 
         If the answer was complete or still streaming, the agent chose to stop, and the call counts as a success.
-        Otherwise the agent gave up on the provider, and the call counts as the provider's failure.
+        Otherwise the agent gave up on the provider, and the call counts as the provider's failure. If the call was
+        held, the agent may only have run out of patience, so the rollout is run again.
         """
         answer, quiet = call.answer, time.time() - call.last_heard
         is_streaming = answer.has_content and not answer.is_over and quiet < STREAMING_SECONDS
         # In training, an answer is of no use before its tokens have been read.
         was_answering = (answer.ending or is_streaming) and not self.trains
         silence = ProviderUnavailable(f"the call was dropped after {quiet:.1f} s with no data from the provider")
-        self.end(call, None if was_answering else call.retried_failure or silence)
+        # An answer that had begun is taken for the agent's own choice unless most of the call's time went on the hold.
+        least = max(1.0, (time.time() - call.started) / 2) if was_answering else NOTICEABLE_HOLD_SECONDS
+        if (held := call.tries.held_seconds) > least and not (was_answering and answer.ending):
+            self.end(call, AgentGaveUp(f"the agent gave up on a model call that had to wait for {held:.1f} s"))
+        else:
+            self.end(call, None if was_answering else call.retried_failure or silence)
+
+    def abandon_held_calls(self) -> None:
+        """End the calls that are kept waiting, because the agent has stopped without their answers."""
+        for call in list(self._under_way):
+            was_held = call.tries.is_waiting or call.tries.held_seconds > NOTICEABLE_HOLD_SECONDS
+            if was_held and not call.answer.has_content:
+                self.abandon(call)
 
     def end_turn(self, started: float, reply: str) -> None:
         """Update the outcome at the end of a turn that began at the time `started`.
 
         A call that is still waiting for the turn's first answer counts as failed, because the agent gave up on the
-        model.
+        model. So does a held call, unless the agent's reply is the model's final answer.
         """
+        if not self.outcome.is_from_model(reply):
+            self.abandon_held_calls()
         for call in list(self._under_way):
             waiting = call.started >= started and not call.answer.has_content
             if waiting and not self.outcome.was_answered(bool(call.tools)):
@@ -223,15 +229,15 @@ class Route:
     def time_out(self, budget: float) -> None:
         """Record a provider failure if the provider, and not the agent, caused the rollout's timeout.
 
-        That is so if a call is being retried, if retries and the current wait took over half of the `budget` seconds,
-        or if a call is waiting and the model has never answered.
+        That is so if a call is being retried, if the current wait took over half of the `budget` seconds, or if a call
+        is waiting and the model has never answered.
         """
-        lost = self._backoff_seconds + max((time.time() - call.last_heard for call in self._under_way), default=0)
-        heard = any(call.answer.has_content for call in self._under_way) or self._used["max_turns"]
+        lost = max((time.time() - call.last_heard for call in self._under_way), default=0)
+        heard = any(call.answer.has_content for call in self._under_way) or self.budget.answered_calls
         if retried_failure := next((call.retried_failure for call in self._under_way if call.retried_failure), None):
             self.outcome.fail(retried_failure, offered_tools=True)
         elif lost > budget / 2 or (self._under_way and not heard):
-            problem = f"the time ran out, with {lost:.1f} s lost to the provider's silence or failures"
+            problem = f"the time ran out, with {lost:.1f} s lost to the provider's silence"
             self.outcome.fail(ProviderUnavailable(problem), offered_tools=True)
 
     def close(self) -> None:
@@ -239,6 +245,7 @@ class Route:
             self.abandon(call)
             if call.handler:
                 call.handler.cancel()
+        self.caller.close()
 
     @contextlib.contextmanager
     def _within_size_limit(self) -> Iterator[None]:

@@ -5,7 +5,6 @@ import contextlib
 import re
 import socket
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from typing import Self
 
 from aiohttp import web
@@ -14,12 +13,14 @@ from ...configs.agent import AgentConfig
 from ...configs.endpoint import SCRIPTED_URL
 from ...configs.run import GatewayConfig
 from ...configs.taskset import McpServerConfig
+from ...pipeline.redis.calls import CallsClient
 from ..failures import ProviderRejected
 from ..recording import Events
 from . import scripted, tool_route
 from .apis.known import ENDPOINT_APIS, GEMINI
 from .counting import relay_token_count
-from .provider import MAX_BODY_BYTES, Providers
+from .endpoints.pool import Endpoints, Origin, Retrying
+from .provider import MAX_BODY_BYTES
 from .relay import refusal, relay_call
 from .route import Route
 from .tool_route import ToolRoute
@@ -38,7 +39,10 @@ async def _scripted_model(request: web.Request) -> web.Response:
 
 
 class Gateway:
-    def __init__(self) -> None:
+    def __init__(self, client: CallsClient | None = None) -> None:
+        """With `client`, limits, outages and costs are shared with the fleet."""
+        self.endpoints: Endpoints | None = None
+        self._client = client
         self._routes: dict[str, Route] = {}
         self._tool_routes: dict[str, ToolRoute] = {}
         self._resources = contextlib.AsyncExitStack()
@@ -46,7 +50,7 @@ class Gateway:
         self._opening_port = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        self._providers = await self._resources.enter_async_context(Providers())
+        self.endpoints = await self._resources.enter_async_context(Endpoints(self._client))
         self._runner, self._scripted = await self._new_runner(self._handle), await self._new_runner(_scripted_model)
         return self
 
@@ -62,19 +66,21 @@ class Gateway:
         assert self._runner.server
         await asyncio.get_running_loop().connect_accepted_socket(self._runner.server, connection)
 
-    async def open_route(self, agent: AgentConfig, config: GatewayConfig, events: Events, session_id: str) -> Route:
-        assert agent.client
-        client = agent.client
-        if client.base_url == SCRIPTED_URL:
-            client = client.model_copy(update={"base_url": await self._origin_of(self._scripted)})
-        provider = self._providers.connect(client, agent.model or "", config.timeout, config.retries)
-        provider = replace(provider, headers={"X-Session-ID": session_id, **provider.headers})
-        route = Route(agent, provider, events)
+    async def open_route(
+        self, agent: AgentConfig, config: GatewayConfig, events: Events, session_id: str, origin: Origin | None = None
+    ) -> Route:
+        assert agent.client and self.endpoints
+        urls = [await self._origin_of(self._scripted)] if agent.client.base_url == SCRIPTED_URL else None
+        retrying, headers = Retrying(config.timeout, config.retries, config.patience), {"X-Session-ID": session_id}
+        origin = origin or Origin(task=session_id)
+        caller = await self.endpoints.connect(agent.client, agent.model or "", retrying, origin, headers, urls)
+        route = Route(agent, caller, events)
         self._routes[route.secret] = route
         return route
 
     def open_tool_route(self, servers: Mapping[str, McpServerConfig]) -> ToolRoute:
-        route = ToolRoute(self._providers.http, servers)
+        assert self.endpoints
+        route = ToolRoute(self.endpoints.http, servers)
         self._tool_routes[route.secret] = route
         return route
 

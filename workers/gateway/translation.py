@@ -21,8 +21,8 @@ from .apis.neutral import (
     given,
     valid_arguments,
 )
+from .endpoints.caller import Caller
 from .exchange import Exchange
-from .provider import Provider
 
 AGENTS_TOOLS = ("function", "custom", "tool_search")
 """The kinds of tool that the agent runs. The others are run by one provider, and no other has them."""
@@ -98,7 +98,7 @@ class Translation:
         self._ids: set[str] = set()
         self.body = self._write(with_opaque=True)
 
-    def exchange(self, provider: Provider) -> Exchange:
+    def exchange(self, caller: Caller) -> Exchange:
         configured = self._api.with_sampling({}, self._sampling)
         has_limit = self._sampling.keys() & {"max_tokens", "max_completion_tokens"}
         optional = [
@@ -108,7 +108,7 @@ class Translation:
         ]
         has_opaque = self._opaque or any(message.reasoning for message in self._request.messages)
         without_opaque = (lambda: self._write(with_opaque=False)) if has_opaque else None
-        return Exchange(provider, self._api, self.body, optional, without_opaque)
+        return Exchange(caller, self._api, self.body, optional, without_opaque)
 
     def call_for_agent(self, call: ToolCall) -> tuple[ToolCall, Tool | None]:
         """Return one of the model's tool calls as the agent must get it, and the agent's tool that it calls."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...schemas.messages import Message
-from ..failures import ContextExceeded, Failure, LimitExceeded
+from ..failures import AgentGaveUp, ContextExceeded, Failure, LimitExceeded, RunStopped
 
 
 class CallInfo(NamedTuple):
@@ -42,7 +42,10 @@ class TurnOutcome:
     """Tracks a route's failed calls, and clears each failure that a later success makes up for."""
 
     def __init__(self) -> None:
-        self._limit_failure: Failure | None = None
+        self._lasting_failure: Failure | None = None
+        self._given_up: list[tuple[Failure, CallInfo]] = []
+        """The held calls that the agent gave up on, and has not made again."""
+        self._has_tools = False
         self._uncleared: dict[bool, _UnclearedFailure] = {}
         """The latest uncleared failure of a call that offered tools (True), and of one that did not (False)."""
         self._successes: list[_Success] = []
@@ -51,19 +54,22 @@ class TurnOutcome:
 
     @property
     def failure(self) -> Failure | None:
-        """The failure that fails the turn, or None. A size limit comes first, then a main call, then a side call."""
+        """The failure that fails the turn, or None. A lasting one comes first, then a main call, then a side call."""
+        given_up = next((failure for failure, call in self._given_up if call.offered_tools >= self._has_tools), None)
         main, side = self._uncleared.get(True), self._uncleared.get(False)
         # A full context window counts as a spent budget. But if a side call failed afterwards, the provider may have
         # failed the agent's attempt to compact the context, so report that failure instead.
         if main and side and isinstance(main.failure, ContextExceeded) and side.at >= main.at:
             main = side
         latest = main or side
-        return self._limit_failure or (latest.failure if latest else None)
+        return self._lasting_failure or given_up or (latest.failure if latest else None)
 
     def fail(self, failure: Failure, offered_tools: bool = False, prompt: object = None) -> None:
-        # A size limit is never cleared: a later success cannot restore what we failed to record.
-        if isinstance(failure, LimitExceeded):
-            self._limit_failure = self._limit_failure or failure
+        # A later success cannot restore what we failed to record, or what the agent did without its model.
+        if isinstance(failure, LimitExceeded | RunStopped):
+            self._lasting_failure = self._lasting_failure or failure
+        elif isinstance(failure, AgentGaveUp):
+            self._given_up.append((failure, CallInfo(time.time(), offered_tools, prompt)))
         self._uncleared[offered_tools] = _UnclearedFailure(failure, time.time(), prompt)
 
     def succeed(self, call: CallInfo, said: Message) -> None:
@@ -73,6 +79,8 @@ class TurnOutcome:
         calls that also offered none, or that had the same messages.
         """
         self._successes.append(_Success(call._replace(prompt=None), str(said.content or ""), bool(said.tool_calls)))
+        self._has_tools |= call.offered_tools
+        self._given_up = [(failure, held) for failure, held in self._given_up if held.prompt != call.prompt]
         for with_tools, failed in list(self._uncleared.items()):
             if call.started >= failed.at and (call.offered_tools >= with_tools or call.prompt == failed.prompt):
                 del self._uncleared[with_tools]

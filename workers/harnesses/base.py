@@ -1,55 +1,19 @@
 """The interface of a harness: `Harness` starts an agent, and `HarnessSession` gives it its turns."""
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from ...configs.harness import HarnessConfig
+from ..clock import AgentClock
 from ..host.process import uninterrupted
 from ..runtimes.base import Needs, Runtime
 from ..supervisor.files import Entries
 from .transcript import Transcript
 
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig)
-
-
-class AgentClock:
-    """Measures the agent's time over all its turns. Time that rollstream itself spends waiting is not counted."""
-
-    _timeout: asyncio.Timeout | None = None
-    used = 0.0
-    """The seconds that the agent has used so far."""
-
-    @contextlib.asynccontextmanager
-    async def running(self, seconds: float) -> AsyncIterator[None]:
-        """Count the block's time as the agent's. Cancel the block and raise TimeoutError after `seconds`."""
-        async with asyncio.timeout(seconds) as self._timeout:
-            try:
-                yield
-            finally:
-                self.used += seconds - ((self._timeout.when() or 0) - asyncio.get_running_loop().time())
-
-    @property
-    def ran_out(self) -> bool:
-        """Whether the latest `running` block was cancelled because the agent's time was used up."""
-        return bool(self._timeout and self._timeout.expired())
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Stop the clock during the block, for a wait that is the harness's and not the agent's."""
-        timeout, now = self._timeout, asyncio.get_running_loop().time
-        if not timeout or timeout.expired():
-            yield
-            return
-        remaining = (timeout.when() or 0) - now()
-        timeout.reschedule(None)
-        try:
-            yield
-        finally:
-            timeout.reschedule(now() + remaining)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from ...pipeline.loop_thread import LoopThread
 from ...pipeline.producer import Plan, submit
 from ...pipeline.redis.control import retry_run
 from ...pipeline.redis.keys import events_key
-from ...pipeline.redis.progress import OnNote, OnProgress, wait_until_done
+from ...pipeline.redis.progress import GO_ON, OnNote, OnProgress, wait_until_done
+from ...pipeline.redis.status import RunStatus
 from ...pipeline.redis.store import Store, connect
 from ...pipeline.results.folder import RunFolder
 from ...pipeline.results.report import Report
@@ -45,10 +46,12 @@ def run(
     """Do what `rollstream run` does, and return what `rollstream report --json` prints.
 
     `config` is a TOML file, a shipped example's name, a dict or a RunConfig. The same call again resumes. A failed
-    rollout is counted in the result; a bad config raises UsageError. On Ctrl-C, finished work is saved before
+    rollout is counted in the result; a bad config raises UsageError. If the run stops, as at `limits.max_cost`, the
+    result counts the `unfinished` rollouts, and a note or a warning says why. On Ctrl-C, finished work is saved before
     KeyboardInterrupt is raised. `on_progress` gets the run's counts a few times a second, and `on_note` gets the
     notes on how the run starts and what holds it up. Both may be called from another thread.
     """
+    on_stop = on_note
     out, url, on_note = Path(out).expanduser(), redis or os.environ.get("REDIS_URL"), on_note or log.info
     if workers < 1:
         raise UsageError(
@@ -73,7 +76,9 @@ def run(
                 has_begun = True
                 await _submit(store, plan, folder, fresh, retry_errors, on_note)
                 stages = LocalStages(store, address, plan.spec.config, out, workers)
-                await _until_done(store, plan, stages, on_progress or (lambda _: None), on_note)
+                status = await _until_done(store, plan, stages, on_progress or (lambda _: None), on_note)
+                if not status.done:
+                    (on_stop or log.warning)(f"{status.stopped_because}\n{GO_ON}")
 
     try:
         with contextlib.closing(LoopThread()) as thread:
@@ -129,8 +134,10 @@ async def _submit(
         on_note("Nothing is left to run. If the agent has changed, add --fresh.")
 
 
-async def _until_done(store: Store, plan: Plan, stages: LocalStages, on_progress: OnProgress, on_note: OnNote) -> None:
-    """Run the workers until the run is done. If a worker ends first, its error is raised."""
+async def _until_done(
+    store: Store, plan: Plan, stages: LocalStages, on_progress: OnProgress, on_note: OnNote
+) -> RunStatus:
+    """Run the workers until the run is done or has stopped. If a worker ends first, its error is raised."""
     done = asyncio.create_task(
         wait_until_done(store.with_patience(), plan.spec.name, plan.spec.uid, on_progress, on_note)
     )
@@ -141,3 +148,4 @@ async def _until_done(store: Store, plan: Plan, stages: LocalStages, on_progress
         await stages.stop()
     for task in ended:
         task.result()
+    return done.result()

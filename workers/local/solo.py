@@ -13,6 +13,7 @@ from ...configs.errors import UsageError, describe
 from ...configs.loading import read_sources
 from ...configs.run import RunConfig, WireRunConfig
 from ...pipeline.loop_thread import LoopThread
+from ...pipeline.prices import require_prices
 from ...pipeline.tasks.checks import name_the_image
 from ...pipeline.tasks.taskset import TaskSet, group_of
 from ...schemas.job import Job, RunSpec
@@ -32,6 +33,7 @@ def solo_spec(config: RunConfig) -> RunSpec:
     """Return the spec of a one-task run, with the current directory as the config's folder."""
     config, build = name_the_image(config)
     wire, sources = WireRunConfig.model_validate(config.model_dump()), read_sources(config, Path.cwd())
+    require_prices(wire)
     return RunSpec(uid=uuid.uuid4().hex, config=wire, config_dir=str(Path.cwd()), sources=sources, tasks=1, build=build)
 
 

@@ -55,9 +55,14 @@ class LocalStages:
                     while await self._has_unwritten_results():
                         await asyncio.sleep(0.05)
         finally:
-            self._scorer.stop(0)
-            self._sink.stop(0)
-            await uninterrupted(asyncio.wait(self._tasks))
+            await uninterrupted(self._stop_scorer_and_sink())
+
+    async def _stop_scorer_and_sink(self) -> None:
+        # The sink goes last, because it saves what the others have spent.
+        self._scorer.stop(0)
+        await asyncio.wait(self._tasks[:2])
+        self._sink.stop(0)
+        await asyncio.wait(self._tasks)
 
     async def _stop_sessions(self) -> None:
         self._session.stop(0)
@@ -67,7 +72,7 @@ class LocalStages:
 
     async def _has_unwritten_results(self) -> bool:
         status = await find_run(self._store, self._config.name)
-        return bool(status and status.completed + status.unwritten)
+        return bool(status and not status.parked and status.completed + status.unwritten)
 
     async def _spawn_session_worker(self, concurrency: int) -> Process:
         options = {"concurrency": concurrency, "queue": self._config.queue, "run": self._config.name, "lease": LEASE}

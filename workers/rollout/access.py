@@ -5,7 +5,10 @@ from typing import Any
 from ...configs.run import WireRunConfig
 from ...schemas.encoding import encode
 from ...schemas.trace import Turn, WireTrace
-from ..failures import ContextExceeded
+from ..clock import AgentClock
+from ..failures import AgentGaveUp, ContextExceeded, Failure, ProviderUnavailable
+from ..gateway.endpoints.outages import is_excused
+from ..gateway.endpoints.pool import Origin
 from ..gateway.route import Route
 from ..gateway.server import Gateway
 from ..gateway.tool_route import ToolRoute
@@ -19,7 +22,11 @@ from .stdio_servers import describe_stdio_server
 class Access:
     """One seat's routes through the gateway. It opens and closes them, and reports their failures and records."""
 
-    def __init__(self, config: WireRunConfig, gateway: Gateway, events: Events, redactor: Redactor) -> None:
+    def __init__(
+        self, config: WireRunConfig, gateway: Gateway, events: Events, redactor: Redactor, origin: Origin
+    ) -> None:
+        self.clock = AgentClock()
+        self._origin = origin._replace(clock=self.clock)
         self.route: Route | None = None
         self._config, self._gateway, self._events, self._redactor = config, gateway, events, redactor
         self._servers = config.taskset.mcp_servers or {}
@@ -35,7 +42,9 @@ class Access:
         self._env = agent.config.harness.env | forwarded
         self._only_relays = agent.harness.only_relays
         if agent.config.model:
-            self.route = await self._gateway.open_route(agent.config, self._config.gateway, self._events, session_id)
+            self.route = await self._gateway.open_route(
+                agent.config, self._config.gateway, self._events, session_id, self._origin
+            )
             self._redactor.add_short_lived(self.route.secret)
             self._redactor.add(self.route.provider.secrets)
         if any(server.url for server in self._servers.values()):
@@ -72,7 +81,7 @@ class Access:
         if outcome.broken_texts and not outcome.failure and (within := outcome.answer_within(turn.reply)):
             turn.reply = within
         elif not outcome.is_from_model(turn.reply) and (
-            self.route.spent_budget or isinstance(outcome.failure, ContextExceeded) or answer == ""
+            self.route.budget.spent or isinstance(outcome.failure, ContextExceeded) or answer == ""
         ):
             turn.reply = answer or ""
 
@@ -85,6 +94,19 @@ class Access:
             self.route.time_out(budget)
         if self._tools:
             self._tools.time_out(budget)
+
+    def raise_if_held(self) -> None:
+        """Raise the failure of a held or stopped call, for which the rollout runs again. Call it if the agent fails."""
+        if self.route:
+            self.route.abandon_held_calls()
+            if (failure := self.route.outcome.failure) and failure.remedy == "rerun":
+                raise failure
+
+    async def explain(self, failure: ProviderUnavailable) -> Failure:
+        """Return AgentGaveUp if the call that failed the turn met an outage, and else the failure itself."""
+        if failure.remedy != "rerun" and self.route and await is_excused(self.route.caller, failure):
+            return AgentGaveUp(f"the agent gave up on a model call during an outage or at a limit: {failure}")
+        return failure
 
     def raise_tool_failure(self) -> None:
         if self._tools and self._tools.failure:
@@ -99,7 +121,7 @@ class Access:
             return "context_length"
         if failure:
             raise failure
-        return self.route.spent_budget
+        return self.route.budget.spent
 
     def record(self, trace: WireTrace) -> None:
         """If the gateway saw model calls, store them in the trace, with their messages and tools."""

@@ -14,6 +14,7 @@ from ...schemas.job import Job, Remedy, RunSpec
 from ...schemas.task import Task, TaskInfo, WireTaskData
 from ...schemas.trace import WireTrace
 from ..failures import Failure, FlowError, LimitExceeded, NotInstalled, as_error
+from ..gateway.endpoints.pool import Origin
 from ..gateway.server import Gateway
 from ..host.process import uninterrupted
 from ..recording import Events, SeatEvents
@@ -146,7 +147,8 @@ class Rollout:
             else agent.new_box(plan_box(self._spec, config.taskset, task, needs, role == PRIMARY))
         )
         events = SeatEvents(self._events, role) if len(roles) > 1 else self._events
-        access = Access(config, self._gateway, events, self._redactor)
+        origin = Origin(self._spec, self._task.info.key, self.traces[0].timing.start)
+        access = Access(config, self._gateway, events, self._redactor, origin)
         seat = self._seats[role] = Seat(config, task, trace, agent, seat_box, access, events)
         self.traces += [] if role == PRIMARY else [trace]
         await seat.start(self._start_limiter)

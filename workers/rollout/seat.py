@@ -13,7 +13,16 @@ from ...configs.run import WireRunConfig
 from ...schemas.messages import Span
 from ...schemas.task import Task
 from ...schemas.trace import RuntimeInfo, WireTrace
-from ..failures import AgentCrashed, BoxError, Failure, FlowError, LimitExceeded, NoModelCall, SetupError
+from ..failures import (
+    AgentCrashed,
+    BoxError,
+    Failure,
+    FlowError,
+    LimitExceeded,
+    NoModelCall,
+    ProviderUnavailable,
+    SetupError,
+)
 from ..harnesses.base import HarnessSession, SessionContext
 from ..harnesses.transcript import Transcript
 from ..recording import Events
@@ -104,6 +113,7 @@ class Seat:
                         self.trace.timing.setup.start += waited
                         self._session = await self._agent.harness.open_session(context)
             except TimeoutError:
+                self._access.raise_if_held()
                 problem = f"the setup commands and the agent's start took over {seconds:g} s"
                 problem += f" (env.{self.trace.agent.name}.timeout.setup)"
                 if isinstance(harness := self._agent.config.harness, AcpSessionConfig) and harness.auth_method:
@@ -114,6 +124,7 @@ class Seat:
             except Failure:
                 box.raise_if_lost()
                 self._access.raise_tool_failure()
+                self._access.raise_if_held()
                 raise
 
     async def turn(self, prompt: str) -> str:
@@ -127,7 +138,10 @@ class Seat:
         if not self._session or not isinstance(prompt, str):
             raise FlowError(f"seat {self.trace.agent.name!r}: call turn() with a string, and only before finish()")
         with self._recording_failure(), _timed(self.trace.timing.agent):
-            self.spent = await self._run_turn(self._session, prompt)
+            try:
+                self.spent = await self._run_turn(self._session, prompt)
+            except ProviderUnavailable as failure:
+                raise await self._access.explain(failure) from None
             if self.spent and self.trace.agent.name != PRIMARY and not self.trace.agent.trainable:
                 raise FlowError(
                     f"its agent was stopped by {self.spent}, which is not the primary agent's fault; raise that budget"
@@ -186,6 +200,7 @@ class Seat:
             await self._access.environment(self.box),
             task.info.data.system_prompt,
             self._transcript,
+            self._access.clock,
             images=task.images,
             mcp_servers=await self._access.mcp_servers(self.box),
             solution=harbor.solution(task.harbor, self._taskset.forward_env or ()),
@@ -209,6 +224,7 @@ class Seat:
             raise
         except Failure as failure:
             self.box.raise_if_lost()
+            access.raise_if_held()
             if isinstance(failure, AgentCrashed):
                 transcript.close_turn(None)
                 access.correct_reply(transcript.turns[-1])

@@ -8,13 +8,18 @@ import secrets
 from typing import Any
 
 from ...configs.rewards import Criterion, JudgeArgs
+from ...pipeline.redis.calls import CallsClient
 from ...pipeline.tasks.answers import accepted_answers
+from ...schemas.job import RunSpec
 from ...schemas.messages import text_part
 from ...schemas.trace import WireTrace
-from ..failures import RewardError
+from ..clock import AgentClock
+from ..failures import Failure, RewardError
+from ..gateway.apis.answer import Answer
 from ..gateway.apis.known import ENDPOINT_APIS
 from ..gateway.apis.neutral import PromptMessage, Request
-from ..gateway.provider import Providers
+from ..gateway.endpoints.pool import Endpoints, Origin, Retrying
+from ..gateway.events import Listener
 from ..gateway.translation import Translation
 
 INSTRUCTIONS = """\
@@ -58,16 +63,32 @@ def read_verdicts(answer: str, count: int) -> list[bool]:
     return found[0]
 
 
-class Judges:
+class _Billing(Listener):
+    """Keeps every answer of a judge's call, since the discarded ones are paid for too."""
+
     def __init__(self) -> None:
-        self._providers: Providers | None = None
+        self.answers: set[Answer] = set()
+
+    def start(self, answer: Answer) -> None:
+        self.answers.add(answer)
+
+    def discard(self, answer: Answer, failure: Failure) -> None:
+        self.answers.add(answer)
+
+    def record(self) -> dict[str, float]:
+        costs = [answer.cost for answer in self.answers if answer.cost is not None]
+        return {"cost": sum(costs)} if costs else {}
+
+
+class Judges:
+    def __init__(self, client: CallsClient | None) -> None:
+        self.endpoints = Endpoints(client)
         self._slots: dict[tuple[str, str, int], asyncio.Semaphore] = {}
 
     async def close(self) -> None:
-        if self._providers:
-            await self._providers.http.close()
+        await self.endpoints.close()
 
-    async def judge(self, trace: WireTrace, key: str, args: JudgeArgs, timeout: float) -> float:
+    async def judge(self, spec: RunSpec, trace: WireTrace, key: str, args: JudgeArgs) -> float:
         """Return the weighted fraction of the criteria that the reply meets.
 
         The request and the answer are recorded in `info.judges`, even if the verdict is unreadable.
@@ -76,14 +97,19 @@ class Judges:
         messages = judge_messages(trace, args, criteria)
         request = Request([PromptMessage(it["role"], [text_part(it["content"])]) for it in messages])
         translation = Translation(ENDPOINT_APIS[args.api or "chat"], request, args.model, args.sampling.model_dump())
-        self._providers = self._providers or Providers()
-        provider = self._providers.connect(args, args.model, args.timeout, args.retries)
+        retrying = Retrying(args.timeout, args.retries, spec.config.gateway.patience)
+        origin, billing = Origin(spec, trace.task.key, trace.timing.start, clock := AgentClock()), _Billing()
         exchange = trace.info.setdefault("judges", {})[key] = {"model": args.model, "messages": messages}
         slots = self._slots.setdefault(
             (args.base_url, args.model, args.concurrency), asyncio.Semaphore(args.concurrency)
         )
-        async with slots, asyncio.timeout(timeout):
-            completion = await translation.exchange(provider).run()
+        async with slots:
+            with contextlib.closing(await self.endpoints.connect(args, args.model, retrying, origin)) as caller:
+                try:
+                    async with clock.running(spec.config.env.agent.timeout.scoring):
+                        completion = await translation.exchange(caller).run(billing)
+                finally:
+                    exchange |= billing.record()
         answer = exchange["answer"] = str(completion.message().content or "")
         if completion.usage:
             exchange["usage"] = completion.usage.model_dump()

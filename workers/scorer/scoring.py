@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ...configs.errors import UsageError
 from ...configs.rewards import PRIME_AGENT_GUARDS, JudgeArgs, MetricConfig
+from ...pipeline.redis.calls import CallsClient
 from ...schemas.encoding import map_text
 from ...schemas.job import RunSpec
 from ...schemas.messages import Error, Span
 from ...schemas.trace import MissingAcpMeta, Reward, WireTrace
 from .. import prime_agent
-from ..failures import Failure, RewardError, as_error
+from ..failures import Failure, RewardError, RunStopped, as_error
 from ..redaction import Redactor
 from . import rewards
 from .pool import DEFAULT_PROCESSES, RewardPool
@@ -60,17 +61,18 @@ def _total(given: dict[str, Reward]) -> float | None:
 
 
 class Scoring:
-    def __init__(self, processes: int = DEFAULT_PROCESSES) -> None:
-        self._pool = RewardPool(processes)
-        self._judges: Judges | None = None
+    def __init__(self, processes: int = DEFAULT_PROCESSES, client: CallsClient | None = None) -> None:
+        """With `client`, the judges share their limits and costs with the fleet, and scoring may raise RunStopped."""
+        self._pool, self._client = RewardPool(processes), client
+        self.judges: Judges | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._pool.close()
-        if self._judges:
-            await self._judges.close()
+        if self.judges:
+            await self.judges.close()
 
     async def check(self, spec: RunSpec) -> list[str]:
         """Load the user's reward functions, so that mistakes show before any agent runs.
@@ -131,6 +133,8 @@ class Scoring:
             reported = trace.info.get("agent_metrics", {}) | rewards.unclaimed_verdicts(trace, spec.config)
             trace.metrics = reported | {name: scores[f"metrics.{name}"] for name in spec.config.metrics}
         except Exception as problem:
+            if isinstance(problem, RunStopped) and self._client:
+                raise
             trace.errors.append(_error_of(problem, key, spec))
         if "judges" in trace.info:
             trace.info["judges"] = map_text(trace.info["judges"], _redactor(spec).text)
@@ -141,12 +145,11 @@ class Scoring:
             return float(IN_PROCESS[function.fn](trace, **function.args))
         if function.fn != "judge":
             return await self._in_child(spec, function, trace.to_json())
-        if not self._judges:
+        if not self.judges:
             from .judge import Judges
 
-            self._judges = Judges()
-        args = JudgeArgs.model_validate(function.args)
-        return await self._judges.judge(trace, key, args, spec.config.env.agent.timeout.scoring)
+            self.judges = Judges(self._client)
+        return await self.judges.judge(spec, trace, key, JudgeArgs.model_validate(function.args))
 
     async def _in_child(self, spec: RunSpec, function: MetricConfig, trace: bytes) -> float:
         answer = await self._pool.call(_request(spec, function), trace, spec.config.env.agent.timeout.scoring)

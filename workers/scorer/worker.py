@@ -12,7 +12,8 @@ from ...schemas.job import Job, RunSpec
 from ...schemas.messages import Error
 from ...schemas.task import Task, TaskInfo
 from ...schemas.trace import CANCELLED, WireTrace, from_lines
-from ..worker import LARGE_BATCH_BYTES, POLL_SECONDS, CrashIsolation, Worker, ids
+from ..failures import RunStopped
+from ..worker import LARGE_BATCH_BYTES, POLL_SECONDS, CrashIsolation, ModelCalls, Worker, ids
 from .lazy_trace import LazyTrace
 from .pool import DEFAULT_PROCESSES
 from .scoring import Scoring
@@ -59,7 +60,7 @@ class ScorerWorker(Worker[ScorerClient]):
     ) -> None:
         super().__init__(client)
         self._concurrency = concurrency
-        self._scoring = Scoring(processes)
+        self._scoring = Scoring(processes, client.calls)
         self._held: dict[Completed, asyncio.Task[list[WireTrace] | None]] = {}
         self._isolation = CrashIsolation()
         self._caught_up, self._took_at = False, 0.0
@@ -67,6 +68,10 @@ class ScorerWorker(Worker[ScorerClient]):
     @property
     def busy(self) -> int:
         return len(self._held)
+
+    @property
+    def model_calls(self) -> ModelCalls | None:
+        return self._scoring.judges and self._scoring.judges.endpoints
 
     async def run(self) -> None:
         async with self._scoring:
@@ -127,7 +132,10 @@ class ScorerWorker(Worker[ScorerClient]):
         await asyncio.gather(*self._held.values(), return_exceptions=True)
 
     async def _score(self, entry: Completed) -> list[WireTrace] | None:
-        """Return the entry's scored traces, or None if scoring could not run and there is nothing to publish."""
+        """Return the entry's scored traces.
+
+        The list is empty if the run has stopped, and None is returned if scoring could not run for another reason.
+        """
         job = entry.job
         try:
             if not (spec := await self.client.specs.get(job.run, job.uid, job.spec_version)):
@@ -135,6 +143,8 @@ class ScorerWorker(Worker[ScorerClient]):
             seats = traces_of(spec, entry)
             await self._scoring.score_seats(spec, seats)
             return seats
+        except RunStopped:
+            return []
         except RedisAway:
             return None
         except Exception:
@@ -150,6 +160,8 @@ class ScorerWorker(Worker[ScorerClient]):
             await self.client.publish(results)
         for entry in finished:
             del self._held[entry]
+        if stopped := [entry.job for entry, seats in finished.items() if seats == []]:
+            await self.client.renew(stopped, release=True)
         for job, (trace, *_) in results:
             self.handled[trace.status] += 1
             if trace.is_completed and not trace.ok:

@@ -16,7 +16,7 @@ from ..redaction import Redactor
 from ..rollout.agent import warnings_of
 from ..rollout.rollout import Rollout
 from ..rollout.start_limiter import StartLimiter
-from ..worker import CrashIsolation, Worker, ids
+from ..worker import CrashIsolation, ModelCalls, Worker, ids
 from .events import EventBuffer
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class SessionWorker(Worker[SessionClient]):
         self._concurrency = concurrency
         self._attempts: dict[Job, _Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._gateway = Gateway()
+        self._gateway = Gateway(client.calls)
         self._gateway_is_up = asyncio.Event()
         self._unpublished: dict[Job, None] = {}
         self._has_events = asyncio.Event()
@@ -60,6 +60,10 @@ class SessionWorker(Worker[SessionClient]):
     @property
     def busy(self) -> int:
         return len(self._attempts)
+
+    @property
+    def model_calls(self) -> ModelCalls | None:
+        return self._gateway.endpoints
 
     async def run(self) -> None:
         async with self._gateway:
@@ -155,7 +159,8 @@ class SessionWorker(Worker[SessionClient]):
                 seat.mark_cancelled("The run or the group was cancelled.")
         elif rollout.remedy:
             error = trace.errors[-1]
-            log.warning("Attempt %d: %s: %s", job.attempt, error.type, error.message[:500], extra=ids(job))
+            level = logging.INFO if rollout.remedy == "rerun" else logging.WARNING
+            log.log(level, "Attempt %d: %s: %s", job.attempt, error.type, error.message[:500], extra=ids(job))
         return await self.client.commit(job, events, rollout.traces, rollout.remedy)
 
     def _warn_once(self, spec: RunSpec, job: Job) -> None:

@@ -1,6 +1,7 @@
 """The sink worker: reads the `traces` stream and writes to each run's folder."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
@@ -14,6 +15,7 @@ from ...pipeline.redis.clients import OpenRun, SinkClient, TraceEntry
 from ...pipeline.redis.store import RedisAway
 from ...pipeline.results.folder import FolderBusy, RunFolder
 from ...pipeline.results.tracefile import Outline, TraceFile
+from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 from ..worker import LARGE_BATCH_BYTES, Worker
 
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 BATCH_TRACES = 500
 RETRY_SECONDS = 1
 REMIND_SECONDS = 30
+SPEND_SECONDS = 0.4
 
 
 class RunWriter:
@@ -34,6 +37,7 @@ class RunWriter:
         self.spec_version = 0
         self.resume_at = 0.0
         self.warned_at: float | None = None
+        self.spend, self.spend_written_at = Spend(), 0.0
 
     def holds_this_run(self) -> bool:
         """Return whether the folder holds this run, rather than nothing or another run of the same name."""
@@ -69,6 +73,12 @@ class RunWriter:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with self.folder.lock():
             self.folder.write_spec(spec)
+
+    def write_spend(self, spend: Spend) -> None:
+        with self.folder.lock():
+            if self.holds_this_run() and spend.usd >= self.folder.read_spend(self.uid).usd:
+                self.folder.write_spend(self.uid, spend)
+        self.spend, self.spend_written_at = spend, time.monotonic()
 
     def write(self, traces: Sequence[tuple[Outline, bytes]], last_written: str, summarise: bool) -> None:
         with self.folder.lock():
@@ -124,6 +134,11 @@ class SinkWorker(Worker[SinkClient]):
             await self.client.renew(self._held)
 
     async def hand_back(self) -> None:
+        # A private Redis ends with its run, so what the last attempts spent must reach the folder first.
+        for run in await self.client.survey() if self._held else ():
+            if run.holder == self.client.name and run.home and (writer := self._writers.get(run.uid)):
+                with contextlib.suppress(OSError, UsageError):
+                    await _save_spend(writer, (await self.client.take(run, writer.folder.home, 0)).spend)
         for writer in self._writers.values():
             writer.traces.close()
         await self.client.renew(self._held, release=True)
@@ -137,7 +152,9 @@ class SinkWorker(Worker[SinkClient]):
                 return False
             await asyncio.to_thread(writer.write_spec, spec, self._surveyed_at)
             writer.spec_version = run.spec_version
-        entries, rescore, edition = await self.client.take(run, writer.folder.home, BATCH_TRACES)
+        entries, rescore, edition, spend = await self.client.take(run, writer.folder.home, BATCH_TRACES)
+        if edition or time.monotonic() - writer.spend_written_at > SPEND_SECONDS:
+            await _save_spend(writer, spend)
         if rescore:
             await self.client.rescore(run, await asyncio.to_thread(writer.read, rescore))
         if not entries and not edition:
@@ -147,7 +164,7 @@ class SinkWorker(Worker[SinkClient]):
         writer.warned_at = None
         if edition:
             await self.client.finish(run, edition)
-            log.info("Done: %s", writer.folder.path, extra={"run": run.name})
+            log.info("All results are in %s", writer.folder.path, extra={"run": run.name})
             return False
         last = traces[-1][0].rollout if traces else None
         is_last = await self.client.acknowledge(run, entries, last and f"{last.id} {last.revision}")
@@ -179,6 +196,11 @@ class SinkWorker(Worker[SinkClient]):
         )
         if not run.home:
             await self.client.renew([run.name], release=True)
+
+
+async def _save_spend(writer: RunWriter, spend: Spend) -> None:
+    if spend.usd and spend != writer.spend:
+        await asyncio.to_thread(writer.write_spend, spend)
 
 
 def _warn(run: OpenRun, writer: RunWriter, message: str) -> None:

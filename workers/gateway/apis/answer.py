@@ -1,10 +1,12 @@
 """Reads a provider's answer, and decides whether the model itself ended it."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+from ....pipeline.prices import CacheWrites
 from ....schemas.encoding import decode, dig, parse_object
 from ....schemas.messages import Message, ToolCall, Usage
 from ...failures import Failure, ProviderUnavailable
@@ -46,6 +48,13 @@ def openai_usage(raw: Json, read: str, written: str) -> Usage:
         cached_input_tokens=cached or None,
         reasoning_tokens=reasoning or None,
     )
+
+
+def _reported_cost(usage: Json) -> float | None:
+    """Return the dollars in a usage, as OpenRouter gives them. With the user's own key, `cost` is only its fee."""
+    parts = [dig(usage, "cost")]
+    parts += [dig(usage, "cost_details", "upstream_inference_cost")] if dig(usage, "is_byok") else []
+    return sum(parts) if all(type(it) in (int, float) and 0 <= it < math.inf for it in parts) else None
 
 
 def failure_in(error: Any) -> Failure:
@@ -94,7 +103,13 @@ class Answer(ABC):
         self.id: str | None = None
         """The answer's id, if the API lets a later request name it instead of repeating the history."""
         self.usage: Usage | None = None
+        self.cache_writes = CacheWrites()
+        self.reported_cost: float | None = None
+        self.cost: float | None = None
+        """In dollars. It is set when the request has ended, if the price is known."""
         self.raw_finish_reason: str | None = None
+        self.was_accepted = False
+        """Whether the provider has begun a response with the status 200."""
         self.is_over = False
         """Whether the whole body, or the stream's final event, has arrived."""
         self.last_event_was_empty = False
@@ -179,6 +194,14 @@ class Answer(ABC):
 
     def message(self) -> Message:
         return assistant(self.text, self.reasoning, [call.record() for call in self.calls])
+
+    def _set_usage(self, usage: Usage, raw: Json) -> None:
+        """Take the usage, and from the provider's own form of it, what else decides the cost."""
+        self.usage, self.reported_cost = usage, _reported_cost(raw)
+        written = count_in(raw, "cache_creation_input_tokens") or max(
+            count_in(raw, f"{name}_tokens_details", "cache_write_tokens") for name in ("prompt", "input")
+        )
+        self.cache_writes = CacheWrites(written, count_in(raw, "cache_creation", "ephemeral_1h_input_tokens"))
 
     def _add_text(self, pieces: list[str], text: Any) -> None:
         if text:

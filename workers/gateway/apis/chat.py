@@ -173,7 +173,7 @@ class Completion(Answer):
     def _add_event(self, event: Json) -> bool:
         choices = event.get("choices") or []
         if event.get("usage"):
-            self.usage = openai_usage(event["usage"], "prompt_tokens", "completion_tokens")
+            self._set_usage(openai_usage(event["usage"], "prompt_tokens", "completion_tokens"), event["usage"])
         error = event.get("error") or (event.get("object") == "error" and event)
         if error := error or (choices and choices[0].get("error")):
             raise failure_in(error)

@@ -220,7 +220,7 @@ class AssistantMessage(Answer):
         if usage:
             # Each count is a running total, and a later event repeats only some of the counts.
             self._counts |= {key: value for key, value in usage.items() if value is not None}
-            self.usage = _usage(self._counts)
+            self._set_usage(_usage(self._counts), self._counts)
 
     def opaque(self) -> list[Json] | None:
         blocks = list(self._blocks.values())

@@ -201,7 +201,7 @@ class Response(Answer):
 
     def _add_body(self, body: Json) -> None:
         if body.get("usage"):
-            self.usage = openai_usage(body["usage"], "input_tokens", "output_tokens")
+            self._set_usage(openai_usage(body["usage"], "input_tokens", "output_tokens"), body["usage"])
         status = body.get("status") or "completed"
         self.raw_finish_reason = as_text(dig(body, "incomplete_details", "reason") or status)
         if body.get("error") or status not in ("completed", "incomplete"):

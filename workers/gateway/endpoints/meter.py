@@ -1,0 +1,68 @@
+"""Estimates a call's tokens before it is sent, and finds its cost afterwards."""
+
+from typing import NamedTuple
+
+from ....pipeline.prices import Pricing
+from ....schemas.messages import Usage
+from ..apis.answer import Answer
+
+CHARACTERS_A_TOKEN = 4
+
+
+class Prices(NamedTuple):
+    configured: Pricing | None
+    listed: Pricing | None
+
+
+class Meter:
+    """It learns from the answers of one endpoint."""
+
+    def __init__(self) -> None:
+        self._tokens_a_byte: float | None = None
+        self._long_output: float | None = None
+        """About the most output tokens of the recent calls."""
+        self._mean_output: float | None = None
+        self._usd_a_token: float | None = None
+
+    def estimate(self, request_bytes: int) -> int:
+        """Return the tokens to set aside for a request. Too many cost little, since the rest is given back."""
+        return self._input_tokens(request_bytes) + round(1000 if self._long_output is None else self._long_output)
+
+    def learn(self, request_bytes: int, answer: Answer) -> None:
+        if not (usage := answer.usage) or not usage.input_tokens:
+            return
+        ratio, output = usage.input_tokens / request_bytes, usage.completion_tokens
+        self._tokens_a_byte = 0.8 * (self._tokens_a_byte or ratio) + 0.2 * ratio
+        self._mean_output = 0.8 * (self._mean_output or output) + 0.2 * output
+        self._long_output = max(output, 0.9 * (self._long_output or 0) + 0.1 * output)
+        if answer.reported_cost is not None:
+            self._usd_a_token = answer.reported_cost / (usage.input_tokens + output)
+
+    def usage_of(self, request_bytes: int, answer: Answer, was_cut: bool) -> tuple[Usage | None, bool]:
+        """Return the tokens that the provider bills for an answer, if any, and whether they are estimated.
+
+        A provider bills an answer that is cut off, but its count comes only at the end. An answer of which nothing
+        was read is taken to be of the usual length.
+        """
+        counted, is_whole = answer.usage, answer.is_over or answer.raw_finish_reason
+        if (counted and is_whole) or not (answer.has_content or was_cut):
+            return counted, False
+        pieces = (*answer.text, *answer.reasoning, *(piece for call in answer.calls for piece in call.pieces))
+        output = -(-sum(map(len, pieces)) // CHARACTERS_A_TOKEN) or round(self._mean_output or 0)
+        usage = counted or Usage(prompt_tokens=self._input_tokens(request_bytes), completion_tokens=0)
+        return usage.model_copy(update={"completion_tokens": max(output, usage.completion_tokens)}), True
+
+    def cost_of(self, usage: Usage, answer: Answer, prices: Prices) -> float | None:
+        """Return the answer's cost in dollars, or None if no price is known."""
+        if prices.configured:
+            return prices.configured(usage, answer.cache_writes)
+        if answer.reported_cost is not None:
+            return answer.reported_cost
+        if prices.listed:
+            return prices.listed(usage, answer.cache_writes)
+        if self._usd_a_token is not None and not answer.usage:
+            return self._usd_a_token * (usage.input_tokens + usage.completion_tokens)
+        return None
+
+    def _input_tokens(self, request_bytes: int) -> int:
+        return round(request_bytes * (self._tokens_a_byte or 1 / CHARACTERS_A_TOKEN))

@@ -113,18 +113,19 @@ async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Ch
         if protocol and protocol.messages:
             yield Check(WARNING if protocol.departures else OK, f"{role}'s ACP", "\n".join(protocol.lines()))
         has_tools = agent.config.harness.id != "chat" or bool(plan.spec.config.taskset.mcp_servers)
-        yield await _model(role, agent.config, has_tools)
+        for url in agent.config.client.urls if agent.config.client else [""]:
+            yield await _model(role, agent.config, url, has_tools)
 
 
-async def _model(role: str, seat: AgentConfig, has_tools: bool) -> Check:
-    what = f"{role}'s model"
+async def _model(role: str, seat: AgentConfig, url: str, has_tools: bool) -> Check:
+    what = f"{role}'s model" + (f" at {url}" if seat.client and seat.client.replicas else "")
     if not seat.client or not seat.model:
         return Check(ABSENT, what, "the seat has none, so the agent brings its own")
     if seat.client.base_url == SCRIPTED_URL:
         return Check(OK, what, "scripted")
     started = asyncio.get_running_loop().time()
     try:
-        api, called_tool = await probe_model(seat, has_tools)
+        api, called_tool = await probe_model(seat, url, has_tools)
     except Failure as problem:
         return Check(
             FAILED,

@@ -65,7 +65,7 @@ def check(config: str, overrides: Mapping[str, str], as_json: bool) -> int:
     from ..workers.local.harness_check import examine
     from .startup import run_with_children
 
-    unlimited = dict.fromkeys(("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens"))
+    unlimited = dict.fromkeys(("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "max_cost"))
     scripted = {"model": "scripted", "client": {"base_url": SCRIPTED_URL}, "timeout.rollout": CHECK_SECONDS}
     trace, findings, protocol = run_with_children(examine(load_seat(config, overrides, scripted | unlimited)))
     errors = [f"{error.type}: {error.message}" for error in trace.errors]

@@ -185,6 +185,26 @@ def tail(**options: Any) -> int:
 @cli.command()
 @click.argument("run")
 @redis
+def pause(**options: Any) -> int:
+    """Hold a run's model calls, and start no more of its rollouts."""
+    from .control import pause
+
+    return pause(**options, paused=True)
+
+
+@cli.command()
+@click.argument("run")
+@redis
+def unpause(**options: Any) -> int:
+    """Let a paused run go on."""
+    from .control import pause
+
+    return pause(**options, paused=False)
+
+
+@cli.command()
+@click.argument("run")
+@redis
 def cancel(**options: Any) -> int:
     """Stop a run. Rollouts with no result yet are recorded as cancelled."""
     from .control import cancel

@@ -9,7 +9,7 @@ from ..configs.errors import UsageError
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.results.report import UNSPENT, Report, compare
 from .exits import Exit
-from .terminal import one_line, show, table
+from .terminal import dollars, one_line, show, table
 
 CHANGED_SHOWN = 20
 
@@ -51,6 +51,10 @@ def headline(figures: Figures) -> str:
         f"Mean reward: {_estimate(figures['reward'])}"
         + (" (standard error over tasks)" if figures["reward"]["stderr"] is not None else ""),
     ]
+    if (cost := figures["cost"])["usd"] is not None:
+        shares = {"on attempts without a result": cost["discarded_usd"], "estimated": cost.get("estimated_usd")}
+        parts = [f"{dollars(usd)} {what}" for what, usd in shares.items() if usd]
+        lines.append(f"Cost: {dollars(cost['usd'])}" + (f" ({'; '.join(parts)})" if parts else ""))
     if figures["unfinished"]:
         lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are not in these figures")
     if count := figures["scored_without_model_calls"]:
@@ -90,6 +94,8 @@ def _full(figures: Figures) -> str:
     }
     interval = figures["reward_interval"]
     top = headline(figures) + (f"\n95% interval of the mean: {_between(interval)}" if interval else "")
+    if figures["cost"]["usd"] is None and any(any(row[1:]) for row in tokens):
+        top += "\nCost: unknown, because a model had no known price; `client.price` gives one"
     return "\n\n".join([top, *(table([header, *rows]) for header, rows in sections.items() if rows)])
 
 

@@ -65,8 +65,11 @@ def run(
     reader = shlex.join(["rollstream", "show", str(folder.path), *(["--errors"] if figures["errors"] else [])])
     browser = shlex.join(["rollstream", "dashboard", *([] if out == Path("runs") else [str(out)])])
     say(f"Read them with `{reader}` or `{browser}`.")
-    if failures := figures["errors"] + figures["cancelled"]:
-        if reason := progress.latest["stopped_because"]:
+    failures, reason = figures["errors"] + figures["cancelled"], progress.latest["stopped_because"]
+    if not progress.latest["done"]:
+        return Exit.FAILURES  # The run has stopped, and a note has said why.
+    if failures:
+        if reason:
             say(reason)
         say(f"Add --retry-errors to rerun the {failures} rollouts that have no score.")
     return exit_status(failures, figures["reward"]["mean"], fail_under)

@@ -10,6 +10,7 @@ from ..schemas.messages import ToolCallReport
 from ..schemas.trace import WireTrace
 from . import terminal, trace_view
 from .exits import Exit
+from .terminal import dollars
 
 SHOWN_CHARACTERS = 4000
 
@@ -108,6 +109,8 @@ class _Transcript:
         figures += [f"metric {name} {value:g}" for name, value in trace.metrics.items()]
         if trace.calls:
             figures.append(f"{len(trace.calls)} model calls, {usage.input_tokens} in, {usage.completion_tokens} out")
+        if trace.cost is not None:
+            figures.append(dollars(trace.cost))
         figures += [f"{phase} {seconds:.2f} s" for phase, seconds in trace_view.seconds_by_phase(trace).items()]
         yield terminal.one_line("; ".join(figures), 2000)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..configs.errors import UsageError
 from ..pipeline import producer
-from ..pipeline.redis.progress import wait_until_done
+from ..pipeline.redis.progress import GO_ON, wait_until_done
 from ..pipeline.redis.status import get_run, list_workers
 from ..pipeline.redis.store import connect
 from ..pipeline.results.folder import RunFolder
@@ -15,7 +15,7 @@ from .exits import Exit, exit_status
 from .logs import set_up_logging
 from .progress import ProgressDisplay
 from .startup import run_with_children
-from .terminal import say, show
+from .terminal import dollars, say, show
 
 
 def submit(
@@ -51,6 +51,11 @@ def submit(
             with ProgressDisplay() as progress:
                 status = await wait_until_done(store, name, plan.spec.uid, progress.update, say)
         show(f"{status.scored} scored, {status.errors} errors, {status.cancelled} cancelled. Results: {status.home}")
+        if status.spend.is_known:
+            show(f"Cost: {dollars(status.spend.usd)}")
+        if not status.done:
+            say(f"{status.stopped_because}\n{GO_ON}")
+            return Exit.FAILURES
         if status.stop:
             say(status.stop)
         return exit_status(status.errors + status.cancelled)

@@ -1,5 +1,6 @@
 """Prints text from agents and users with control characters escaped, so that it cannot control the terminal."""
 
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,12 @@ def one_line(text: str, width: int = 200) -> str:
     text = " ".join(text.split())
     # Cut the middle: an error message says what failed at its start, and a traceback says why at its end.
     return text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}"
+
+
+def dollars(usd: float) -> str:
+    """Format an amount with cents or, if it is under a dollar, with three significant digits."""
+    decimals = 2 if usd >= 1 or usd <= 0 else min(2 - math.floor(math.log10(usd)), 8)
+    return f"${usd:,.{decimals}f}"
 
 
 def show(text: str = "") -> None:

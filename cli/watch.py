@@ -5,7 +5,6 @@ import contextlib
 import json
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import get_args
 
 import msgspec
@@ -24,28 +23,17 @@ from ..pipeline.redis.status import (
     list_workers,
 )
 from ..pipeline.redis.store import RedisAway, Store, connect
-from ..workers.local.private_link import private_url
 from .exits import Exit
+from .locate import locate_run
 from .logs import set_up_logging
-from .terminal import say, show, table
+from .terminal import dollars, say, show, table
 
 COUNTS = ("total", "queued", "running", "scored", "errors", "cancelled")
 
 
-def _locate(run: str, url: str | None) -> tuple[str, str]:
-    """Return the run's name and its Redis URL. `run` is a name or a folder."""
-    folder = Path(run) if "/" in run else Path("runs", run)
-    if url := url or private_url(folder):
-        return folder.name, url
-    raise UsageError(
-        f"no `rollstream run` is writing to {folder} with a private Redis. Read a finished run with `rollstream show` "
-        "or `rollstream report`; for a fleet's run, pass --redis URL or set REDIS_URL"
-    )
-
-
 def status(run: str | None, as_json: bool, url: str | None) -> int:
     if run:
-        run, url = _locate(run, url)
+        run, url = locate_run(run, url)
     elif not url:
         raise UsageError("name a run in progress, as runs/RUN; for a fleet, pass --redis URL or set REDIS_URL")
 
@@ -109,6 +97,9 @@ def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
     ]
     show(table([("run", *COUNTS, "to score", "to write", "done"), *rows]) if rows else "No runs.")
     for run in runs:
+        if (cost := run.cost())["usd"] is not None:
+            projected = f", of about {dollars(usd)} in all" if (usd := cost["projected_usd"]) and not run.done else ""
+            show(f"{run.name}: {dollars(run.spend.usd)} spent{projected}")
         for note in run.notes(workers):
             show(f"{run.name}: {note}")
 
@@ -122,7 +113,7 @@ def _show_workers(workers: list[WorkerInfo]) -> None:
 
 
 def tail(run: str, rollouts: Sequence[str], types: Sequence[str], as_json: bool, url: str | None) -> int:
-    private, (run, url) = not url, _locate(run, url)
+    private, (run, url) = not url, locate_run(run, url)
 
     async def follow() -> None:
         async with connect(url) as store:

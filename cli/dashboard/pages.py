@@ -29,6 +29,13 @@ def _coverage_notes(view: RunView) -> list[str]:
     return [view.problem] if view.problem else []
 
 
+def _holds(views: list[RunView]) -> list[str]:
+    held = (
+        (view.name, view.status.stopped_because or view.status.hold) for view in views if view.status and view.is_live
+    )
+    return [f"{name}: {reason}" for name, reason in held if reason]
+
+
 class Pages:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -62,6 +69,7 @@ class Pages:
         runs = [(view, stored[view] or view.results.tally.summary()) for view in views]
         notes = [
             *self._catalog.problems,
+            *_holds(views),
             *(note for view in views if not stored[view] for note in _coverage_notes(view)),
         ]
         return self._render("runs.html", [], runs=runs, notes=notes)
@@ -75,6 +83,7 @@ class Pages:
             [view],
             run=view,
             table=Table(view.results.rows.values(), request.query),
+            cost=view.cost(),
             feeds=feeds,
             running=running,
             workers=[worker for worker in self._catalog.workers if view.is_live and worker.only in (None, name)],

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from ...schemas.messages import Message
 from .. import trace_view
-from ..terminal import printable
+from ..terminal import dollars, printable
 
 SHOWN_CHARACTERS = 100_000
 _PICTURE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]+")
@@ -56,6 +56,7 @@ _JINJA.filters |= {
     "thousands": "{:,}".format,
     "score": lambda value: "" if value is None else f"{round(value, 3):g}",
     "fixed": lambda value, sign="": "" if value is None else f"{value:{sign}.3f}",
+    "dollars": lambda usd: "" if usd is None else dollars(usd),
     "duration": _duration,
     "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)) if moment else "",
     "pictures": _pictures,

@@ -12,9 +12,10 @@ import msgspec
 from ...configs.errors import UsageError
 from ...pipeline.redis.live import read_results
 from ...pipeline.redis.store import Store
-from ...pipeline.results.report import NO_VALUE, UNSPENT, Details
+from ...pipeline.results.report import NO_VALUE, UNSPENT, Details, spend_of
 from ...pipeline.results.statistics import Tally
 from ...pipeline.results.tracefile import scan
+from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 from ...schemas.trace import Status
 
@@ -49,6 +50,7 @@ class Row(msgspec.Struct, gc=False):
     """A summary of that error's message, or else the start of the last reply."""
     turns: int
     tokens: int
+    spend: Spend
     seconds: float
     ended: float
     place: tuple[int, int] | str
@@ -69,7 +71,7 @@ def _summarise_error(message: str) -> str:
     return f"{first.partition('; its stderr')[0]}: {rest[-1].strip()}" if rest else first
 
 
-def _row(trace: _RowFields, place: tuple[int, int] | str) -> Row:
+def _row(trace: _RowFields, lines: bytes, place: tuple[int, int] | str) -> Row:
     error = trace.errors[-1] if trace.errors and not trace.ok else None
     spans = [span for phase, span in trace.spans().items() if phase != "scoring"]
     usages = [call.usage for call in trace.calls if call.usage]
@@ -87,6 +89,7 @@ def _row(trace: _RowFields, place: tuple[int, int] | str) -> Row:
         outcome=(_summarise_error(error.message) if error else reply)[:EXCERPT_CHARACTERS],
         turns=len(trace.turns),
         tokens=sum(it.prompt_tokens + it.cached_input_tokens + it.completion_tokens for it in usages),
+        spend=spend_of(trace, lines),
         seconds=sum(span.end - span.start for span in spans),
         ended=max((span.end for span in spans), default=0),
         place=place,
@@ -151,7 +154,7 @@ class Results:
             file.seek(self._offset)
             for trace, lines in scan(file, self.spec.uid, _RowFields, self._line):
                 if trace:
-                    self._add(_row(trace, (self._offset, len(lines))))
+                    self._add(_row(trace, lines, (self._offset, len(lines))))
                 self._offset += len(lines)
                 self._line += trace.rollout.seats if trace else 1
                 self._last_read = (self._last_read + lines[-LAST_READ_BYTES:])[-LAST_READ_BYTES:]
@@ -169,7 +172,7 @@ class Results:
             except ValueError as error:
                 raise UsageError(f"entry {first} of the traces stream is not a trace ({error})") from None
             if trace.rollout.run_uid == self.spec.uid:
-                self._add(_row(trace, f"{first} {last}"))
+                self._add(_row(trace, b"\n".join(lines), f"{first} {last}"))
         return not results
 
     def _add(self, row: Row) -> None:

@@ -10,6 +10,8 @@ from ...pipeline.redis import live
 from ...pipeline.redis.status import RunStatus
 from ...pipeline.redis.store import Store
 from ...pipeline.results.folder import RunFolder, read_seats
+from ...pipeline.results.report import cost_figures
+from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace
 from . import charts
@@ -46,6 +48,13 @@ class RunView:
         return bool(self.status and not self.status.done)
 
     @property
+    def live_state(self) -> str:
+        """One word for what a live run is doing."""
+        assert self.status
+        status = self.status
+        return "stopped" if status.halt else "paused" if status.paused else "waiting" if status.hold else "running"
+
+    @property
     def changed_at(self) -> float:
         return self.folder.traces_path.stat().st_mtime if self.folder else 0
 
@@ -76,6 +85,7 @@ class RunView:
             examples, causes = {row.cause: row for row in reversed(failed)}, Counter(row.cause for row in failed)
             overview = {
                 "figures": tally.details(),
+                "kept": sum((row.spend for row in rows), Spend()),
                 "causes": [(count, examples[cause]) for cause, count in causes.most_common()],
                 "stops": sorted({row.stop for row in rows}),
                 "stopped_early": Counter(row.stop for row in rows if row.stopped_early).most_common(),
@@ -84,6 +94,15 @@ class RunView:
             }
             self._overview = tally, overview
         return self._overview[1]
+
+    def cost(self) -> dict[str, float | None]:
+        """Return what `report` gives as `cost`, with the estimate for the whole run while it is live."""
+        stored = self.folder.read_spend(self.spec.uid) if self.folder and not self.status else Spend()
+        cost = cost_figures(self.overview()["kept"], self.status.spend if self.status else stored)
+        if self.status and self.is_live:
+            # Running attempts, and results that are not read yet, would show as discarded.
+            return cost | {"discarded_usd": None, "projected_usd": self.status.cost()["projected_usd"]}
+        return cost | {"projected_usd": None} | ({"discarded_usd": None} if self.is_reading or self.unseen else {})
 
     async def catch_up(self) -> None:
         """Read new results, waiting at most READ_WAIT_SECONDS.

@@ -1,0 +1,17 @@
+"""Finds the Redis that has a run: a fleet's, or the private one of a `rollstream run`."""
+
+from pathlib import Path
+
+from ..configs.errors import UsageError
+from ..workers.local.private_link import private_url
+
+
+def locate_run(run: str, url: str | None) -> tuple[str, str]:
+    """Return the run's name and its Redis URL. `run` is a name or a folder."""
+    folder = Path(run) if "/" in run else Path("runs", run)
+    if url := url or private_url(folder):
+        return folder.name, url
+    raise UsageError(
+        f"no `rollstream run` is writing to {folder} with a private Redis. Read a finished run with `rollstream show` "
+        "or `rollstream report`; for a fleet's run, pass --redis URL or set REDIS_URL"
+    )

@@ -5,7 +5,7 @@ AGENTS ?= claude-code codex pi gemini-cli qwen-code kimi-code hermes openclaw op
 INSTALLABLE := $(filter-out rlm prime-agent,$(AGENTS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-unit test-slow test-agents lint chaos bench constraints
+.PHONY: demo test test-unit test-slow test-agents lint chaos provider-faults bench constraints
 
 demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
@@ -31,6 +31,9 @@ lint: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+provider-faults: .venv/installed-dev
+	$(BIN)/python -m tests.provider_faults $(ARGS)
 
 bench: .venv/installed-dev .venv-verifiers/prepared
 	$(if $(if $(ARGS),$(filter pi%,$(ARGS)),all),$(BIN)/rollstream harness install pi)

@@ -1,5 +1,8 @@
 """Puts a run through a fleet while it kills, freezes and restarts every kind of process and Redis, then checks it.
 
+Agents and a judge call a provider that goes down, limits them and cuts answers off. The reported spend must be within
+1% of the provider's own count. Under --partition the workers cannot reach it, so that run makes no model calls.
+
     make chaos ARGS="--seed 2"
     make chaos ARGS="--partition"         each worker in its own network namespace, cut off in turn (root, ip, nft)
     make chaos ARGS="--without-fencing"   must fail: it shows that the checker can
@@ -12,6 +15,7 @@ import contextlib
 import json
 import os
 import random
+import shlex
 import shutil
 import signal
 import sys
@@ -25,7 +29,9 @@ import redis
 from .support import chaos_checker
 from .support.network import Network
 from .support.project import Fleet
+from .support.provider import Cut, ErrorInside, Reply
 from .support.redis_server import DURABLE, RedisServer
+from .support.service import ASKER, LIMITED, OVERLOADED, PRICE, Service, asking
 from .support.world import ROLLSTREAM, boxes_in, processes_of, wait_for
 
 LEASE = 2
@@ -34,6 +40,15 @@ STREAM, FEED = "rollstream:run:traces", "checker"
 
 # The agent leaves a process in a session of its own. Part of its reply is unique to the attempt.
 AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & sleep "$pause"; echo "$HOME $reply" """
+# Its reply is wrong unless the model has answered.
+ASKING = f"""; echo {shlex.quote(asking("it", calls=2))} | {shlex.join(ASKER)} | grep -qx ok || echo unanswered"""
+PROVIDER_FAULTS = {
+    "outage": (OVERLOADED, 1.0),
+    "limit": (LIMITED, 0.7),
+    "errors": (ErrorInside("server"), 0.2),
+    "cut": (Cut(Reply("ok"), 1), 0.2),
+}
+"""Each fault's outcome, and the share of the calls that get it."""
 REWARD = "def correct(trace):\n    return trace.last_reply.split()[-1] == str(trace.task.data.answer)\n"
 WITHOUT_FENCING = """
 from rollstream.cli.main import main
@@ -50,8 +65,10 @@ main()
 
 
 class Chaos:
-    def __init__(self, options, fleet, network):
-        self.options, self.fleet, self.network = options, fleet, network
+    def __init__(self, options, fleet, network, service):
+        self.options, self.fleet, self.network, self.service = options, fleet, network, service
+        self.provider_fault = None, 0
+        service.fault = self.answer
         self.random = random.Random(options.seed)
         self.faults = Counter()
         self.unexpected_exits = []
@@ -59,6 +76,10 @@ class Chaos:
         self.workers = []
         self.undo = []
         """When to end a fault, what it holds, and how to end it."""
+
+    def answer(self, _):
+        outcome, share = self.provider_fault
+        return outcome if random.random() < share else None
 
     def write_tasks(self):
         """Returns each rollout's right reward."""
@@ -72,7 +93,12 @@ class Chaos:
         # Small bounds, so that trimming and backpressure are at work throughout.
         limits = {"lag_bytes": 500_000, "tail_bytes": 100_000}
         rewards = {"correct": {"fn": "reward.py:correct"}}
-        self.fleet.config(tasks, agent=agent, rollouts=4, feeds=[FEED], limits=limits, rewards=rewards)
+        settings = {"rollouts": 4, "feeds": [FEED], "limits": limits, "rewards": rewards}
+        if not self.network:
+            harness = {"id": "command", "command": ["sh", "-c", AGENT + ASKING]}
+            agent |= self.service.seat(price=PRICE) | {"harness": harness}
+            settings["metrics"] = {"judged": self.service.judge(price=PRICE, retries=8)["correct"]}
+        self.fleet.config(tasks, agent=agent, **settings)
         return expected
 
     def start_worker(self, slot):
@@ -95,6 +121,7 @@ class Chaos:
         kinds = [(stage, action) for stage in dict.fromkeys(STAGES) for action in ("kill", "freeze", "restart")]
         kinds += [("redis", action) for action in ("kill", "freeze", "restart")]
         kinds += [(stage, "partition") for stage in STAGES[1:]] if self.network else []
+        kinds += [] if self.network else [("provider", action) for action in PROVIDER_FAULTS]
         plan = []
         while len(plan) < self.options.faults:
             plan += self.random.sample(kinds, len(kinds))
@@ -102,14 +129,17 @@ class Chaos:
 
     def inject(self, kind, action, which, how_long):
         """Returns False if every process of that kind is already under another fault."""
-        slots = ["redis"] if kind == "redis" else [slot for slot, stage in enumerate(STAGES) if stage == kind]
+        slots = [kind] if kind not in STAGES else [slot for slot, stage in enumerate(STAGES) if stage == kind]
         free = [slot for slot in slots if slot not in [held for _, held, _ in self.undo]]
         if not free:
             return False
         slot = free[int(which * len(free))]
-        process = self.fleet.redis.process if kind == "redis" else self.workers[slot]
+        process = self.workers[slot] if kind in STAGES else self.fleet.redis.process
         seconds = how_long * LEASE
-        if action == "freeze":
+        if kind == "provider":
+            self.provider_fault = PROVIDER_FAULTS[action]
+            seconds, undo = (0.5 + 3 * how_long) * LEASE, lambda: setattr(self, "provider_fault", (None, 0))
+        elif action == "freeze":
             process.send_signal(signal.SIGSTOP)
             seconds, undo = (0.5 + 2 * how_long) * LEASE, lambda: process.send_signal(signal.SIGCONT)
         elif action == "partition":
@@ -202,8 +232,11 @@ def main():
         stack.callback(server.close)
         fleet = stack.enter_context(contextlib.closing(Fleet(folder, server)))
         fleet.env["TMPDIR"] = str(scratch)
-        chaos = Chaos(options, fleet, network)
+        service = stack.enter_context(Service(seconds=0.02))
+        fleet.env |= service.env
+        chaos = Chaos(options, fleet, network, service)
         expected, problems = chaos.run()
+        cost = json.loads(fleet.run("report", "runs/run", "--json").stdout)["cost"]
     (folder / "stream.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in chaos.stream.values()))
     found, attempts = chaos_checker.check(folder / "runs/run", folder / "stream.jsonl", expected)
     problems += found + leftovers(scratch)
@@ -215,6 +248,13 @@ def main():
         ", ".join(f"{' '.join(kind)} {n}" for kind, n in sorted(chaos.faults.items())),
     )
     print(f"{fenced} attempts ended fenced")
+    if not network:
+        billed = service.billed_usd()
+        off = (cost["usd"] or 0) / billed - 1
+        print(
+            f"The provider billed ${billed:.4f} for {len(service.provider.billed)} calls. Reported: {cost}, {off:+.2%}"
+        )
+        problems += ["the reported spend is off by over 1%"] * (abs(off) > 0.01)
     if problems:
         sys.exit("\n".join([f"FAILED with {len(problems)} problems; the files are in {folder}", *problems[:10]]))
     print("Each rollout is in the file and in the stream exactly once, with the right reward. Nothing is left behind.")

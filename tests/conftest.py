@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from rollstream.configs import AgentConfig
 from rollstream.configs.run import GatewayConfig
+from rollstream.pipeline.redis.store import Store
 from rollstream.workers.gateway.server import Gateway
 from rollstream.workers.presets.base import default_preset
 from rollstream.workers.redaction import Redactor
@@ -22,6 +23,8 @@ from .support.images import base_image
 from .support.model import KEY, Model
 from .support.project import Fleet, Project, merge
 from .support.redis_server import DURABLE, RedisServer, free_port
+from .support.service import Service
+from .support.workers import Workers
 from .support.world import STOCK_SERVER, accepts, boxes_in, processes_of, program, require, wait_for
 
 # The tests start hundreds of processes, and each would compile our source anew.
@@ -187,3 +190,16 @@ def fleet(tmp_path, start_redis, fork_server):
 def short_leases(fleet):
     """For tests that wait for a lease to run out."""
     fleet.lease = 3
+
+
+@pytest.fixture
+def service(monkeypatch):
+    with Service() as service:
+        monkeypatch.setenv("SERVICE_KEY", service.provider.key)
+        yield service
+
+
+@pytest.fixture
+async def workers(start_redis, project, service):
+    async with Store.from_url(start_redis().url) as store, Workers(store, project, service).running() as workers:
+        yield workers

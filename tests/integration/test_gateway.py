@@ -217,16 +217,6 @@ async def test_a_stream_that_opens_and_then_stalls_is_not_an_empty_answer(model)
     assert (await Attempt(code, agent=model.seat)).error.type == "ProviderUnavailable"
 
 
-@pytest.mark.parametrize("pattern", ["an outage at the end", "every other call"])
-async def test_time_that_ran_out_in_backoff_is_not_a_graded_timeout(model, pattern):
-    at_end = pattern == "an outage at the end"
-    refusal = Raw(429, "slow down", {"Retry-After": "30" if at_end else "1"})
-    model.answer = lambda _: refusal if len(model.requests) % 2 == 0 else "ok"
-    code = "chat('a'); time.sleep(2); chat('b')" if at_end else "for _ in range(4): chat('a')\ntime.sleep(600)"
-    attempt = await Attempt(code, agent=model.seat | {"timeout": {"rollout": 4}})
-    assert (attempt.error.type, attempt.remedy) == ("ProviderUnavailable", "retry")
-
-
 async def test_a_side_call_that_ends_later_does_not_hide_a_failed_call(model, tmp_path):
     def answer(request):
         if request["messages"][0]["content"] == "main":

@@ -211,10 +211,12 @@ async def test_a_judge_that_did_not_finish_gave_no_verdict(scoring, model, reaso
     assert reason in trace.errors[0].message
 
 
-async def test_a_judge_backs_off_and_an_outage_is_an_error(scoring, model):
-    model.answer = lambda _: verdicts(True) if len(model.requests) == 2 else Raw(429, "slow down")
+async def test_a_judge_backs_off_and_a_call_that_always_fails_is_an_error(scoring, model):
+    model.answer = lambda it: (
+        Raw(429, "slow down") if len(model.requests) == 1 or "fails" in str(it) else verdicts(True)
+    )
     spec = judge(model, rubric=["Good"], retries=1)
-    recovered, failed = await score(scoring, spec, "a"), await score(scoring, spec, "b")
+    recovered, failed = await score(scoring, spec, "a"), await score(scoring, spec, "fails")
     assert (recovered.reward, failed.reward, failed.errors[0].type) == (1, None, "ProviderUnavailable")
 
 

@@ -94,6 +94,7 @@ async def test_every_transition_may_arrive_twice(pipe, monkeypatch):
     await pipe.commit(first, events=[event(3), event(4)])
     await pipe.session.hand_back(second, [])
     await pipe.work(remedy="retry")
+    await pipe.end_delays()
     await pipe.work()
     await pipe.score()
     assert sorted(
@@ -188,7 +189,9 @@ async def test_handing_back_spends_no_retry(pipe):
     await pipe.submit(1, agent={"retries": {"max_retries": 1}})
     for _ in range(3):
         await pipe.session.hand_back(*await pipe.take(), [])
-    assert [await pipe.commit(*await pipe.take(), "retry") for _ in range(2)] == ["retried", "completed"]
+    assert await pipe.commit(*await pipe.take(), "retry") == "retried"
+    await pipe.end_delays()
+    assert await pipe.commit(*await pipe.take(), "retry") == "completed"
 
 
 async def test_a_producer_that_died_midway_is_simply_run_again(pipe, monkeypatch):

@@ -70,6 +70,11 @@ class Pipeline:
             await self.commit(job, **options)
         return jobs
 
+    async def end_delays(self, name="run"):
+        """Make the retries that are waiting due now."""
+        key = f"rollstream:{name}:delayed"
+        await self.store.redis.zadd(key, dict.fromkeys(await self.store.redis.zrange(key, 0, -1), 0))
+
     async def counts(self, name="run"):
         return (await get_run(self.store, name)).counts()
 

@@ -13,9 +13,9 @@ TOP = ["configs", "schemas", "pipeline", "workers", "cli"]
 # In each folder, a part imports only from the layers before its own. The parts of one layer do not import each other.
 LAYERS = {
     "": [[name] for name in TOP],
-    "pipeline.": [["loop_thread", "tasks"], ["results", "redis"], ["producer"], ["training"]],
+    "pipeline.": [["loop_thread", "prices", "spend", "tasks"], ["results", "redis"], ["producer"], ["training"]],
     "workers.": [
-        ["failures", "user_code", "prime_agent"],
+        ["clock", "failures", "user_code", "prime_agent"],
         ["recording", "redaction"],
         ["agent", "supervisor", "gateway", "worker"],
         ["host", "metrics"],
@@ -101,7 +101,12 @@ def test_source_uses_relative_imports():
 
 def test_the_gateway_imports_no_other_folder_and_few_import_it():
     imported = {it for module in SOURCES if module.startswith("workers.gateway.") for it in IMPORTS[module]}
-    assert {part_of(it, "workers.") for it in imported} == {None, "gateway", "failures", "recording", "redaction"}
+    assert {part_of(it, "workers.") for it in imported} - {None, "gateway"} == {
+        "clock",
+        "failures",
+        "recording",
+        "redaction",
+    }
     # The session stage owns the server that its rollouts share, and the contract tests start one.
     users = {"gateway", "rollout", "scorer", "local", "session", "testing"}
     assert importers_of("workers.gateway.", "workers.") == users
@@ -122,7 +127,7 @@ def test_only_one_folder_knows_redis():
     knowing = {module for module, source in SOURCES.items() if any(mark in source for mark in marks)}
     knowing |= {module for module in SOURCES if IMPORTS[module] & {"library:redis", "library:fakeredis"}}
     assert {module.rpartition(".")[0] for module in knowing} == {"pipeline.redis"}
-    assert importers_of("pipeline.redis.", "workers.") == {"session", "scorer", "sink", "worker", "local"}
+    assert importers_of("pipeline.redis.", "workers.") == {"session", "scorer", "sink", "worker", "local", "gateway"}
 
 
 def test_every_folder_is_packaged():

@@ -37,7 +37,9 @@ ALLOWED = {
     "rewards.graded.args.provider": "openai",
     "rewards.graded.args.api": "messages",
     **{f"rewards.graded.args.{key}": {"a": "b"} for key in ("headers", "query")},
-    **{f"rewards.graded.args.{key}": 1 for key in ("concurrency", "retries", "timeout")},
+    **{f"rewards.graded.args.{key}": 1 for key in ("concurrency", "retries", "timeout", "rpm", "tpm", "max_calls")},
+    "rewards.graded.args.replicas": ["http://c/v1"],
+    "rewards.graded.args.price": {"input": 1, "output": 2},
 }
 REFUSED = {
     "taskset.setup": ["true"],
@@ -45,6 +47,7 @@ REFUSED = {
     "taskset.artifacts": ["*"],
     "taskset.artifact_max_bytes": 1,
     "env.agent.model": "other",
+    "env.agent.max_cost": 1,
     "env.agent.sampling.temperature": 1,
     "env.agent.max_turns": 1,
     "env.agent.timeout.rollout": 1,

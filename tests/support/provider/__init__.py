@@ -11,10 +11,12 @@ comes from the source that its comment names, and one with no source follows the
 from .makers import PROFILES
 from .script import Call, Conversation, Cut, ErrorInside, HttpError, Message, Reply, Tool
 from .server import StrictProvider
+from .state import ApiError
 from .usage import Usage
 
 __all__ = [
     "PROFILES",
+    "ApiError",
     "Call",
     "Conversation",
     "Cut",

@@ -73,9 +73,9 @@ class Reply:
 
 @dataclass
 class HttpError:
-    """A failure with the maker's status, wording and shape."""
+    """A failure with the maker's status, wording and shape. With an ApiError, only the shape is the maker's."""
 
-    kind: FaultKind
+    kind: FaultKind | Exception
     headers: dict = field(default_factory=dict)
 
 

@@ -40,6 +40,8 @@ class StrictProvider:
         """What the maker accepts with no error but then goes without, such as a field that it does not read."""
         self.served = []
         """The usage of each answer that was sent whole."""
+        self.billed = []
+        """The usage of each answer that the model wrote, also if it was cut off or nobody read it."""
         self._crashes = []
 
     def __enter__(self):
@@ -139,6 +141,7 @@ class StrictProvider:
             return await _send(http, api, _events(sent) if api.streams else _body(api, sent))
         is_cut = isinstance(outcome, Cut)
         answer = api.answer(outcome.reply if is_cut else outcome)
+        self.billed.append(answer.usage)
         whole = _events(api.stream(answer)) if api.streams else _body(api, api.whole(answer))
         pieces = whole[: outcome.events if api.streams else 1] if is_cut else whole
         if pieces == whole:

@@ -48,6 +48,8 @@ class Profile:
             raise self.unknown_model(request.body.get("model"))
 
     def fault(self, kind):
+        if isinstance(kind, ApiError):
+            return kind
         if kind not in ("rate_limit", "overloaded", "context", "server", "credit"):
             raise ValueError(f"{kind!r} is not a kind of fault")
         return self.faults.get(kind, self.faults["server"])

@@ -43,12 +43,12 @@ AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & sleep "$pause
 # Its reply is wrong unless the model has answered.
 ASKING = f"""; echo {shlex.quote(asking("it", calls=2))} | {shlex.join(ASKER)} | grep -qx ok || echo unanswered"""
 PROVIDER_FAULTS = {
-    "outage": (OVERLOADED, 1.0),
-    "limit": (LIMITED, 0.7),
-    "errors": (ErrorInside("server"), 0.2),
-    "cut": (Cut(Reply("ok"), 1), 0.2),
+    "outage": (lambda _: OVERLOADED, 1.0),
+    "limit": (lambda _: LIMITED, 0.7),
+    "errors": (lambda _: ErrorInside("server"), 0.2),
+    "cut": (lambda answer: Cut(Reply(answer), 1), 0.2),
 }
-"""Each fault's outcome, and the share of the calls that get it."""
+"""What each fault makes of an answer, and the share of the calls that get it."""
 REWARD = "def correct(trace):\n    return trace.last_reply.split()[-1] == str(trace.task.data.answer)\n"
 WITHOUT_FENCING = """
 from rollstream.cli.main import main
@@ -77,9 +77,9 @@ class Chaos:
         self.undo = []
         """When to end a fault, what it holds, and how to end it."""
 
-    def answer(self, _):
-        outcome, share = self.provider_fault
-        return outcome if random.random() < share else None
+    def answer(self, text):
+        spoil, share = self.provider_fault
+        return spoil(self.service.answer(text)) if random.random() < share else None
 
     def write_tasks(self):
         """Returns each rollout's right reward."""

@@ -15,7 +15,7 @@ from ..apis.base import EndpointApi
 from ..provider import MAX_BACKOFF_SECONDS, Provider
 from .account import Account
 from .endpoint import Endpoint
-from .meter import Prices
+from .meter import Prices, Sent
 from .queue import URGENT, Ticket, Turn
 
 CHECK_SECONDS = 30
@@ -41,6 +41,8 @@ class Tries:
     """The replicas that the call has left after a failure."""
     failures_here: int = 0
     """How often the call has failed on its present replica."""
+    was_accepted: bool = False
+    """Whether the provider has begun to answer any of them."""
     first_refused_at: float | None = None
     recoveries_seen: tuple[int, int] | None = None
     _held_seconds: float = 0.0
@@ -181,7 +183,8 @@ class Caller:
             if accepted:
                 accepted.cancel()
             queue.end_probe(turn)
-            queue.release(turn, self._count_cost(size, answer, was_cut))
+            queue.release(turn, self._count_cost(Sent(size, tries.was_accepted), answer, was_cut))
+            tries.was_accepted |= answer.was_accepted
 
     def note_sign_of_life(self, tries: Tries) -> None:
         """End the hold if this call is its probe. A long answer need not be whole to show that the endpoint is back."""
@@ -231,11 +234,11 @@ class Caller:
             self.has_been_answered, endpoint.answered_api, endpoint.last_answered_task = True, api, self.task
             endpoint.answers_after_refusal += tries.first_refused_at is not None
 
-    def _count_cost(self, size: int, answer: Answer, was_cut: bool) -> int:
+    def _count_cost(self, sent: Sent, answer: Answer, was_cut: bool) -> int:
         """Set the answer's cost, and add it to the run's. Return its tokens."""
         meter = self.endpoint.meter
-        meter.learn(size, answer)
-        usage, is_estimated = meter.usage_of(size, answer, was_cut)
+        meter.learn(sent, answer)
+        usage, is_estimated = meter.usage_of(sent, answer, was_cut)
         if not usage:
             # This makes the run's cost 0, and not unknown, if no call is ever answered.
             if any(self.prices) and not self.account.spend.priced_calls:

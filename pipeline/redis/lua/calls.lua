@@ -41,7 +41,7 @@ do
       if report.recovery == 'answered' then s.recoveries = s.recoveries + 1 end
     end
     if report.hold then endpoint.hold(s, report.hold) end
-    if report.refusals then endpoint.slow_down(s, report.refusals) end
+    if report.refusals then endpoint.note_refusals(s, report.refusals) end
   end
 
   -- Lets another probe go once the last one has ended. Ends a hold that nobody waits for, since no probe would end it.

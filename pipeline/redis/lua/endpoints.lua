@@ -132,19 +132,19 @@ do
     end
   end
 
-  -- The pace is a least gap between calls. A 429 widens it, and it narrows with time: gently at first, to stay near a
-  -- limit that was just found, then by half each second, until it is gone.
-  local function set_pace(s, gap, steps)
+  -- The pace is a least gap between calls. Answers of 429 set it, and it narrows with time: by 1% a step for the next
+  -- `s.gentle_steps`, to stay near a limit that was just found, then by half each second, until it is gone.
+  local function set_pace(s, gap, gentle_steps)
     local time = endpoint.time(s)
-    s.gap, s.steps, s.stepped, s.next_paced = gap, steps, time, time + gap
+    s.gap, s.gentle_steps, s.stepped, s.next_paced = gap, gentle_steps, time, time + gap
     s.pace, s.sent, s.paced_since, s.extra_wait = s.pace + 1, 0, time, nil
   end
 
   function endpoint.quicken(s)
     while s.gap and not s.hold and endpoint.time(s) - s.stepped >= math.max(s.gap, STEP) do
-      s.stepped, s.steps = s.stepped + math.max(s.gap, STEP), s.steps + 1
-      s.gap = s.gap * (s.steps <= GENTLE_STEPS and 0.99 or 0.84)
-      if s.gap < 0.2 then s.gap = nil end
+      s.stepped, s.gentle_steps = s.stepped + math.max(s.gap, STEP), s.gentle_steps - 1
+      s.gap = s.gap * (s.gentle_steps >= 0 and 0.99 or 0.84)
+      if s.gap < 0.2 then s.gap, s.measured = nil, nil end
     end
   end
 
@@ -160,32 +160,38 @@ do
     if s.hold.kind == 'limit' and s.gap then
       -- The hold stays part of the time over which the next 429 measures the rate.
       local since = s.paced_since
-      set_pace(s, s.gap, 0)
+      set_pace(s, s.gap, math.max(s.gentle_steps, GENTLE_STEPS))
       s.paced_since, s.sent = since, 1
     else
-      set_pace(s, STEP, GENTLE_STEPS)
+      set_pace(s, STEP, 0)
+      s.measured = nil
     end
     s.hold, s.prober = nil, nil
   end
 
-  -- Slows down after answers of 429. Only those for calls sent at the current pace count, so a burst counts once.
-  function endpoint.slow_down(s, refusals)
+  -- Sets the pace after answers of 429. Only those for calls sent at the current pace count, so a burst counts once.
+  function endpoint.note_refusals(s, refusals)
     if s.hold then return end
-    if not s.gap then return set_pace(s, 1000 / math.max(10, refusals.sent_last_second), 0) end
+    if not s.gap then return set_pace(s, 1000 / math.max(10, refusals.sent_last_second), GENTLE_STEPS) end
     local accepted = s.sent
     for _, pace in ipairs(refusals.paces) do accepted = accepted - (pace == s.pace and 1 or 0) end
     if accepted == s.sent then return end
     if accepted <= 0 then
       -- A limit per second frees up in a moment, so a few short waits come before a hold.
-      s.extra_wait, s.pace, s.sent = 2 * (s.extra_wait or s.gap / 4), s.pace + 1, 0
+      s.extra_wait, s.pace, s.sent = 2 * (s.extra_wait or s.gap / 2), s.pace + 1, 0
       s.next_paced, s.stepped = endpoint.time(s) + s.extra_wait, endpoint.time(s) + s.extra_wait
       return s.extra_wait > 2 * STEP and endpoint.hold(s, refusals.latest)
     end
-    -- The provider has just shown how many calls it takes in this time. Some of that time went unused, so the pace aims
-    -- higher: a 429 costs little, while a pace under the limit wastes capacity for good.
-    local shown = (endpoint.time(s) - s.paced_since) / accepted
-    set_pace(s, math.max(1.05 * s.gap, math.min(0.7 * shown, 4 * s.gap)), 0)
-    s.next_paced = endpoint.time(s) + s.gap / 4
+    -- The provider has just shown how many calls it takes in this time. Earlier such measures count too, each half as
+    -- much as the next, so that a stray 429 does not slow the fleet much.
+    local span, earlier = endpoint.time(s) - s.paced_since, s.measured or {time = 0, calls = 0}
+    s.measured = {time = span + earlier.time / 2, calls = accepted + earlier.calls / 2}
+    -- Some of that time went unused, so the pace aims higher: a 429 costs little, while a pace under the limit wastes
+    -- capacity for good.
+    local gap = math.max(0.9 * s.gap, math.min(0.8 * s.measured.time / s.measured.calls, 4 * s.gap))
+    -- A limit that took long to show itself has a long window, so the pace stays near it for longer.
+    set_pace(s, gap, math.max(GENTLE_STEPS, math.floor(2 * math.min(span, MINUTE) / math.max(gap, STEP))))
+    s.next_paced = endpoint.time(s) + gap / 2
   end
 
   -- Returns how many calls the endpoint takes in a second, roughly, and what limits it. Returns nil if nothing does.

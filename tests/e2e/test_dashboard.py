@@ -14,7 +14,9 @@ from rollstream.pipeline import Run
 
 from ..support.browser import new_page, start_dashboard
 from ..support.model import bash_call
+from ..support.provider import ApiError, HttpError
 from ..support.rollouts import BASH
+from ..support.service import A_DOLLAR_A_CALL, asking
 from ..support.world import ROOT, wait_for
 
 CRASH = "print('it broke', file=sys.stderr, flush=True); os._exit(3)"
@@ -251,3 +253,24 @@ def test_a_timeout_is_counted_apart_and_a_crash_shows_its_last_line(project):
     assert "1 stopped early at agent_timeout" in html
     assert "the agent exited with code 1: KeyError: 7" in html
     assert project.run("show", "runs/run", "--errors").stdout.count("| KeyError: 7") == 1
+
+
+@pytest.mark.slow
+def test_what_holds_a_run_and_what_it_has_cost_are_shown(service, fleet, page):
+    service.fail_after(3, HttpError(ApiError(HOSTILE, 503)))
+    tasks, seat = [asking(it, calls=2) for it in range(4)], service.seat(price=A_DOLLAR_A_CALL)
+    fleet.config(tasks, agent=seat, limits={"max_cost": 5, "max_live": 1}, gateway={"retries": 1})
+    fleet.workers()
+    fleet.run("submit", "run.toml")
+    page.goto(f"{start_dashboard(fleet)}runs/run")
+    expect(page.locator("#notes")).to_contain_text(re.compile("waiting out an outage.*<img src=x"))
+    expect(page.locator("h1 .badge")).to_have_text("waiting")
+    expect(page.locator("#cost")).to_contain_text("$3.00 of about $8.00")
+    fleet.run("pause", "run")
+    expect(page.locator("h1 .badge")).to_have_text("paused")
+    service.fail_with(None)
+    fleet.run("unpause", "run")
+    expect(page.locator("h1 .badge")).to_have_text("stopped")
+    expect(page.locator("#notes")).to_contain_text("limits.max_cost of $5")
+    page.get_by_role("link", name="rollstream").click()
+    expect(page.locator("#notes")).to_contain_text("run: The run has stopped")

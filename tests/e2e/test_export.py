@@ -40,7 +40,8 @@ def episodes(fleet, model):
         for name, answer in (("right", "ok"), ("wrong", "no"), ("fail", "ok"))
     ]
     seat = training(model) | BASH | {"runtime": {"type": "bwrap"}}
-    env = {"id": "agentic-judge", "judge": model.seat | {"client": {"base_url": model.url, "api": "chat"}}}
+    client = {"base_url": model.url, "api": "chat", "max_calls": 4, "price": {"input": 1, "output": 2}}
+    env = {"id": "agentic-judge", "judge": model.seat | {"client": client, "max_cost": 1}}
     fleet.config(rows, agent=seat, env=env, taskset={"prompt_images": RED_URL}, concurrency=1)
     fleet.run("run", "run.toml", code=1)
     return list(read_episodes(fleet.path / "runs/run"))

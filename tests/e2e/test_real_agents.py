@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from rollstream.workers.presets.base import default_preset
 
 from ..support.director import Director
 from ..support.images import BASE, base_image
+from ..support.model import Raw
 from ..support.pictures import RED_URL, pictures_in
 from ..support.project import merge
 from ..support.rollouts import Attempt
@@ -58,6 +60,23 @@ def test_two_turns_with_a_tool_call_that_verify_confirms(name, seat, director, p
     else:
         assert [node.parent for node in trace.nodes] == [None, *range(len(trace.nodes) - 1)], "each message once"
     assert list(Path(os.environ["HOME"]).iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ALL)
+async def test_an_outage_in_the_middle_of_a_turn_is_waited_out(name, seat, director, model):
+    """The outage lasts for OUTAGE_SECONDS, if that is set."""
+    refused, seconds = [], float(os.environ.get("OUTAGE_SECONDS", 10))
+
+    def answer(request):
+        if not director.served or (refused and time.monotonic() > refused[0] + seconds):
+            return director.answer(request)
+        refused.append(time.monotonic())
+        return Raw(503, "overloaded")
+
+    model.answer = answer
+    attempt = await Attempt("[[sh:echo ran]]", agent=seat(name), gateway={"retries": 1})
+    assert (attempt.error, attempt.trace.stop_condition) == (None, "agent_completed")
+    assert ("ran" in attempt.trace.last_reply, len(attempt.trace.calls), len(refused) > 5) == (True, 2, True)
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if default_preset(name).packages])

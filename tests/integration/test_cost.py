@@ -7,9 +7,7 @@ from rollstream.pipeline.redis.control import retry_run
 from ..support.provider import Cut, Reply
 from ..support.providers import in_order, strict
 from ..support.rollouts import BASH, Attempt
-from ..support.service import OVERLOADED, PRICE, asking
-
-A_DOLLAR_A_CALL = {"input": 0, "output": 1e6}
+from ..support.service import A_DOLLAR_A_CALL, OVERLOADED, PRICE, asking
 
 
 def with_price(seat, price):

@@ -14,6 +14,8 @@ from .provider import ApiError, HttpError, StrictProvider
 
 ASKER = [sys.executable, "-S", "-E", str(Path(__file__).with_name("asker.py"))]
 PRICE = {"input": 3.0, "cached_input": 0.3, "output": 15.0}
+A_DOLLAR_A_CALL = {"input": 0, "output": 1e6}
+"""The price at which the answer "ok" costs one dollar."""
 VERDICT = json.dumps({"verdicts": [True]})
 HEALTH_CHECK = "Say ok."
 OVERLOADED = HttpError(ApiError("The server is overloaded.", 503))

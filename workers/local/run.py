@@ -51,7 +51,7 @@ def run(
     KeyboardInterrupt is raised. `on_progress` gets the run's counts a few times a second, and `on_note` gets the
     notes on how the run starts and what holds it up. Both may be called from another thread.
     """
-    on_stop = on_note
+    on_stop = on_note or log.warning
     out, url, on_note = Path(out).expanduser(), redis or os.environ.get("REDIS_URL"), on_note or log.info
     if workers < 1:
         raise UsageError(
@@ -78,7 +78,7 @@ def run(
                 stages = LocalStages(store, address, plan.spec.config, out, workers)
                 status = await _until_done(store, plan, stages, on_progress or (lambda _: None), on_note)
                 if not status.done:
-                    (on_stop or log.warning)(f"{status.stopped_because}\n{GO_ON}")
+                    on_stop(f"{status.stopped_because}\n{GO_ON}")
 
     try:
         with contextlib.closing(LoopThread()) as thread:

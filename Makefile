@@ -2,6 +2,7 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 AGENTS ?= claude-code codex pi gemini-cli qwen-code kimi-code hermes openclaw opencode rlm prime-agent
+OUTAGE_SECONDS ?= 10
 INSTALLABLE := $(filter-out rlm prime-agent,$(AGENTS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
@@ -22,7 +23,7 @@ test-slow: .venv/installed-dev .venv-verifiers/installed .venv-harbor/installed
 # rlm and prime-agent are in no registry; their tests skip unless they are on PATH.
 test-agents: .venv/installed-dev
 	$(if $(INSTALLABLE),$(BIN)/rollstream harness install $(INSTALLABLE))
-	tests/offline AGENTS="$(AGENTS)" $(BIN)/pytest --timeout 600 -m agents $(ARGS)
+	tests/offline AGENTS="$(AGENTS)" OUTAGE_SECONDS=$(OUTAGE_SECONDS) $(BIN)/pytest --timeout 600 -m agents $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -75,8 +75,8 @@ async def test_an_outage_in_the_middle_of_a_turn_is_waited_out(name, seat, direc
 
     model.answer = answer
     attempt = await Attempt("[[sh:echo ran]]", agent=seat(name), gateway={"retries": 1})
-    assert (attempt.error, attempt.trace.stop_condition) == (None, "agent_completed")
-    assert ("ran" in attempt.trace.last_reply, len(attempt.trace.calls), len(refused) > 5) == (True, 2, True)
+    assert (attempt.trace.errors, attempt.trace.stop_condition) == ([], "agent_completed")
+    assert ("ran" in attempt.trace.last_reply, len(director.served), len(refused) > 5) == (True, 2, True)
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if default_preset(name).packages])

@@ -3,7 +3,8 @@
 import re
 from functools import partial
 from operator import is_
-from typing import Annotated, Any, ClassVar, TypeVar
+from types import UnionType
+from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
@@ -40,6 +41,11 @@ def check_name(name: str, what: str) -> str:
     return name
 
 
+def _is_number(annotation: Any) -> bool:
+    is_wrapper = get_origin(annotation) in (Annotated, Union, UnionType)
+    return annotation in (int, float) or (is_wrapper and any(map(_is_number, get_args(annotation))))
+
+
 class Config(BaseModel):
     """A strict table: an unknown key is an error that names the nearest valid one."""
 
@@ -67,6 +73,15 @@ class Config(BaseModel):
         ]
         if errors:
             raise ValidationError.from_exception_data(cls.__name__, errors)
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, data: Any) -> Any:
+        """pydantic would read `true` as 1."""
+        for key, value in data.items() if isinstance(data, dict) and cls.model_config.get("extra") == "forbid" else ():
+            if isinstance(value, bool) and key in cls.model_fields and _is_number(cls.model_fields[key].annotation):
+                raise ValueError(f"{key} takes a number, not true or false")
         return data
 
 

@@ -128,7 +128,7 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: boo
             if stored and (traces.results or (status and status.uid == stored.uid)):
                 hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
                 plan.continue_from(stored, hashes, str(folder.path))
-            elif stored and folder.read_spend(stored.uid).usd and not stored.changed_settings(plan.spec):
+            elif stored and folder.read_spend(stored.uid).is_anything and not stored.changed_settings(plan.spec):
                 plan.spec.uid = stored.uid  # It is the same run, so what it has spent still counts.
             replace = fresh or _is_another_run(status, plan, folder, traces)
             earlier = await _join_redis(store, plan, status, replace)
@@ -211,9 +211,11 @@ def _folder_state(folder: RunFolder, traces: TraceFile, stored: RunSpec | None) 
     rewards = [result.reward for result in traces.results.values() if result.reward is not None]
     last = next(reversed(traces.results), None)
     last_written = f"{last} {traces.results[last].revision}" if last else ""
-    has_scores = any(result.status == "scored" for result in traces.results.values())
-    answered = [it.id_for(model) for it, model in stored.config.endpoints().values()] if stored and has_scores else []
     spend = folder.read_spend(stored.uid) if stored else Spend()
+    has_scores = any(result.status == "scored" for result in traces.results.values())
+    # With no score yet, only the first endpoint, which is the primary seat's, is known to have answered.
+    used = list(stored.config.endpoints().values()) if stored else []
+    answered = [it.id_for(model) for it, model in (used if has_scores else used[:1] if spend.is_anything else [])]
     return FolderState(folder.home, last_written, sum(rewards), len(rewards), spend, answered)
 
 

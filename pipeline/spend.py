@@ -26,5 +26,10 @@ class Spend(msgspec.Struct):
         return Spend(*map(operator.add, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
     @property
+    def is_anything(self) -> bool:
+        """Whether any call has cost money, or may have."""
+        return bool(self.usd or self.unpriced_calls)
+
+    @property
     def is_known(self) -> bool:
         return bool(self.priced_calls) and not self.unpriced_calls

@@ -107,3 +107,16 @@ def test_a_trainers_step_waits_out_an_outage_and_is_told_of_a_stop(service, flee
     service.fail_with(None)
     with Run(config, redis=fleet.redis.url) as run, run.feed("trainer") as feed:
         assert step(run, feed, "second") == [1]
+
+
+@pytest.mark.slow
+def test_a_resume_that_comes_too_early_stops_again_even_with_no_score_yet(service, project):
+    service.fail_after(1)
+    project.config([asking("a", calls=2)], agent=service.seat(), gateway={"retries": 1, "patience": 1})
+    for _ in range(2):
+        assert ("(gateway.patience)" in project.run("run", "run.toml", code=1).stderr, rewards_of(project)) == (
+            True,
+            [],
+        )
+    service.fail_with(None)
+    project.run("run", "run.toml")

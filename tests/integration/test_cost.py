@@ -1,9 +1,12 @@
 """What calls cost, against the provider's own count, and the cap on a run's cost."""
 
+import json
+
 import pytest
 
-from rollstream.pipeline.redis.control import retry_run
+from rollstream.pipeline.redis.control import cancel_run, retry_run
 
+from ..support.model import Raw
 from ..support.provider import Cut, Reply
 from ..support.providers import in_order, strict
 from ..support.rollouts import BASH, Attempt
@@ -116,3 +119,19 @@ async def test_the_cap_holds_the_judges_too(workers, service):
     assert (await workers.results(), len(service.log)) == ([], 1)
     await workers.submit([asking("a")], limits={"max_cost": 100}, **settings)
     assert (await workers.results(), len(service.log)) == ([(1, 1)], 2)
+
+
+async def test_cancelling_a_run_at_its_cap_calls_no_judge(workers, service):
+    settings = {"client": {"price": A_DOLLAR_A_CALL}, "rewards": service.judge(price=A_DOLLAR_A_CALL)}
+    await workers.submit([asking("a")], limits={"max_cost": 1}, **settings)
+    await workers.results()
+    await cancel_run(workers.store, "run")
+    assert (await workers.results(), len(service.log)) == ([("RewardError", 1)], 1)
+
+
+@pytest.mark.parametrize("usage", [{"cost": 1e308}, {"prompt_tokens": 1e308, "cost": 1e300}])
+async def test_a_cost_that_cannot_be_true_is_unknown(model, usage):
+    choice = {"message": {"content": "ok"}, "finish_reason": "stop"}
+    model.answer = lambda _: Raw(200, json.dumps({"choices": [choice], "usage": {"completion_tokens": 1} | usage}))
+    attempt = await Attempt("say(chat('a'))", agent=model.seat)
+    assert (attempt.replies, attempt.trace.cost) == (["ok"], None)

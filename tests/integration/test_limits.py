@@ -7,6 +7,7 @@ import pytest
 from rollstream.pipeline.redis.store import Store
 from rollstream.workers.gateway.endpoints import outages
 
+from ..support.project import puppet_seat
 from ..support.rollouts import Attempt
 from ..support.service import LIMITED, SlidingWindow, asking
 from ..support.world import eventually
@@ -103,3 +104,15 @@ async def test_a_budget_holds_under_simultaneous_calls(model, budget, calls):
     seat = model.seat | budget | {"client": {"base_url": model.url, "price": {"input": 1e6, "output": 0}}}
     attempt = await Attempt(code, agent=seat)
     assert (len(model.requests), [attempt.trace.stop_condition], attempt.replies) == (calls, list(budget), ["ok"])
+
+
+async def test_the_wait_for_a_budget_is_not_the_agents_time(service):
+    service.seconds = 1.5
+    code = "from concurrent.futures import ThreadPoolExecutor as P; say(max(P(3).map(chat, 'abc')))"
+    seat = service.seat() | {
+        "harness": puppet_seat()["harness"],
+        "max_total_tokens": 10**6,
+        "timeout": {"rollout": 2.9},
+    }
+    attempt = await Attempt(code, agent=seat)
+    assert (attempt.replies, attempt.trace.is_timeout, service.most_in_flight) == (["ok"], False, 2)

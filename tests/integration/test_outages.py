@@ -1,18 +1,20 @@
 """A provider that goes down, or shuts a run out, under two session workers."""
 
 import asyncio
+import threading
 import time
 
 import pytest
 
 from rollstream.pipeline.redis.control import cancel_run, set_paused
 from rollstream.workers.gateway import delivery
+from rollstream.workers.gateway.endpoints import caller
 
 from ..support.project import puppet_seat
 from ..support.provider import ApiError, HttpError
 from ..support.rollouts import Attempt
 from ..support.service import BAD_KEY, HEALTH_CHECK, LIMITED, NO_CREDIT, OVERLOADED, VERDICT, asking
-from ..support.world import eventually
+from ..support.world import PATIENCE, eventually
 
 ONE_RETRY = {"retries": 1}
 
@@ -185,3 +187,52 @@ async def test_time_spent_on_failed_tries_and_between_them_is_not_the_agents(ser
     service.fault = lambda _: None if service.log else fail_slowly()
     attempt = await Attempt(asking("a"), agent=service.seat() | {"timeout": {"rollout": 3}})
     assert (attempt.replies, attempt.trace.is_timeout) == (["ok"], False)
+
+
+@pytest.mark.parametrize(("is_down", "remedy"), [(True, "rerun"), (False, None)], ids=["down", "only slow"])
+async def test_an_agent_whose_time_runs_out_in_a_silent_outage_is_not_judged(service, monkeypatch, is_down, remedy):
+    def hang(text):
+        if text == "b" or (is_down and text == HEALTH_CHECK):
+            service.open.clear()
+        elif text == HEALTH_CHECK:
+            service.open.set()
+
+    monkeypatch.setattr(caller, "CHECK_SECONDS", 1 if is_down else 30)
+    service.fault = hang
+    seat = service.seat() | {"harness": puppet_seat()["harness"], "timeout": {"rollout": 4}}
+    attempt = await Attempt(
+        "began = time.time(); chat('a'); time.sleep(began + 2.5 - time.time()); chat('b')", agent=seat
+    )
+    assert (attempt.remedy, attempt.trace.is_timeout) == (remedy, not is_down)
+
+
+async def test_a_full_context_whose_status_a_keep_alive_has_hidden_is_not_judged(service, monkeypatch):
+    monkeypatch.setattr(delivery, "HELD_KEEP_ALIVE_SECONDS", 0.1)
+    service.fail_after(1, HttpError("context"))
+    task = asking("a", calls=2, stream=True)
+    assert "without its status" in (await Attempt(task, agent=service.seat(rpm=120))).error.message
+    service.log.clear()
+    assert (await Attempt(task, agent=service.seat())).trace.stop_condition == "context_length"
+
+
+async def test_an_agent_that_goes_on_without_a_held_summary_is_not_judged(service):
+    code = """import socket; tools = [{'type': 'function', 'function': {'name': 'f', 'parameters': {}}}]
+chat('a', tools=tools); socket.setdefaulttimeout(0.5)
+try: chat('summarise')
+except OSError: socket.setdefaulttimeout(None)
+say(chat('b', tools=tools))"""
+    attempt = await Attempt(code, agent=service.seat(rpm=40) | {"harness": puppet_seat()["harness"]})
+    assert (attempt.error.type, [it.text for it in service.answered()]) == ("AgentGaveUp", ["a", "b"])
+
+
+async def test_a_paused_run_does_not_keep_another_runs_judge_waiting(workers, service):
+    may_answer, rewards = threading.Event(), service.judge(concurrency=1)
+    service.answer = lambda text: may_answer.wait(PATIENCE) and VERDICT if "Criteria:" in text else "ok"
+    await workers.submit([asking(number) for number in range(4)], rewards=rewards)
+    await workers.until(lambda status: status.completed == 4)
+    await workers.pause()
+    may_answer.set()
+    await workers.submit([asking("other")], "other", rewards=rewards)
+    assert (await workers.results("other"), (await workers.status()).completed > 2) == ([(1, 1)], True)
+    await set_paused(workers.store, "run", False)
+    assert await workers.results() == [(1, 1)] * 4

@@ -144,6 +144,7 @@ class Service:
 
     def _answer(self, conversation):
         text, arrived = conversation.messages[-1].text, time.monotonic()
+        text = HEALTH_CHECK if text.startswith(HEALTH_CHECK) else text
         with self._lock:
             if self.limiter and not self.limiter.takes(time.monotonic()):
                 self.log.append(Asked(arrived, text, False))

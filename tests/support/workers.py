@@ -42,10 +42,11 @@ class Workers:
         await submit(self.store, Plan(load_config(path), path.parent))
 
     async def pause(self, name="run"):
-        """Pause the run, and wait until the session workers know."""
+        """Pause the run, and wait until the workers know."""
         await set_paused(self.store, name, True)
-        accounts = [account for worker in self.sessions for account in worker.model_calls._accounts.values()]
-        await eventually(lambda: all(account.state.is_paused for account in accounts))
+        callers = filter(None, (worker.model_calls for worker in (*self.sessions, self.scorer)))
+        accounts = [account for calls in callers for account in calls._accounts.values()]
+        await eventually(lambda: all(account.state.is_paused or account.state.stop for account in accounts))
 
     async def status(self, name="run"):
         return await get_run(self.store, name)

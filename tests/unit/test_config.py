@@ -34,6 +34,8 @@ def test_a_windows_file_gives_the_same_config(project):
         ({"env.agent.harness.id": "apc"}, "plugin 'apc' is not installed"),
         ({"env.agent.harness.id": "null"}, "a command needs an id"),
         ({"env.agent.runtime.type": "vm"}, "env.agent.runtime: the runtime plugin 'vm' is not installed"),
+        ({"limits.max_cost": "true"}, "limits: max_cost takes a number"),
+        ({"rollouts": "true"}, "rollouts takes a number"),
         ({"env.agent.model": "m"}, "a model needs an endpoint"),
         ({"env.agent.harness": "{ id = 'bash' }"}, "set `model`"),
         ({"env.agent.client.base_url": "localhost:8000"}, "base_url: give the endpoint's full URL"),

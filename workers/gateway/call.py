@@ -37,6 +37,11 @@ class Call:
         self.retried_failure: Failure | None = None
         """The failure after which the gateway is making this call again, until the new answer has content."""
 
+    @property
+    def is_delayed(self) -> bool:
+        """Whether the call waits now, or has lost over a second to holds and failed tries and still has no content."""
+        return self.tries.is_waiting or (self.attempt_started - self.started > 1 and not self.answer.has_content)
+
     def record(self, model: str, answer: Answer, started: float, failure: Failure | None) -> ModelCall:
         return ModelCall(
             model=model,

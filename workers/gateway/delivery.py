@@ -19,6 +19,8 @@ from .events import Listener
 from .exchange import Exchange
 from .route import Route
 
+REWRITE_HEADER = "X-Rollstream-Rewrite"
+"""rollstream's own agents send this. They get every answer in one plain form, whatever the provider's quirks."""
 KEEP_ALIVE_SECONDS = 15
 """How often a stream with nothing to send gets a keep-alive. Agents give up on a quiet connection."""
 HELD_KEEP_ALIVE_SECONDS = 3
@@ -65,17 +67,35 @@ class Delivery(Listener, ABC):
         keeping_alive = asyncio.create_task(self._keep_alive()) if self._call.request.get("stream") else None
         try:
             with contextlib.suppress(ConnectionError):  # The agent has disconnected.
-                try:
-                    await self._exchange.run(self)
-                except Failure as failure:
-                    failure = tokens.explain_rejection(failure) if self._route.trains else failure
-                    self._route.end(self._call, failure)
+                if failure := await self._route.admit(self._call) or await self._answer():
                     await self._fail(failure)
         finally:
             if keeping_alive:
                 keeping_alive.cancel()
             self._route.abandon(self._call)
+            self._route.budget.release(self._call)
         return self._response or web.Response(status=499)
+
+    async def _answer(self) -> Failure | None:
+        """Give the agent the model's answer, or else record the call's failure and return it."""
+        try:
+            await self._exchange.run(self)
+        except Failure as failure:
+            failure = tokens.explain_rejection(failure) if self._route.trains else failure
+            self._route.end(self._call, self._hidden_context_error(failure) or failure)
+            return failure
+
+    def _hidden_context_error(self, failure: Failure) -> Failure | None:
+        """Return the failure to record if a keep-alive has sent 200 in place of the status of a full context.
+
+        An agent may shorten its prompt only on that status. If it then stops, the wait is at fault, not the agent.
+        """
+        is_hidden = self._response is not None and not self._call.answer.was_accepted
+        is_understood = self._call.api.streams_context_errors or REWRITE_HEADER in self._request.headers
+        if isinstance(failure, ContextExceeded) and is_hidden and not is_understood:
+            return ProviderUnavailable(
+                f"the call had to wait, so the agent got this error without its status: {failure}"
+            )
 
     def start(self, answer: Answer) -> None:
         self._provider_responded |= self._response is not None
@@ -157,13 +177,13 @@ class Delivery(Listener, ABC):
 
     def _may_keep_alive(self) -> bool:
         # A keep-alive sends the status 200. Before the provider responds, its status could still be an error.
-        return self._provider_responded or self._call.tries.is_waiting
+        return self._provider_responded or self._call.is_delayed
 
     async def _keep_alive(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(min(KEEP_ALIVE_SECONDS, HELD_KEEP_ALIVE_SECONDS))
-                seconds = HELD_KEEP_ALIVE_SECONDS if self._call.tries.is_waiting else KEEP_ALIVE_SECONDS
+                seconds = HELD_KEEP_ALIVE_SECONDS if self._call.is_delayed else KEEP_ALIVE_SECONDS
                 is_quiet = time.monotonic() - self._last_write >= min(seconds, KEEP_ALIVE_SECONDS) * 0.9
                 if is_quiet and not self._call.ended and self._may_keep_alive():
                     await self._write(self._writer.keep_alive())

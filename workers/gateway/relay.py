@@ -11,15 +11,12 @@ from .apis.base import Api
 from .apis.known import CHAT
 from .apis.neutral import MALFORMED, Json, Untranslatable
 from .call import Call
-from .delivery import Delivery, error_response
+from .delivery import REWRITE_HEADER, Delivery, error_response
 from .forwarded import Forwarded, forwarded_exchange
 from .rewritten import Rewritten
 from .route import Route
 from .tokens import training_request
 from .translation import Translation, new_call_id
-
-REWRITE_HEADER = "X-Rollstream-Rewrite"
-"""rollstream's own agents send this. They get every answer in one plain form, whatever the provider's quirks."""
 
 
 def refusal(status: int, message: str) -> web.Response:
@@ -33,13 +30,8 @@ async def relay_call(api: Api, route: Route, request: web.Request, **from_path: 
 
     `from_path` has the fields of the request that the API puts in the URL.
     """
-    async with route.budget.admit() as is_admitted:
-        if is_admitted:
-            return await _relay(api, route, request, from_path)
-    return error_response(api, ProviderRejected(f"the rollout has used up its {route.budget.spent}"))
-
-
-async def _relay(api: Api, route: Route, request: web.Request, from_path: Json) -> web.StreamResponse:
+    if failure := route.budget.refusal():
+        return error_response(api, failure)
     offers_tools = False
     try:
         asked = route.history.decode(await request.read()) | from_path

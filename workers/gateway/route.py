@@ -49,6 +49,8 @@ class Route:
         self.trains = bool(agent.client and agent.client.type == "train")
         self.flaw: str | None = None
         """Why the recorded tokens are unfit for training, if they are."""
+        self.silence_at_timeout = 0.0
+        """For how many seconds a call had heard nothing from the provider when the agent's time ran out."""
         self._agent = agent
         self._events = events
         self._size_limit = SizeLimit("the conversation with the model")
@@ -99,6 +101,18 @@ class Route:
             # come with the answer.
             call.parent = None if self.trains else self.tree.add_prompt(call.messages, call.parent)
         self._under_way.add(call)
+
+    async def admit(self, call: Call) -> Failure | None:
+        """Wait until the budgets allow the call or refuse it. Return the refusal, for which no call is recorded."""
+        if self.budget.is_undecided:
+            with self.caller.holding(call.tries):
+                await self.budget.wait_until_decided()
+        if refusal := self.budget.refusal():
+            call.ended = True
+            self._under_way.discard(call)
+        else:
+            self.budget.admit(call)
+        return refusal
 
     def start_attempt(self, call: Call, answer: Answer) -> None:
         """Note that the call is being sent."""
@@ -199,7 +213,8 @@ class Route:
         was_answering = (answer.ending or is_streaming) and not self.trains
         silence = ProviderUnavailable(f"the call was dropped after {quiet:.1f} s with no data from the provider")
         # An answer that had begun is taken for the agent's own choice unless most of the call's time went on the hold.
-        least = max(1.0, (time.time() - call.started) / 2) if was_answering else NOTICEABLE_HOLD_SECONDS
+        half = (time.time() - call.started) / 2
+        least = max(1.0, half) if was_answering else min(NOTICEABLE_HOLD_SECONDS, max(0.05, half))
         if (held := call.tries.held_seconds) > least and not (was_answering and answer.ending):
             self.end(call, AgentGaveUp(f"the agent gave up on a model call that had to wait for {held:.1f} s"))
         else:
@@ -232,7 +247,7 @@ class Route:
         That is so if a call is being retried, if the current wait took over half of the `budget` seconds, or if a call
         is waiting and the model has never answered.
         """
-        lost = max((time.time() - call.last_heard for call in self._under_way), default=0)
+        lost = self.silence_at_timeout = max((time.time() - call.last_heard for call in self._under_way), default=0)
         heard = any(call.answer.has_content for call in self._under_way) or self.budget.answered_calls
         if retried_failure := next((call.retried_failure for call in self._under_way if call.retried_failure), None):
             self.outcome.fail(retried_failure, offered_tools=True)

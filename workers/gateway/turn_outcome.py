@@ -80,7 +80,12 @@ class TurnOutcome:
         """
         self._successes.append(_Success(call._replace(prompt=None), str(said.content or ""), bool(said.tool_calls)))
         self._has_tools |= call.offered_tools
-        self._given_up = [(failure, held) for failure, held in self._given_up if held.prompt != call.prompt]
+        self._given_up = [
+            # An agent that goes on without a side call's answer, such as a summary, may have needed it.
+            (failure, held._replace(offered_tools=held.offered_tools or call.started >= held.started))
+            for failure, held in self._given_up
+            if held.prompt != call.prompt
+        ]
         for with_tools, failed in list(self._uncleared.items()):
             if call.started >= failed.at and (call.offered_tools >= with_tools or call.prompt == failed.prompt):
                 del self._uncleared[with_tools]

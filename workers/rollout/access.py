@@ -7,7 +7,7 @@ from ...schemas.encoding import encode
 from ...schemas.trace import Turn, WireTrace
 from ..clock import AgentClock
 from ..failures import AgentGaveUp, ContextExceeded, Failure, ProviderUnavailable
-from ..gateway.endpoints.outages import is_excused
+from ..gateway.endpoints.outages import is_excused, is_silence_excused
 from ..gateway.endpoints.pool import Origin
 from ..gateway.route import Route
 from ..gateway.server import Gateway
@@ -107,6 +107,11 @@ class Access:
         if failure.remedy != "rerun" and self.route and await is_excused(self.route.caller, failure):
             return AgentGaveUp(f"the agent gave up on a model call during an outage or at a limit: {failure}")
         return failure
+
+    async def raise_if_time_went_on_an_outage(self) -> None:
+        """Raise AgentGaveUp if the agent's time ran out while it waited for a server that has stopped answering."""
+        if (route := self.route) and await is_silence_excused(route.caller, route.silence_at_timeout):
+            raise AgentGaveUp(f"the time ran out {route.silence_at_timeout:.1f} s into an outage of the provider")
 
     def raise_tool_failure(self) -> None:
         if self._tools and self._tools.failure:

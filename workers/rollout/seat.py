@@ -217,8 +217,9 @@ class Seat:
                 raise  # A timeout inside the harness is a failure, not a spent budget.
             access.time_out(self._budget)
             spent = access.spent_budget()
-            self.trace.is_timeout = True
             await self._close_session()
+            await access.raise_if_time_went_on_an_outage()
+            self.trace.is_timeout = True
             return spent or "agent_timeout"
         except LimitExceeded:
             raise

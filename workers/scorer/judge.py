@@ -14,7 +14,7 @@ from ...schemas.job import RunSpec
 from ...schemas.messages import text_part
 from ...schemas.trace import WireTrace
 from ..clock import AgentClock
-from ..failures import Failure, RewardError
+from ..failures import Failure, RewardError, RunStopped
 from ..gateway.apis.answer import Answer
 from ..gateway.apis.known import ENDPOINT_APIS
 from ..gateway.apis.neutral import PromptMessage, Request
@@ -108,6 +108,9 @@ class Judges:
                 try:
                     async with clock.running(spec.config.env.agent.timeout.scoring):
                         completion = await translation.exchange(caller).run(billing)
+                except RunStopped as stop:
+                    # Nobody will take a cancelled run up again, so its rollouts need their results now.
+                    raise RewardError(str(stop)) if caller.account.state.is_closed else stop from None
                 finally:
                     exchange |= billing.record()
         answer = exchange["answer"] = str(completion.message().content or "")

@@ -134,7 +134,7 @@ class ScorerWorker(Worker[ScorerClient]):
     async def _score(self, entry: Completed) -> list[WireTrace] | None:
         """Return the entry's scored traces.
 
-        The list is empty if the run has stopped, and None is returned if scoring could not run for another reason.
+        The list is empty if the run has stopped or is paused. None means that scoring could not run for another reason.
         """
         job = entry.job
         try:

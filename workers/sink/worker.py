@@ -199,7 +199,7 @@ class SinkWorker(Worker[SinkClient]):
 
 
 async def _save_spend(writer: RunWriter, spend: Spend) -> None:
-    if spend.usd and spend != writer.spend:
+    if spend.is_anything and spend != writer.spend:
         await asyncio.to_thread(writer.write_spend, spend)
 
 

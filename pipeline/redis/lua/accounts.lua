@@ -15,10 +15,14 @@ end
 
 local function clear_halt(run) unset(run, 'halt', 'halted_at', 'judges_halted', 'parked') end
 
+local function describe_cap(cap)
+  return string.format('It has spent its limits.max_cost of $%g. Raise that to go on.', cap)
+end
+
 local function enforce_cap(run)
   local cap = number(run, 'max_cost')
   if cap > 0 and number(run, 'usd') >= cap then
-    halt(run, string.format('It has spent its limits.max_cost of $%g. Raise that to go on.', cap), true)
+    halt(run, describe_cap(cap), true)
   elseif cap > 0 and number(run, 'unpriced_calls') > number(run, 'unpriced_before') then
     halt(run, 'A call had no known price, so limits.max_cost cannot be kept. Set the price to go on.', true)
   end
@@ -69,14 +73,19 @@ end
 -- Returns an AccountState as JSON.
 local function describe_account(account, stage)
   local run = account.run
-  local answered, cap = get(run, 'answered') or '', number(run, 'max_cost')
-  if get(run, 'uid') ~= account.uid or get(run, 'stop') or get(run, 'done') then
-    -- The agents are about to be stopped, but what they have finished is still scored.
-    return cjson.encode({answered = answered, is_paused = stage ~= 'scorer', is_closed = stage == 'scorer'})
+  local cap = number(run, 'max_cost')
+  local state = {answered = get(run, 'answered') or '', usd_left = cap > 0 and cap - number(run, 'usd') or nil}
+  local is_over = get(run, 'uid') ~= account.uid or get(run, 'stop') or get(run, 'done')
+  if stage ~= 'scorer' then
+    -- The agents of a run that is over are about to be stopped.
+    state.is_paused = (is_over or get(run, 'paused')) and true or nil
+    state.stop = not is_over and get(run, 'halt') or nil
+  elseif is_over then
+    -- What the agents have finished is still judged, as far as the cap allows.
+    state.is_closed, state.stop = true, cap > 0 and state.usd_left <= 0 and describe_cap(cap) or nil
+  else
+    -- A scorer lets go of a paused run's traces, as of a halted run's, so that they do not keep other runs' waiting.
+    state.stop = get(run, 'judges_halted') and get(run, 'halt') or get(run, 'paused') and 'It is paused.' or nil
   end
-  return cjson.encode({
-    answered = answered, is_paused = get(run, 'paused') == '1',
-    stop = (stage ~= 'scorer' or get(run, 'judges_halted')) and get(run, 'halt') or '',
-    usd_left = cap > 0 and cap - number(run, 'usd') or nil,
-  })
+  return cjson.encode(state)
 end

@@ -95,7 +95,7 @@ do
 
   function endpoint.correct_tokens(s, limits, tokens, sent)
     endpoint.count_tokens(s, tokens, sent)
-    s.next_tokens = s.next_tokens + tokens * MINUTE / limits.tpm
+    s.next_tokens = math.min(s.next_tokens + tokens * MINUTE / limits.tpm, endpoint.time(s) + MINUTE)
   end
 
   -- Returns the milliseconds until the ticket's call may be sent, which is 0 or less if it may be sent now. An urgent

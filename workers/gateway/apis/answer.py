@@ -16,13 +16,14 @@ from .neutral import MALFORMED, Ending, Json, as_text, assistant
 _REQUEST_AT_FAULT = re.compile(r"invalid_|insufficient_quota|request_too_large|_policy|context_length|BadRequest")
 _SPECIAL_TOKENS = 2
 """An empty answer's total may count this many tokens, such as the one that ends it, which are not reasoning."""
+_MOST_TOKENS = 10**9
 _FULL_CONTEXT = ("model_length", "model_context_window_exceeded")
 
 
 def count_in(table: Any, *path: str) -> int:
     """Return a count of tokens, or 0 if it is missing or no number. An odd count must not fail a good answer."""
     try:
-        return max(0, int(float(dig(table, *path))))
+        return min(max(0, int(float(dig(table, *path)))), _MOST_TOKENS)
     except (TypeError, ValueError, OverflowError):
         return 0
 

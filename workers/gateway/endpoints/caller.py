@@ -50,7 +50,7 @@ class Tries:
 
     @property
     def held_seconds(self) -> float:
-        """How long the call has waited for a limit, an outage or a pause."""
+        """How long the call has waited for a limit, an outage, a pause or a budget."""
         return self._held_seconds + (time.monotonic() - self._held_since if self._held_since else 0)
 
     @contextlib.contextmanager
@@ -100,6 +100,8 @@ class Caller:
     blamed: Failure | None = field(default=None, init=False)
     """Its last failure that was found to be the call's own, and not an outage."""
     _url: str | None = field(default=None, init=False)
+    """The replica whose load it counts in."""
+    _last_url: str | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.pool.add(self)
@@ -110,7 +112,7 @@ class Caller:
 
     @property
     def url(self) -> str:
-        return self._url or next(iter(self.providers))
+        return self._last_url or next(iter(self.providers))
 
     @property
     def provider(self) -> Provider:
@@ -145,6 +147,12 @@ class Caller:
                 yield
         finally:
             tries.is_waiting = False
+
+    @contextlib.contextmanager
+    def holding(self, tries: Tries) -> Iterator[None]:
+        """Mark a wait for the right to send a call. An agent that gives up on it is not judged."""
+        with self.waiting(tries), tries.held():
+            yield
 
     @contextlib.asynccontextmanager
     async def request(self, tries: Tries, api: EndpointApi, size: int, answer: Answer) -> AsyncIterator[Provider]:
@@ -202,7 +210,7 @@ class Caller:
         queue, account = self.endpoint.queue, self.account
         if account.may_call and (turn := queue.turn_at_once(self.limits)):
             return turn
-        with self.waiting(tries), tries.held():
+        with self.holding(tries):
             while True:
                 await account.wait_until_it_may_call()
                 # A probe that has failed goes to the back, in case the fault is its own.
@@ -223,7 +231,7 @@ class Caller:
         for it, change in ((self._url, -1), (url, 1)):
             if it and not self.is_check:
                 self.endpoint.replicas[it].callers += change
-        self._url = url
+        self._url, self._last_url = url, url or self._last_url
 
     def _note_answer(self, tries: Tries, api: EndpointApi) -> None:
         endpoint = self.endpoint

@@ -7,6 +7,7 @@ from ....schemas.messages import Usage
 from ..apis.answer import Answer
 
 CHARACTERS_A_TOKEN = 4
+MOST_USD_A_CALL = 1e9
 
 
 class Prices(NamedTuple):
@@ -66,7 +67,11 @@ class Meter:
         return usage.model_copy(update={"completion_tokens": max(output, usage.completion_tokens)}), True
 
     def cost_of(self, usage: Usage, answer: Answer, prices: Prices) -> float | None:
-        """Return the answer's cost in dollars, or None if no price is known."""
+        """Return the answer's cost in dollars, or None if no price is known or the cost cannot be true."""
+        cost = self._priced(usage, answer, prices)
+        return cost if cost is not None and cost < MOST_USD_A_CALL else None
+
+    def _priced(self, usage: Usage, answer: Answer, prices: Prices) -> float | None:
         if prices.configured:
             return prices.configured(usage, answer.cache_writes)
         if answer.reported_cost is not None:

@@ -5,6 +5,7 @@ Failed calls cannot tell the two apart, since the task that always fails is ofte
 
 import asyncio
 import contextlib
+import time
 
 from ...failures import Failure, ProviderDenied, ProviderUnavailable, RunStopped
 from ..errors import is_about_credit
@@ -14,6 +15,7 @@ from .queue import LAST, Ticket
 FIRST_ANSWER_SECONDS = 75
 """How long an endpoint that has never answered may send 429. That outlasts a limit per minute."""
 REST_SECONDS = 0.25
+USUAL_SILENCE_SECONDS = 0.5
 
 
 async def check_replica(caller: Caller, url: str) -> Exception | None:
@@ -68,16 +70,23 @@ async def stop_if_shut_out(caller: Caller, denial: ProviderDenied) -> None:
         await caller.account.wait_until_it_may_call()
 
 
-async def is_excused(caller: Caller, failure: Failure) -> bool:
+async def is_excused(caller: Caller, failure: Failure | None = None) -> bool:
     """Return whether the call on which the agent gave up failed because the endpoint or its replica was down."""
-    if failure is caller.blamed or not caller.waits:
+    if (failure and failure is caller.blamed) or not caller.waits:
         return False
+    is_refusal = failure and failure.status_code == 429
     queue, replica = caller.endpoint.queue, caller.endpoint.replicas[caller.url]
-    if queue.hold or (failure.status_code == 429 and queue.state.pace):
+    if queue.hold or (is_refusal and queue.state.pace):
         return True
-    if not caller.endpoint_has_answered and failure.status_code != 429:
+    if not caller.endpoint_has_answered and not is_refusal:
         return False
     return await begin_hold_if_down(caller) or (len(caller.providers) > 1 and bool(replica.down_since))
+
+
+async def is_silence_excused(caller: Caller, seconds: float) -> bool:
+    """Return whether a call has heard nothing for so long because its server is down, and not because it is slow."""
+    answers_others = time.monotonic() - caller.endpoint.replicas[caller.url].answered_at < seconds / 2
+    return seconds > USUAL_SILENCE_SECONDS and not answers_others and await is_excused(caller)
 
 
 async def watch(checker: Caller) -> None:

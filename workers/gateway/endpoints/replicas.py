@@ -1,5 +1,6 @@
 """Spreads a worker's rollouts over the servers of one model, and keeps them off those that are down."""
 
+import math
 import random
 import time
 from collections.abc import Collection, Hashable, Sequence
@@ -32,12 +33,13 @@ class Replica:
     def __init__(self) -> None:
         self.callers = 0
         self.down_since: float | None = None
+        self.answered_at = -math.inf
         self._failures = FailureStreak()
         self._next_trial = 0.0
 
     def note_answer(self) -> None:
         self._failures.clear()
-        self.down_since = None
+        self.down_since, self.answered_at = None, time.monotonic()
 
     def note_failure(self, source: Hashable) -> None:
         self._failures.add(source)

@@ -9,7 +9,7 @@ from rollstream.workers.gateway.endpoints import outages
 
 from ..support.project import puppet_seat
 from ..support.rollouts import Attempt
-from ..support.service import LIMITED, SlidingWindow, asking
+from ..support.service import LIMITED, PRICE, SlidingWindow, asking
 from ..support.world import eventually
 
 
@@ -106,13 +106,14 @@ async def test_a_budget_holds_under_simultaneous_calls(model, budget, calls):
     assert (len(model.requests), [attempt.trace.stop_condition], attempt.replies) == (calls, list(budget), ["ok"])
 
 
-async def test_the_wait_for_a_budget_is_not_the_agents_time(service):
+@pytest.mark.parametrize(("cap", "at_once"), [(1, 2), (100, 3)], ids=["near", "out of reach"])
+async def test_the_wait_for_a_budget_is_not_the_agents_time(service, cap, at_once):
     service.seconds = 1.5
     code = "from concurrent.futures import ThreadPoolExecutor as P; say(max(P(3).map(chat, 'abc')))"
-    seat = service.seat() | {
+    seat = service.seat(price=PRICE) | {
         "harness": puppet_seat()["harness"],
-        "max_total_tokens": 10**6,
+        "max_cost": cap,
         "timeout": {"rollout": 2.9},
     }
     attempt = await Attempt(code, agent=seat)
-    assert (attempt.replies, attempt.trace.is_timeout, service.most_in_flight) == (["ok"], False, 2)
+    assert (attempt.replies, attempt.trace.is_timeout, service.most_in_flight) == (["ok"], False, at_once)

@@ -199,9 +199,9 @@ async def test_an_agent_whose_time_runs_out_in_a_silent_outage_is_not_judged(ser
 
     monkeypatch.setattr(caller, "CHECK_SECONDS", 1 if is_down else 30)
     service.fault = hang
-    seat = service.seat() | {"harness": puppet_seat()["harness"], "timeout": {"rollout": 4}}
+    seat = service.seat() | {"harness": puppet_seat()["harness"], "timeout": {"rollout": 6}}
     attempt = await Attempt(
-        "began = time.time(); chat('a'); time.sleep(began + 2.5 - time.time()); chat('b')", agent=seat
+        "began = time.time(); chat('a'); time.sleep(began + 4 - time.time()); chat('b')", agent=seat
     )
     assert (attempt.remedy, attempt.trace.is_timeout) == (remedy, not is_down)
 

@@ -42,7 +42,7 @@ class Route:
         """The API key that the agent is given. The gateway finds the route by it."""
         self.model = agent.model or ""
         self.sampling = agent.sampling.model_dump()
-        self.caller, self.budget = caller, Budget(agent)
+        self.caller, self.budget = caller, Budget(agent, caller.prices.configured or caller.prices.listed)
         self.calls: list[ModelCall] = []
         self.tools: dict[str, Json] = {}
         self.outcome = TurnOutcome()

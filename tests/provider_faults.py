@@ -126,6 +126,7 @@ CASES = {
     "fixed": lambda: unknown_limit(FixedWindow(50, 10), 450),
     "bucket": lambda: unknown_limit(TokenBucket(60), 210),
     "per-second": lambda: unknown_limit(SlidingWindow(10, 1), 450, {"Retry-After": "1"}),
+    "no-burst": lambda: unknown_limit(TokenBucket(10, 1, burst=1), 450),
     "rpm": lambda: known_limit(600),
     "rpm-30": lambda: known_limit(30),
     "replica": replica,

@@ -137,7 +137,7 @@ do
   local function set_pace(s, gap, gentle_steps)
     local time = endpoint.time(s)
     s.gap, s.gentle_steps, s.stepped, s.next_paced = gap, gentle_steps, time, time + gap
-    s.pace, s.sent, s.paced_since, s.extra_wait = s.pace + 1, 0, time, nil
+    s.pace, s.sent, s.paced_since, s.extra_wait, s.held_for = s.pace + 1, 0, time, nil, nil
   end
 
   function endpoint.quicken(s)
@@ -153,7 +153,7 @@ do
     local time = endpoint.time(s)
     if not s.hold then s.held_since, s.wanted_at = time, time end
     s.hold = hold
-    s.next_probe = time + math.max(STEP, math.min((time - s.held_since) / 7, 5000), hold.retry_after * 1000)
+    s.next_probe = time + math.max(STEP, math.min((time - s.held_since) / 4, 5000), hold.retry_after * 1000)
   end
 
   function endpoint.end_hold(s)
@@ -161,7 +161,7 @@ do
       -- The hold stays part of the time over which the next 429 measures the rate.
       local since = s.paced_since
       set_pace(s, s.gap, math.max(s.gentle_steps, GENTLE_STEPS))
-      s.paced_since, s.sent = since, 1
+      s.paced_since, s.sent, s.held_for = since, 1, endpoint.time(s) - s.held_since
     else
       set_pace(s, STEP, 0)
       s.measured = nil
@@ -188,9 +188,14 @@ do
     s.measured = {time = span + earlier.time / 2, calls = accepted + earlier.calls / 2}
     -- Some of that time went unused, so the pace aims higher: a 429 costs little, while a pace under the limit wastes
     -- capacity for good.
-    local gap = math.max(0.9 * s.gap, math.min(0.8 * s.measured.time / s.measured.calls, 4 * s.gap))
-    -- A limit that took long to show itself has a long window, so the pace stays near it for longer.
-    set_pace(s, gap, math.max(GENTLE_STEPS, math.floor(2 * math.min(span, MINUTE) / math.max(gap, STEP))))
+    local aim = 0.8 * s.measured.time / s.measured.calls
+    -- A limit that allows no burst refuses every second or third call of a pace that is even a little too fast.
+    local least = (accepted <= 2 and 1.1 or 0.95) * s.gap
+    -- Only a hold shows that the pace was far over the limit. It also shows how long the limit's window is, and so how
+    -- long the pace must stay near the limit.
+    local gap = math.max(least, math.min(aim, (s.held_for and 8 or 1.2) * s.gap))
+    local gentle_time = 4 * math.min(s.held_for or 0, MINUTE)
+    set_pace(s, gap, math.max(GENTLE_STEPS, math.floor(gentle_time / math.max(gap, STEP))))
     s.next_paced = endpoint.time(s) + gap / 2
   end
 

@@ -56,6 +56,7 @@ from rollstream.pipeline.redis import store
 
 for old, new in (
     ("if not publish(a) then return 'fenced' end", "publish(a)"),
+    ("verdicts[i] = 'lost'", "verdicts[i] = 'held'"),
     ("rq.count(note(run, rollout, 'worker'), not a.error)", ""),
 ):
     assert old in store.SCRIPT
@@ -218,6 +219,9 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rollouts", type=int, default=5000)
     parser.add_argument("--faults", type=int, default=120)
+    parser.add_argument(
+        "--spend-within", type=float, default=1, help="percent; in a short run, the calls lost to one kill can pass 1"
+    )
     parser.add_argument("--server", default="redis-server")
     parser.add_argument("--partition", action="store_true")
     parser.add_argument("--without-fencing", action="store_true")
@@ -254,7 +258,7 @@ def main():
         print(
             f"The provider billed ${billed:.4f} for {len(service.provider.billed)} calls. Reported: {cost}, {off:+.2%}"
         )
-        problems += ["the reported spend is off by over 1%"] * (abs(off) > 0.01)
+        problems += ["the reported spend is too far off"] * (100 * abs(off) > options.spend_within)
     if problems:
         sys.exit("\n".join([f"FAILED with {len(problems)} problems; the files are in {folder}", *problems[:10]]))
     print("Each rollout is in the file and in the stream exactly once, with the right reward. Nothing is left behind.")

@@ -59,6 +59,11 @@ def headline(figures: Figures) -> str:
         lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are not in these figures")
     if count := figures["scored_without_model_calls"]:
         lines.append(f"Caution: {count} scored rollouts never called the model; does the agent use OPENAI_BASE_URL?")
+    lines += [
+        f"No answer: {key} found none in {count} of the {figures['scored']} scored replies, and gave them 0"
+        for key, count in figures["scored_without_answer"].items()
+        if count
+    ]
     if spent := figures["stop_conditions"].keys() - UNSPENT:
         counts = ", ".join(f"{figures['stop_conditions'][stop]} x {stop}" for stop in sorted(spent))
         lines.append(f"Stopped early, and scored on what they left: {counts}")

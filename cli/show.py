@@ -89,6 +89,8 @@ class _Transcript:
             yield from self._report(report, "result as reported")
         if trace.turns:
             yield self._block("last reply", trace.last_reply)
+        for label, answer in trace_view.extracted_answers(trace).items():
+            yield self._block(label, answer)
         for turn, namespace, value in trace_view.metadata_timeline(trace):
             when = f"in turn {turn}" if turn else "outside the turns"
             yield self._block(f"metadata {namespace}, {when}", trace_view.as_text(value, None))

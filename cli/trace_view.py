@@ -132,6 +132,12 @@ def seconds_by_phase(trace: WireTrace) -> dict[str, float]:
     return {phase: span.seconds for phase in PHASES if (span := getattr(trace.timing, phase)).end}
 
 
+def extracted_answers(trace: WireTrace) -> dict[str, str]:
+    """Return the answer that each reward took from the reply, by a label that names the reward."""
+    answers = trace.info.get("extracted_answers", {})
+    return {f"answer for {key}": "(none found)" if answer is None else answer for key, answer in answers.items()}
+
+
 def task_columns(trace: WireTrace) -> dict[str, Any]:
     """Return the task's columns that the conversation does not already show, such as the expected answer."""
     said = ("id", "prompt", "followups", "system_prompt") if trace.turns else ("id",)

@@ -1,7 +1,7 @@
 """Rewards and metrics, and the arguments of the built-in ones."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -42,6 +42,18 @@ class TextArgs(FieldArgs):
     ignore_case: bool = False
 
 
+class MathArgs(FieldArgs):
+    timeout: MayChange[Seconds] = 30
+    """The time allowed for one comparison, unless `timeout.scoring` is shorter."""
+
+
+class ChoiceArgs(FieldArgs):
+    choices: Omitted[str | list[str]] = None
+    """The column that holds the options, or a column for each option. By default it is `choices`, if there is one."""
+    answer_is: Omitted[Literal["label", "index", "index_from_1", "text"]] = None
+    """How to read the answer, where it could be read in more than one way."""
+
+
 def _check_pattern(pattern: str) -> str:
     try:
         re.compile(pattern)
@@ -70,6 +82,8 @@ class JudgeArgs(EndpointConfig):
     field: Omitted[str] = None
     """The task's column that holds the reference answer."""
     rubric: list[Annotated[Criterion, BeforeValidator(_criterion_table)]] = []
+    view: Omitted[Literal["replies", "transcript"]] = None
+    """With "transcript", the judge sees the tool calls and their results too. The default is the replies."""
     sampling: SamplingConfig = SamplingConfig()
     concurrency: MayChange[PositiveInt] = 16
     """The most requests that one scorer has in flight at once."""
@@ -100,6 +114,8 @@ BUILT_IN_ARGS: dict[str, type[Config]] = {
     "exact": TextArgs,
     "contains": TextArgs,
     "numeric": NumericArgs,
+    "math": MathArgs,
+    "choice": ChoiceArgs,
     "regex": RegexArgs,
     "verify": VerifyArgs,
     "judge": JudgeArgs,

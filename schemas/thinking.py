@@ -2,7 +2,7 @@
 
 import re
 
-_NAME = r"(?:(?:[a-z]{1,12}[:_])?think(?:ing)?|thoughts?|reasoning)"
+_NAME = r"(?:(?:(?!end_)[a-z]{1,12}[:_])?think(?:ing)?|thoughts?|reasoning)"
 # A group's name is the kind of mark and its family. Only a mark of the same family closes a block.
 _MARK = re.compile(
     rf"""

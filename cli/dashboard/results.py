@@ -48,6 +48,8 @@ class Row(msgspec.Struct, gc=False):
     prompt: str
     outcome: str
     """A summary of that error's message, or else the start of the last reply."""
+    lacks_answer: bool
+    """Whether a reward found no answer in the reply."""
     turns: int
     tokens: int
     spend: Spend
@@ -87,6 +89,7 @@ def _row(trace: _RowFields, lines: bytes, place: tuple[int, int] | str) -> Row:
         cause=error.type if error else "",
         prompt=trace.turns[0].prompt[:EXCERPT_CHARACTERS] if trace.turns else "",
         outcome=(_summarise_error(error.message) if error else reply)[:EXCERPT_CHARACTERS],
+        lacks_answer=bool(trace.unanswered()),
         turns=len(trace.turns),
         tokens=sum(it.prompt_tokens + it.cached_input_tokens + it.completion_tokens for it in usages),
         spend=spend_of(trace, lines),

@@ -89,6 +89,7 @@ class RunView:
                 "causes": [(count, examples[cause]) for cause, count in causes.most_common()],
                 "stops": sorted({row.stop for row in rows}),
                 "stopped_early": Counter(row.stop for row in rows if row.stopped_early).most_common(),
+                "without_answer": sum(row.lacks_answer for row in rows),
                 "rewards": charts.reward_bars(rows),
                 "throughput": charts.throughput_bars(rows),
             }

@@ -41,6 +41,7 @@ class _Judge(msgspec.Struct):
 
 class _Info(msgspec.Struct):
     judges: dict[str, _Judge] = {}
+    extracted_answers: dict[str, str | None] = {}
 
 
 class _Error(msgspec.Struct):
@@ -65,6 +66,10 @@ class Details(Outline, kw_only=True):
         """Return the cost of each call and judge that used tokens, with None for an unknown price."""
         costs = [call.cost for call in self.calls if call.cost is not None or call.usage or not call.error]
         return costs + [judge.cost for judge in self.info.judges.values() if judge.cost is not None or judge.answer]
+
+    def unanswered(self) -> list[str]:
+        """Return the keys of the rewards and metrics that found no answer in a scored reply."""
+        return [key for key, answer in self.info.extracted_answers.items() if answer is None and self.ok]
 
     def spans(self) -> dict[str, _Span]:
         """Return the time span of each phase that happened."""
@@ -117,6 +122,7 @@ class Report:
         self._causes: dict[str, dict[str, Any]] = {}
         self._stops: Counter[str] = Counter()
         self._without_calls = 0
+        self._without_answer: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
         self._judge_tokens: Counter[str] = Counter()
         self._seconds: dict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -137,6 +143,7 @@ class Report:
             **{kind: {name: s.estimate() for name, s in scores.items()} for kind, scores in self._scores.items()},
             "errors_by_cause": sorted(self._causes.values(), key=lambda cause: -cause["count"]),
             "scored_without_model_calls": self._without_calls,
+            "scored_without_answer": dict(sorted(self._without_answer.items())),
             "stop_conditions": dict(self._stops.most_common()),
             "tokens": {kind: self._tokens[kind] for kind in ("input", "cached", "output")},
             "judge_tokens": {kind: self._judge_tokens[kind] for kind in ("input", "cached", "output")},
@@ -155,6 +162,8 @@ class Report:
             tally.add(task, trace.status, trace.reward, trace.full_marks)
         if trace.ok:
             self._without_calls += bool(self.spec.config.env.agent.model and not trace.calls)
+            for key, answer in trace.info.extracted_answers.items():
+                self._without_answer[key] += answer is None
             self._stops[trace.stop_condition or NO_VALUE] += 1
             for name, reward in trace.rewards.items():
                 self._scores["rewards"][name].add(task, reward.score)

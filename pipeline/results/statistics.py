@@ -84,7 +84,10 @@ class Tally:
         self._statuses: Counter[Status] = Counter()
         self._unjudged: Counter[str] = Counter()
         self._tasks: set[str] = set()
-        self._full_marks = 0.0
+        # A flow may give each rollout other rewards, so each is held to its own full marks.
+        self._passes: Counter[str] = Counter()
+        self._full_marks: dict[str, float] = {}
+        self._passing_has_meaning = True
 
     def add(self, task: str, status: Status, reward: float | None, full_marks: float) -> None:
         self._statuses[status] += 1
@@ -93,7 +96,9 @@ class Tally:
             self._unjudged[task] += 1
         elif reward is not None:
             self.rewards.add(task, reward)
-            self._full_marks = full_marks
+            self._passes[task] += reward >= full_marks * (1 - 1e-9)
+            self._full_marks[task] = max(full_marks, self._full_marks.get(task, 0.0))
+            self._passing_has_meaning &= full_marks > 0 and reward <= full_marks * (1 + 1e-9)
 
     def summary(self) -> dict[str, Any]:
         """Return the content of `summary.json`."""
@@ -124,16 +129,13 @@ class Tally:
         meaning and the list is empty.
         """
         groups = self.rewards.values.values()
-        if self._full_marks <= 0 or max(map(max, groups)) > self._full_marks * (1 + 1e-9):
+        if not groups or not self._passing_has_meaning:
             return []
         most = max(map(len, groups))
         return [k for k in range(1, most + 1) if k <= 10 or k.bit_count() == 1 or k in (100, most)]
 
     def _over_k(self, chance: Callable[[int, int, int], float]) -> dict[str, float]:
-        threshold = self._full_marks * (1 - 1e-9)
-        outcomes = Counter(
-            (len(values), sum(value >= threshold for value in values)) for values in self.rewards.values.values()
-        )
+        outcomes = Counter((len(values), self._passes[task]) for task, values in self.rewards.values.items())
         result = {}
         for k in self._sizes():
             eligible = {outcome: tasks for outcome, tasks in outcomes.items() if outcome[0] >= k}
@@ -145,7 +147,7 @@ class Tally:
         known = self.rewards.values
         if not known:
             return None
-        worst, best = min(0.0, *map(min, known.values())), max(self._full_marks, *map(max, known.values()))
+        worst, best = min(0.0, *map(min, known.values())), max(*self._full_marks.values(), *map(max, known.values()))
         return [
             statistics.fmean(
                 statistics.fmean([*known.get(task, ()), *[filler] * self._unjudged[task]])

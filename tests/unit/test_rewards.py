@@ -1,28 +1,467 @@
+"""What the built-in rewards take from a reply, and what they make of a task's answer."""
+
+import time
 from decimal import Decimal
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.pipeline.tasks.answers import expected_number, numbers_in
+from rollstream.configs.rewards import ScoringConfig
+from rollstream.pipeline.tasks.answer_choices import chosen_options
+from rollstream.pipeline.tasks.answer_expressions import expected_expression, given_expression
+from rollstream.pipeline.tasks.answer_numbers import expected_number, given_number
+from rollstream.pipeline.tasks.answer_options import UNKNOWN_OPTIONS, read_options
+from rollstream.pipeline.tasks.answer_texts import contains_answer, equals_answer
+from rollstream.pipeline.tasks.answers import check_columns, expected_answers, unsuitable_rewards
+from rollstream.schemas.task import WireTaskData
+from rollstream.schemas.thinking import without_thinking
 
 from ..support.project import read_jsonl
 from ..support.world import shared
 
+CITIES = ["Lyon", "Paris", "A small town", "A or C"]
+BLOCKS = [
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("<THOUGHT>", "</THOUGHT>"),
+    ("<reasoning>", "</reasoning>"),
+    ("<seed:think>", "</seed:think>"),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ("<|channel>thought", "<channel|>"),
+]
+PROSE = st.text("abc 12.\n<>", max_size=20)
+
+
+def scoring(fn, **args):
+    return ScoringConfig.model_validate({"rewards": {"r": {"fn": fn, "args": args}}})
+
+
+@given(st.sampled_from(BLOCKS), PROSE, PROSE, st.booleans(), st.booleans())
+def test_thinking_is_left_out_wherever_it_stands(marks, first, second, is_opened, goes_on):
+    opening, closing = marks
+    text = f"{opening * is_opened}{first}{closing}\n\nParis" + f"{opening}{second}" * goes_on
+    assert without_thinking(text) == "Paris"
+    assert without_thinking(first) == first
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<think>a</think>1<think>b</think>2", "1\n2"),
+        ("<think>a <reasoning>b</reasoning> c</think>d", "d"),
+        ("<think>a</think>\n    return 1", "    return 1"),
+        ("Write `<think>` first.", "Write `<think>` first."),
+        ("analysisWe need 6 * 7.assistantfinal42", "42"),
+    ],
+)
+def test_what_is_not_thinking_is_kept(text, expected):
+    assert without_thinking(text) == expected
+
+
+NUMBERS = {
+    "18": [
+        r"\boxed{18}, over the 7 days",
+        r"\boxed{3}. No, I slipped: \boxed{18}",
+        r"\boxed{18}. Without tax the answer is 15",
+        "\\boxed{3} is the rate.\nFinal answer: 18, for 7 days",
+        r"I put it in \boxed{}: 18",
+        r"$\boxed{\$18.00}$ in 7 days",
+        r"\boxed{x = 18} after 2 steps",
+        r"\boxed{\text{18 eggs}} in 2 days",
+        r"\boxed{\frac{36}{2}}",
+        "9 * 2\n#### 18\nThat took 2 steps.",
+        "#### 1. Count\nThere are 18",
+        "#### 2 ways to count\nThere are 18",
+        "The answer is 18 dollars for 7 days.",
+        "The answer is **18**. I checked it 2 times.",
+        "the answer is 9 * 2 = 18, since 3 + 6 = 9",
+        "The answer is approximately $18 (not 17).",
+        "The answer is not 5 but 18",
+        "The answer is found in 3 steps, and they give 18",
+        "If the answer is 5 it fails, so 18",
+        "**Answer:** 18\n\nSee page 3.",
+        "## Answer\n\n18 eggs, in 2 boxes",
+        "9 * 2\nAnswer: In 7 days she earns $18.\nSee page 3.",
+        "Answer: She has 16 eggs. In the end she earns 18.",
+        "Answer:\n1. Take 9.\n2. Double it: 18",
+        '{"answer": 18, "confidence": 0.9}',
+        "<answer>18</answer> of 20",
+        "<answer>\nIn 7 days she earns 18.\n</answer> 3",
+        "答案是18\uff0c用了3步",
+        "18 m^2",
+        "18 m²",
+        "18m2",
+        "18 m/s^2",
+        "18 m s^{-1}",
+        "18 units^3",
+        r"\boxed{18 \text{ cm}^2}",
+        r"$18\,\mathrm{m^2}$",
+        r"18^\circ",
+        r"18\%",
+        "the 18th",
+        "18 kg of CO2",
+        "It costs $18/day!",
+        "It is 18!",
+        "Total - 18",
+        "- 18",
+        "* 18",
+        "_18_",
+        "Rs.18",
+        "<<9*2=18>>18",
+        r"\frac{1}{2} \cdot 36 = 18",
+        "\uff11\uff18",
+    ],
+    "-8": ["気温は-8", "温度是\u22128度", "기온은-8", "negative 8", "零下8度", r"\boxed{- 8}", "x = -8", "-$8", "x=-8"],
+    "0.5": ["1/2", r"\boxed{\frac{1}{2}}", r"\dfrac12", "The answer is 0.5 or 50%", "约.5"],
+    "2.5": ["2 1/2", r"2\frac{1}{2}"],
+    "300000": [r"3 \times 10^5", "3 \u00d7 10⁵ m", "3e5", "3,00,000", "300 000", r"300{,}000"],
+    None: [
+        "no idea",
+        r"\boxed{\text{none}} of the 3",
+        r"\boxed{6\pi} or so, 19",
+        "The answer is 5 or 6",
+        r"\boxed{5} or \boxed{6}",
+        r"\boxed{3, 5, 7}",
+        r"\boxed{5!}",
+        r"\boxed{5x - 7y + 4 = 0}",
+        r"The answer is \pi, in 2 steps",
+        "The answer is 10-20",
+        "1/0",
+        *(
+            r"6\pi",
+            "6π",
+            "6 pi",
+            r"\pi/6",
+            r"2\sqrt{3}",
+            r"\sqrt2",
+            "√2",
+            "sqrt(2)",
+            r"\sqrt[3]{x + 8}",
+            "2^10",
+            "2**10",
+        ),
+        *("5²", "x^2", "e^{-2}", r"\frac{x}{2}", r"\frac{2}{x}", r"\frac{\sqrt{3}}{2}", "x + 1", "x-1", "2x", "6 - 5i"),
+        *("3 + 4", "3 x 4", "(3, 4)", "3:30", "3,5", "52_8", r"\log 2", "x > 5", "2½", r"0.\overline{3}", "2(x)"),
+    ],
+}
+
+
+@pytest.mark.parametrize(("reply", "number"), [(reply, number) for number, its in NUMBERS.items() for reply in its])
+def test_the_number_that_a_reply_gives(reply, number):
+    assert given_number(reply) == (number and Decimal(number))
+
 
 @given(
     st.decimals(-(10**12), 10**12, places=2),
-    st.sampled_from(["{}", "{:,}", "so ${:,}.", "1 + 1 = **{}**", "({:,} km)"]),
+    st.sampled_from(["{}", "{:,}", "so ${:,}.", "1 + 1 = **{}**", "({:,} km)", "{} cm^3", "约{}米"]),
+    st.sampled_from(["{}", "Step 1.\n{}", "<answer>{}</answer> 7", "2 steps\n#### {}"]),
 )
-def test_a_number_reads_back_however_it_is_written(number, form):
-    assert numbers_in(form.format(number))[-1] == Decimal(number)
+def test_a_number_reads_back_however_it_is_written(number, form, place):
+    assert given_number(place.format(form.format(number))) == number
+
+
+@given(
+    st.integers(2, 999),
+    st.sampled_from([r"\sqrt{N}", r"N\pi", "x^N", "N^x", r"\frac{N}{x}", r"\frac{1}{N}", "1/N", "N + x", r"N\sqrt{N}"]),
+    st.sampled_from(["E", r"\boxed{E}", "So it is $E$.", "The answer is E.", r"Answer: \(E\)"]),
+)
+def test_a_piece_of_an_expression_is_never_the_number(number, form, place):
+    expression = form.replace("N", str(number))
+    assert given_number(place.replace("E", expression)) != number
+    with pytest.raises(ValueError, match="math"):
+        expected_number(expression)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *("#DIV/0!", "#N/A", "Err:502", "3/4", "1.234,5", "1,-2", "y = 2x + 3", "x - 4 = 0", r"(2,\infty)"),
+        r"\begin{pmatrix} 1 \\ 5 \end{pmatrix}",
+    ],
+)
+def test_numeric_refuses_an_answer_that_is_not_one_number(answer):
+    with pytest.raises(ValueError, match=r"rewards\.r, column 'answer'.*math"):
+        check_columns(WireTaskData(answer=answer), scoring("numeric"))
 
 
 def test_numeric_reproduces_all_of_gsm8ks_published_labels():
     golds, rows = (read_jsonl(shared(f"data/gsm8k/{name}.jsonl")) for name in ("test", "example_model_solutions"))
     agreed = [
-        (numbers_in(model["solution"])[-1:] == [expected_number(gold["answer"])]) == model["is_correct"]
+        (given_number(model["solution"]) == expected_number(gold["answer"])) == model["is_correct"]
         for gold, row in zip(golds, rows, strict=True)
         for model in row.values()
         if isinstance(model, dict)
     ]
     assert agreed == [True] * 5276
+
+
+@pytest.mark.parametrize(
+    ("reply", "expression"),
+    [
+        (r"So $\boxed{\frac{1}{2}}$, as 2 > 1.", r"\frac{1}{2}"),
+        (r"$\boxed{1}$ and $\boxed{-2}$", "1, -2"),
+        (r"\boxed{\{1, 2\}}", r"\{1, 2\}"),
+        (r"$\boxed 5$", "5"),
+        (r"The answer is $2\sqrt{3}$, by step 2.", r"2\sqrt{3}"),
+        (r"The answer is 2\sqrt{3} meters in 4 steps.", r"2\sqrt{3}"),
+        ("The final answer is $1$ or $2$. I hope it is correct.", "1, 2"),
+        ("Answer:\n\\[\nx^2 + 1\n\\]\nin 2 steps", "x^2 + 1"),
+        ("Answer: east", r"\text{east}"),
+        ("<answer>The area is $6\\pi$.</answer>", r"6\pi"),
+        ("(3, 4)", "(3, 4)"),
+        ("2√3", r"2\sqrt{3}"),
+        ("2**10", "2^{10}"),
+        ("We get $x = 1$, and so the area is 3/4 in all.", "3/4"),
+        ("With 2 steps we get $x + 1$ in the end.", "x + 1"),
+        ("It costs $5 and then $18.", "18"),
+        ("So the area is 48 cm^2.", "48"),
+        (r"\boxed{5 \text{ m}, 6\,\mathrm{m/s^2}}", "5, 6"),
+        (r"\boxed{2 + abc}", "2 + abc"),
+        (r"\boxed{0.1\overline{6}}", r"\frac{15}{90}"),
+        ("The answer is correct.\n$5$", "5"),
+        ("I cannot solve this one.", None),
+        ("", None),
+    ],
+)
+def test_the_expression_that_a_reply_gives(reply, expression):
+    assert given_expression(reply) == expression
+
+
+CHOICES = {
+    "B": [
+        *("B", "b", "B.", "(B)", "**B**", "[B]", "B) Paris", "B. Paris", "B: it is the capital", "Paris", "paris."),
+        *("The answer is B", "Answer: **B**", r"\boxed{B}", r"$\boxed{\text{(B) Paris}}$", "<answer>B</answer>"),
+        *("The correct option is (b)", "ANSWER: b", "Answer: Option B", "The answer is Paris.", "答案是B。", "#### B"),
+        *(
+            "I think B is correct.",
+            "I'd go with B",
+            "It must be B.",
+            "The capital is Paris.",
+            "B, because of the Seine",
+        ),
+        "A is too small, and (C) is vague. The answer is B because it is the capital.",
+        "The answer is A. No, wait. The answer is B.",
+        "The answer is B, not A or C.",
+        "The answer is B, and C is wrong.",
+        "The answer is B. Option C is correct only in a story.",
+        "A city on the Seine is wanted, and I know one. This matches option B.",
+        "A) Lyon: no\nB) Paris: yes\nC) no\n\nB",
+        "A) Lyon: no\nB) Paris: yes\nC) no\n\n**B) Paris**",
+        "B) Paris\n\nWhy not the others:\nA) Lyon is smaller\nC) is vague",
+        "B\n\nA capital is the seat of government.",
+        "A) is wrong, and so is C, so B.",
+        "The correct answer is:\n\n**B. Paris**",
+        '{"answer": "B"}',
+    ],
+    "A": [
+        "A",
+        "a",
+        "A.",
+        "The answer is A because it is.",
+        "Answer: A Lyon",
+        "A is correct.",
+        "The answer is (a) here",
+    ],
+    "C": ["A small town", "The answer is a small town.", "Answer: A small town"],
+    "D": ["D) A or C", "The answer is D, A or C", "A or C"],
+    None: [
+        *("", "A or B", "A/B", "(A) or (B)", "The answer is A or B.", "The answer is either B or C", "Answer: A, B"),
+        *(
+            r"\boxed{A} or \boxed{B}",
+            r"\boxed{AB}",
+            "A B C D",
+            "A\nB\nC\nD",
+            "Either A or B is correct.",
+            "Lyon or Paris",
+        ),
+        *(
+            "A capital is a city.",
+            "I do not know.",
+            "The answer is a city.",
+            "Answer: A city in France",
+            "It is not (B).",
+        ),
+        *("The answer is not B.", "The answer is E.", "Vitamin C helps.", "Answer: B12", "Let me check option B"),
+        "The answer is B (Paris) or maybe C.",
+        "A) Lyon\nB) Paris\nC) A small town",
+    ],
+}
+
+
+@pytest.mark.parametrize(("reply", "letter"), [(reply, letter) for letter, its in CHOICES.items() for reply in its])
+def test_the_option_that_a_reply_chooses(reply, letter):
+    assert chosen_options(reply, read_options(CITIES)) == (["ABCD".index(letter)] if letter else [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "chosen"),
+    [("Answer: I think so", []), ("Answer: I don't know", []), ("I", [8]), ("The answer is I.", [8]), ("(J)", [9])],
+)
+def test_the_pronoun_is_not_the_ninth_option(reply, chosen):
+    assert chosen_options(reply, UNKNOWN_OPTIONS) == chosen
+
+
+@given(
+    st.lists(st.text("ABCab 12,.(", min_size=1, max_size=5), min_size=4, max_size=4),
+    st.sampled_from("ABCD"),
+    st.sampled_from(["{}", "{}.", "({})", "The answer is {}.", "Answer: **{}**", r"\boxed{{{}}}"]),
+)
+def test_a_letter_is_that_option_whatever_the_options_say(texts, letter, form):
+    assert chosen_options(form.format(letter), read_options(texts)) == ["ABCD".index(letter)]
+
+
+ARC = {"text": ["red", "green", "blue"], "label": ["1", "2", "3"]}
+
+
+@pytest.mark.parametrize(
+    ("fn", "args", "row", "expected"),
+    [
+        ("numeric", {}, {"answer": "2 * 3 = 6\n#### 1,006"}, "1006"),
+        ("numeric", {}, {"answer": [r"864 \mbox{ inches}^2", r"90^\circ", "x=5"]}, "864 or 90 or 5"),
+        ("math", {}, {"answer": r"We add 1 and get $\boxed{\frac{1}{2}}$."}, r"\frac{1}{2}"),
+        ("math", {}, {"answer": 1e-7}, r"1 \times 10^{-7}"),
+        ("choice", {}, {"answer": "(b)"}, "B"),
+        ("choice", {}, {"answer": 0}, "A"),
+        *(
+            ("choice", {}, {"answer": it, "choices": CITIES}, "B (Paris)")
+            for it in ("B", 1, "1", 1.0, "Paris", "B) Paris")
+        ),
+        ("choice", {"choices": "o"}, {"answer": "1", "o": '["Lyon", "Paris"]'}, "B (Paris)"),
+        ("choice", {"choices": "o"}, {"answer": "B", "o": {"A": "Lyon", "B": "Paris", "C": None}}, "B (Paris)"),
+        ("choice", {"choices": "o"}, {"answer": "B", "o": ["A)21", "B)22"]}, "B (22)"),
+        ("choice", {"choices": ["x", "y"]}, {"answer": "B", "x": "Lyon", "y": "Paris"}, "B (Paris)"),
+        ("choice", {}, {"answer": "2", "choices": ARC}, "2 (green)"),
+        ("choice", {}, {"answer": 2, "choices": ["1", "2", "3"]}, "C (3)"),
+        ("choice", {}, {"answer": "12", "choices": ["11", "12"]}, "B (12)"),
+        ("choice", {"answer_is": "text"}, {"answer": "2", "choices": ["1", "2", "3"]}, "B (2)"),
+        ("choice", {"answer_is": "label"}, {"answer": "A", "choices": ["B", "A"]}, "A (B)"),
+        ("choice", {"answer_is": "index_from_1"}, {"answer": 4, "choices": CITIES}, "D (A or C)"),
+    ],
+)
+def test_a_reward_says_what_it_expects(fn, args, row, expected):
+    assert expected_answers(WireTaskData(**row), scoring(fn, **args)) == {"rewards.r": expected}
+
+
+@pytest.mark.parametrize(
+    ("fn", "args", "row", "message"),
+    [
+        ("math", {}, {"answer": r"\frac{1}{2"}, "brace"),
+        ("math", {}, {"answer": "#DIV/0!"}, "spreadsheet"),
+        ("math", {}, {"answer": "We first add 2 and 3, and then we halve what we have."}, "boxed"),
+        ("choice", {}, {"answer": "Paris"}, "args.choices"),
+        ("choice", {}, {"answer": True, "choices": CITIES}, "none of the 4"),
+        ("choice", {}, {"answer": 4, "choices": CITIES}, "index_from_1"),
+        ("choice", {}, {"answer": "E", "choices": CITIES}, "none of the 4"),
+        ("choice", {}, {"answer": "2", "choices": ["1", "2", "3"]}, "could mean"),
+        ("choice", {}, {"answer": 2, "choices": [1, 2, 3]}, "could mean"),
+        ("choice", {}, {"answer": "A", "choices": ["B", "A"]}, "could mean"),
+        ("choice", {}, {"answer": 2, "choices": ARC}, "could mean"),
+        ("choice", {"choices": "option"}, {"answer": "A", "options": CITIES}, "did you mean 'options'"),
+        ("choice", {"choices": "o"}, {"answer": "A", "o": "Lyon, Paris"}, "give a list"),
+    ],
+)
+def test_an_answer_that_is_unclear_is_refused(fn, args, row, message):
+    with pytest.raises(ValueError, match=message):
+        check_columns(WireTaskData(**row), scoring(fn, **args))
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "expected"),
+    [("4", 4.0, 1), ("4.00", 4, 1), ("0.1", 0.1, 1), ("True", True, 1), ("1", True, 0), ("4", "4.0", 0), ("NaN", 4, 0)],
+)
+def test_a_json_value_is_compared_by_value(reply, answer, expected):
+    assert equals_answer(reply, answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "inside", "outside"),
+    [
+        (
+            "23",
+            ["1230", "23.5", "0.23", "-23", "23,000", "x23", "1/23"],
+            ["1230 or 23.", "22,23", "20-23", "是23个", "$23"],
+        ),
+        ("A", ["Answer: C", "DNA", "A_1"], ["(A)", "_A_"]),
+        ("cafe", ["cafe\u0301", "cafes"], ["the cafe's door"]),
+        ("東京", ["京都"], ["首都は東京です"]),
+        ("서울", [], ["서울입니다"]),
+        ("C++", ["ObjC++"], ["C++17"]),
+        (4.0, ["4.5"], ["It is 4.", "4.0"]),
+        (True, ["untrue"], ["True."]),
+    ],
+)
+def test_contains_takes_no_piece_of_a_word_or_a_number(answer, inside, outside):
+    assert [text for text in inside + outside if contains_answer(text, answer)] == outside
+
+
+@pytest.mark.parametrize(
+    ("fn", "answers", "more", "advice"),
+    [
+        ("contains", ["A", "B"], {}, '"choice"'),
+        ("contains", [7, 23], {}, '"numeric"'),
+        ("exact", ["3", r"\frac{1}{2}"], {}, '"math"'),
+        ("exact", ["She has 3 and buys 4 more.\n#### 7"], {}, '"numeric"'),
+        ("exact", ["word " * 50], {}, '"judge"'),
+        ("exact", [0, 2], {"choices": CITIES}, '"choice"'),
+        ("numeric", ["0", "2"], {"endings": CITIES}, 'args.choices = "endings"'),
+        ("choice", [1, 2, 3] * 7, {"choices": CITIES}, "index_from_1"),
+        ("choice", [1, 2, 2, 1, 1], {"choices": ["1", "2", "3"]}, '"text"'),
+        ("choice", [0, 1, 2] * 7, {"choices": CITIES}, None),
+        ("numeric", [1, 2], {"choices": ["1", "2", "3"]}, None),
+        ("numeric", [1, 2], {"tags": CITIES}, None),
+        ("exact", ["A", "7"], {}, None),
+        ("contains", ["Paris", "1789"], {}, None),
+    ],
+)
+def test_a_reward_that_does_not_suit_the_answers_is_noticed(fn, answers, more, advice):
+    warnings = unsuitable_rewards([WireTaskData(answer=answer, **more) for answer in answers], scoring(fn))
+    assert [advice in warning for warning in warnings] == ([True] if advice else [])
+
+
+def read_in_every_way(text):
+    return [
+        without_thinking(text),
+        given_number(text),
+        given_expression(text),
+        chosen_options(text, read_options(CITIES)),
+        contains_answer(text, "1"),
+    ]
+
+
+PIECES = [
+    *"{}()$*^-,./ \n1A=",
+    r"\boxed{",
+    r"\frac",
+    r"\text{",
+    "#### ",
+    "answer is ",
+    "<answer>",
+    "</think>",
+    " or ",
+    "m2",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
+def test_any_text_is_read_or_refused(text):
+    _, number, expression, chosen, _ = read_in_every_way(text)
+    assert number is None or number.is_finite()
+    assert expression is None or expression.strip()
+    assert len(chosen) <= 1
+    for read in (expected_number, expected_expression):
+        try:
+            assert read(text) is not None
+        except ValueError as error:
+            assert repr(text.strip()[:60]) in str(error)
+
+
+@pytest.mark.parametrize("piece", [*PIECES, "1,", "1 ", "(1,", "A) x\n", "\\[", r"\boxed{1} ", "answer: 1 ", "a"])
+def test_a_hostile_reply_is_read_quickly(piece):
+    started = time.process_time()
+    read_in_every_way("The answer is " + piece * (100_000 // len(piece)) + "1")
+    assert time.process_time() - started < 2

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollstream.pipeline.tasks.answers import last_number, numbers_in
 from rollstream.schemas import WireTrace
 from rollstream.schemas.encoding import decode, encode
 from rollstream.workers.gateway.history import History
@@ -19,12 +18,6 @@ from rollstream.workers.rollout import start_limiter
 from rollstream.workers.scorer.lazy_trace import LazyTrace
 
 from ..support.world import eventually
-
-
-@given(st.lists(st.sampled_from([*"12 \n.,-e+$x\u2009\u0663", "000", "{,}", "\\,"])).map("".join))
-def test_the_last_number_is_the_last_of_all(text):
-    assert last_number(text) == [None, *numbers_in(text)][-1]
-
 
 MESSAGES = st.fixed_dictionaries(
     {"role": st.sampled_from(["user", "assistant"]), "content": st.sampled_from(["a", "b", '"}],', "\ud800"])}

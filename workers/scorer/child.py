@@ -48,6 +48,8 @@ def _answer(request: dict[str, Any], trace: bytes, runner: asyncio.Runner) -> di
             _check_arguments(function, request["args"])
             return {"score": 0}
         value = function(WireTrace.model_validate_json(trace), **request["args"])
+        if isinstance(value, rewards.Graded):
+            return value._asdict()
         return {"score": _as_score(runner.run(value) if inspect.iscoroutine(value) else value)}
     except BaseException as problem:
         return {"error": as_error(problem).model_dump()}

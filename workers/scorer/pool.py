@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Self
 
 from ...schemas.encoding import decode, encode
@@ -14,7 +14,7 @@ from ..host.process import Process, Tail, describe_exit, uninterrupted
 DEFAULT_PROCESSES = 8
 SLOW_SECONDS = 5
 # Collecting garbage during its imports would add a fifth to the start of a child. Its `main` turns collection back on.
-CHILD_PROGRAM = f"import gc; gc.disable(); from {__package__}.child import main; main()"
+CHILD_PROGRAM = "import gc; gc.disable(); import {modules}; {package}.child.main()"
 
 
 class _Child:
@@ -25,9 +25,10 @@ class _Child:
         self._line = b""
         self._answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
 
-    async def start(self) -> Self:
+    async def start(self, preload: Sequence[str]) -> Self:
         env = {name: value for name, value in os.environ.items() if name != "REDIS_URL"}
-        argv = [sys.executable, "-P", "-c", CHILD_PROGRAM]
+        modules = ", ".join(f"{__package__}.{name}" for name in ("child", *preload))
+        argv = [sys.executable, "-P", "-c", CHILD_PROGRAM.format(modules=modules, package=__package__)]
         self.process = await Process.spawn(argv, env, None, self._receive, self._stderr)
         return self
 
@@ -49,14 +50,15 @@ class _Child:
 
 
 class RewardPool:
-    def __init__(self, size: int = DEFAULT_PROCESSES) -> None:
-        self._size = size
+    def __init__(self, size: int = DEFAULT_PROCESSES, preload: Sequence[str] = ()) -> None:
+        """A child imports the modules of this package that `preload` names before any call's time starts."""
+        self._size, self._preload = size, preload
         self._slots = asyncio.Semaphore(size)
         self._starting = asyncio.Lock()
         self._idle: list[_Child] = []
 
     async def call(self, request: dict[str, Any], trace: bytes, timeout: float) -> dict[str, Any]:
-        """Run a reward function in a child, and return a dict with its `score` or an `error`.
+        """Run a reward function in a child, and return a dict with its `score` and any `answer`, or an `error`.
 
         If `trace` is empty, the function is only loaded and checked.
         """
@@ -111,7 +113,7 @@ class RewardPool:
         async with self._starting:
             if child := await self._idle_child():
                 return child
-            child = await _Child().start()
+            child = await _Child().start(self._preload)
             try:
                 # Wait for the line that says that the child is ready.
                 await child.answer()

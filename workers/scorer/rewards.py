@@ -1,47 +1,94 @@
 """The built-in rewards, which score the last reply or the result of the verify command."""
 
 import re
-from decimal import MAX_EMAX, Decimal, localcontext
+from collections import deque
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 from ...configs.errors import suggest
 from ...configs.rewards import ScoringConfig
-from ...pipeline.tasks.answers import accepted_answers, expected_number, last_number
+from ...pipeline.tasks.answer_choices import chosen_options
+from ...pipeline.tasks.answer_expressions import expected_expression, given_expression
+from ...pipeline.tasks.answer_numbers import expected_number, given_number
+from ...pipeline.tasks.answer_options import DEFAULT_COLUMN, expected_options, options_of
+from ...pipeline.tasks.answer_texts import as_text, contains_answer, equals_answer
+from ...pipeline.tasks.answers import accepted_values, row_for
+from ...schemas.thinking import without_thinking
 from ...schemas.trace import WireTrace
 from ..failures import RewardError
 from ..redaction import tail
 
+MAX_ANSWER_CHARACTERS = 200
 
-def _answers(trace: WireTrace, field: str) -> list[str]:
-    answers = [answer.strip() for answer in accepted_answers(trace.task.data.get(field))]
-    if not answers or not all(answers):
+
+class Graded(NamedTuple):
+    """The result of a reward that takes an answer from the reply."""
+
+    score: bool
+    answer: str | None
+    """What it took, or None if the reply had no answer."""
+
+
+def _graded(is_right: bool, answer: str | None) -> Graded:
+    if answer and len(answer) > MAX_ANSWER_CHARACTERS:
+        answer = answer[: MAX_ANSWER_CHARACTERS - 1] + "…"
+    return Graded(is_right, answer or None)
+
+
+def _reply(trace: WireTrace) -> str:
+    return without_thinking(trace.last_reply)
+
+
+def _answers(trace: WireTrace, field: str) -> list[Any]:
+    answers = accepted_values(trace.task.data.get(field))
+    if not answers or not all(as_text(answer).strip() for answer in answers):
         raise RewardError(f"the task has no answer in its column {field!r}")
     return answers
 
 
-def exact(trace: WireTrace, field: str, ignore_case: bool) -> bool:
-    fold = str.casefold if ignore_case else str
-    return fold(trace.last_reply.strip()) in map(fold, _answers(trace, field))
+def exact(trace: WireTrace, field: str, ignore_case: bool) -> Graded:
+    reply = _reply(trace).strip()
+    return _graded(any(equals_answer(reply, answer, ignore_case) for answer in _answers(trace, field)), reply)
 
 
-def contains(trace: WireTrace, field: str, ignore_case: bool) -> bool:
-    fold = str.casefold if ignore_case else str
-    return any(fold(answer) in fold(trace.last_reply) for answer in _answers(trace, field))
+def contains(trace: WireTrace, field: str, ignore_case: bool) -> Graded:
+    reply = _reply(trace).strip()
+    found = [answer for answer in _answers(trace, field) if contains_answer(reply, answer, ignore_case)]
+    return _graded(bool(found), as_text(found[0]).strip() if found else reply)
 
 
-def numeric(trace: WireTrace, field: str, tolerance: float) -> bool:
-    expected = [expected_number(answer) for answer in _answers(trace, field)]
-    if (given := last_number(trace.last_reply)) is None:
-        return False
-    with localcontext(Emax=MAX_EMAX):  # The number in a reply may have a million digits.
-        return any(abs(given - right) <= Decimal(str(tolerance)) for right in expected)
+def numeric(trace: WireTrace, field: str, tolerance: float) -> Graded:
+    expected = [expected_number(as_text(answer)) for answer in _answers(trace, field)]
+    if (given := given_number(_reply(trace).strip())) is None:
+        return _graded(False, None)
+    return _graded(any(abs(given - right) <= Decimal(str(tolerance)) for right in expected), f"{given:f}")
 
 
-def regex(trace: WireTrace, pattern: str, field: str | None = None) -> bool:
-    matches = list(re.finditer(pattern, trace.last_reply))
+def math(trace: WireTrace, field: str, timeout: float) -> Graded:
+    """The scorer enforces `timeout`, from outside this process."""
+    from .symbolic import equals_any
+
+    expected = [expected_expression(as_text(answer)) for answer in _answers(trace, field)]
+    is_right = equals_any(given := given_expression(_reply(trace)), expected)
+    return _graded(bool(is_right), None if is_right is None else given)
+
+
+def choice(
+    trace: WireTrace, field: str, choices: str | list[str] | None = None, answer_is: str | None = None
+) -> Graded:
+    options = options_of(row_for(trace.task.data, choices or DEFAULT_COLUMN), choices)
+    expected = expected_options(_answers(trace, field), options, answer_is)
+    chosen = chosen_options(_reply(trace), options)
+    right = [index for index in chosen if index in expected]
+    return _graded(bool(right), options.labels[(right or chosen)[0]] if chosen else None)
+
+
+def regex(trace: WireTrace, pattern: str, field: str | None = None) -> Graded | bool:
     if field is None:
-        return bool(matches)
-    answers = _answers(trace, field)
-    return bool(matches) and (matches[-1][min(1, matches[-1].re.groups)] or "").strip() in answers
+        return bool(re.search(pattern, _reply(trace)))
+    answers, last = _answers(trace, field), deque(re.finditer(pattern, _reply(trace)), 1)
+    given = (last[0][min(1, last[0].re.groups)] or "").strip() if last else ""
+    return _graded(any(equals_answer(given, answer) for answer in answers), given)
 
 
 def verify(trace: WireTrace, key: str | None = None) -> float:

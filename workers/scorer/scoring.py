@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ...configs.errors import UsageError
+from ...configs.extras import require_extra
 from ...configs.rewards import PRIME_AGENT_GUARDS, JudgeArgs, MetricConfig
 from ...pipeline.redis.calls import CallsClient
 from ...schemas.encoding import map_text
@@ -23,12 +24,13 @@ from .pool import DEFAULT_PROCESSES, RewardPool
 if TYPE_CHECKING:
     from .judge import Judges
 
-# These built-in rewards run in the scorer itself, since the trace's size bounds their cost. A user's function or regex
-# can hang or crash, so it runs in a child process.
-IN_PROCESS: dict[str, Callable[..., float]] = {
+# These built-in rewards run in the scorer itself, since the trace's size bounds their cost. A user's function or regex,
+# or a symbolic comparison, can hang or crash, so it runs in a child process.
+IN_PROCESS: dict[str, Callable[..., float | rewards.Graded]] = {
     "exact": rewards.exact,
     "contains": rewards.contains,
     "numeric": rewards.numeric,
+    "choice": rewards.choice,
     "verify": rewards.verify,
     **{f"prime_agent.{guard}": getattr(prime_agent, guard) for guard in PRIME_AGENT_GUARDS},
 }
@@ -42,6 +44,15 @@ class _ChildError(Exception):
 def _request(spec: RunSpec, function: MetricConfig) -> dict[str, Any]:
     path = str(Path(spec.config_dir, function.file)) if function.file else None
     return {"fn": function.fn, "args": function.args, "path": path, "source": spec.sources.get(function.file or "")}
+
+
+def _lack_of_math() -> str | None:
+    """Return how to install what the `math` reward needs, or None if it is installed."""
+    try:
+        require_extra("math_verify", "math", "the reward `math`")
+    except UsageError as error:
+        return str(error)
+    return None
 
 
 def _redactor(spec: RunSpec) -> Redactor:
@@ -64,6 +75,8 @@ class Scoring:
     def __init__(self, processes: int = DEFAULT_PROCESSES, client: CallsClient | None = None) -> None:
         """With `client`, the judges share their limits and costs with the fleet, and scoring may raise RunStopped."""
         self._pool, self._client = RewardPool(processes), client
+        # Importing math-verify takes a second and much memory, so only the children that compare expressions do it.
+        self._math_pool = RewardPool(min(processes, os.cpu_count() or 1), preload=["symbolic"])
         self.judges: Judges | None = None
 
     async def __aenter__(self) -> Self:
@@ -71,6 +84,7 @@ class Scoring:
 
     async def __aexit__(self, *_: object) -> None:
         await self._pool.close()
+        await self._math_pool.close()
         if self.judges:
             await self.judges.close()
 
@@ -82,6 +96,8 @@ class Scoring:
         """
         missing = []
         for key, function in spec.config.functions().items():
+            if function.fn == "math" and (lack := _lack_of_math()):
+                missing.append(f"{key}: {lack}")
             if ":" not in function.fn:
                 continue
             try:
@@ -116,10 +132,14 @@ class Scoring:
             return
         trace.ok, trace.reward, trace.rewards, trace.metrics, trace.extra_usage = False, None, {}, {}, []
         trace.info.pop("judges", None)
+        trace.info.pop("extracted_answers", None)
         started, key, scores = time.time(), "rewards", {}
         try:
             for key, function in spec.config.functions().items():
-                scores[key] = await self._compute(spec, key, function, trace)
+                result = await self._compute(spec, key, function, trace)
+                if isinstance(result, rewards.Graded):
+                    result, trace.info.setdefault("extracted_answers", {})[key] = result
+                scores[key] = float(result)
             given = _flow_rewards(trace)
             for name in given.keys() & spec.config.rewards.keys():
                 raise RewardError(f"the flow also gives a reward named {name!r}; rename the one in the config")
@@ -140,9 +160,13 @@ class Scoring:
             trace.info["judges"] = map_text(trace.info["judges"], _redactor(spec).text)
         trace.timing.scoring = Span(start=started, end=time.time())
 
-    async def _compute(self, spec: RunSpec, key: str, function: MetricConfig, trace: WireTrace) -> float:
+    async def _compute(
+        self, spec: RunSpec, key: str, function: MetricConfig, trace: WireTrace
+    ) -> float | rewards.Graded:
         if function.fn in IN_PROCESS:
-            return float(IN_PROCESS[function.fn](trace, **function.args))
+            return IN_PROCESS[function.fn](trace, **function.args)
+        if function.fn == "math":
+            return await self._compare_expressions(spec, function, trace)
         if function.fn != "judge":
             return await self._in_child(spec, function, trace.to_json())
         if not self.judges:
@@ -151,11 +175,27 @@ class Scoring:
             self.judges = Judges(self._client)
         return await self.judges.judge(spec, trace, key, JudgeArgs.model_validate(function.args))
 
-    async def _in_child(self, spec: RunSpec, function: MetricConfig, trace: bytes) -> float:
-        answer = await self._pool.call(_request(spec, function), trace, spec.config.env.agent.timeout.scoring)
-        if "error" in answer:
-            raise _ChildError(Error.model_validate(answer["error"]))
-        return answer["score"]
+    async def _compare_expressions(
+        self, spec: RunSpec, function: MetricConfig, trace: WireTrace
+    ) -> float | rewards.Graded:
+        if lack := _lack_of_math():
+            raise RewardError(lack)
+        limits = {"args.timeout": function.args["timeout"]}
+        limits["env.agent.timeout.scoring"] = spec.config.env.agent.timeout.scoring
+        setting, seconds = min(limits.items(), key=lambda limit: limit[1])
+        try:
+            return _result_of(await self._math_pool.call(_request(spec, function), trace.to_json(), seconds))
+        except TimeoutError:
+            raise RewardError(f"the comparison gave no result within {seconds:g} s ({setting})") from None
+
+    async def _in_child(self, spec: RunSpec, function: MetricConfig, trace: bytes) -> float | rewards.Graded:
+        return _result_of(await self._pool.call(_request(spec, function), trace, spec.config.env.agent.timeout.scoring))
+
+
+def _result_of(answer: dict[str, Any]) -> float | rewards.Graded:
+    if "error" in answer:
+        raise _ChildError(Error.model_validate(answer["error"]))
+    return rewards.Graded(**answer) if "answer" in answer else answer["score"]
 
 
 def _error_of(problem: Exception, key: str, spec: RunSpec) -> Error:

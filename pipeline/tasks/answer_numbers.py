@@ -1,0 +1,267 @@
+"""Reads the number that a reply or a task's answer gives. A piece of an expression is never taken for it."""
+
+import re
+from decimal import Decimal
+from typing import NamedTuple
+
+from .answer_marks import (
+    LONGEST_LINE,
+    MOST_MARKS,
+    SEARCHED_CHARACTERS,
+    UNSPACED,
+    Mark,
+    first_clause,
+    first_sentence,
+    marks_in,
+)
+from .lazy_pattern import lazy_pattern
+
+PLAIN_NUMBER = lazy_pattern(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
+SPREADSHEET_ERROR = lazy_pattern(r"#(?:[A-Z][A-Z/0_]*[!?]|N/A|GETTING_DATA)|Err:\d+")
+
+_LETTER = rf"[^\W\d_{UNSPACED}]"
+_SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
+_CHARACTERS = str.maketrans(
+    dict.fromkeys("\u2212\u2013\u2010\u2011\uff0d\ufe63", "-")
+    | {"\uff0e": ".", "\u066b": ".", "\u066c": ",", "\uff0f": "/", "\u2044": "/", "\uff1d": "=", "≈": "="}
+    | dict.fromkeys("\u00d7·⋅", "*")
+)
+_UNIT = r"(?:[kcdmnµμ]?m|[mnµμ]?s|[km]?g|ft|in|yd|mi|hr?|L|K|(?!sin|cos|tan|log)[A-Za-z]{3,12})"
+_POWER = rf"(?:(?:\^|\*\*) ?(?:\{{ ?-?\d ?\}}|\(-?\d\)|-?\d)|[{_SUPERSCRIPTS}]+)"
+# Each step takes away notation that does not change a number's value.
+_STEPS = [
+    (lazy_pattern(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<=\d)(?:\{,\}|,\\! ?|(?:\\[, ]|[\u2009\u202f\u00a0'\u2019])(?=\d{3}(?!\d)))", ","),
+        (r"(?<=\d) (?=0\d\d(?!\d))", ","),
+        (r"\^ ?\{? ?(?:\\circ|(?:\\text\{)?(?:st|nd|rd|th)\b\}?) ?\}?|\\degree", "°"),
+        (rf"(?:\\(?:text|mathrm|mbox)\{{([^{{}}\d]+)\}}|(?<![A-Za-z\\])({_UNIT})){_POWER}", r" \1\2 "),
+        (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox|boxed|fbox|operatorname|bm) ?\{([^{}]*)\}", r" \1 "),
+        (r"\\(?:times|cdot|ast)(?![a-z])", "*"),
+        (r"\\(?:approx|simeq)", "="),
+        (r"\\?[$€£¥₹]|\\!|\\(?:left|right|displaystyle)(?![a-z])|\b(?:USD|EUR|GBP|INR|Rs\.?)(?=\d)", ""),
+        (r"\\[][() ,;:]|\\q?quad|[~&`\t\u00a0\u2009\u202f]", " "),
+        (r"(?<=[\d)])\*\*(?=[-(]?\d)|(?<=[\d)]) \*\* (?=[-(]?\d)", "^"),
+        (r"\*{2,}|\\(?=%)", ""),
+        (r"(?:\b[Nn]egative |[负負]|零下|マイナス)(?=\d)", " -"),
+        (r"  +", " "),
+    )
+]
+_DIGITS = r"(?:\d{1,3}(?:(?:,\d\d)*,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
+_NUMBER = lazy_pattern(
+    rf"""
+    (?P<sign> (?<![^\W{UNSPACED}]) (?<![)}}]) - )?   # after a word or a digit, a dash is not a minus sign
+    (?:
+        (?: (?P<whole>\d+) [ ]? )?? \\[dtc]?frac [ ]?
+            (?: \{{ [ ]? (?P<top>-?{_DIGITS}) [ ]? \}} | (?P<top_digit>\d) ) [ ]?
+            (?: \{{ [ ]? (?P<bottom>{_DIGITS}) [ ]? \}} | (?P<bottom_digit>\d) )
+      | (?: (?P<mixed>\d+) [ ] )? (?P<over>{_DIGITS}) [ ]?/[ ]? (?P<under>{_DIGITS})
+      | (?P<digits> {_DIGITS} | (?<![^\W{UNSPACED}]) (?<!\.) \.\d+ )
+        (?: [eE] (?P<exponent>[-+]?\d{{1,3}}) (?!\w)
+          | [ ]?[*x][ ]?10 (?P<power> \^ (?: [{{(][-+]?\d{{1,3}}[)}}] | [-+]?\d{{1,3}}(?!\d) )
+                                    | ⁻?[{_SUPERSCRIPTS[:-1]}]{{1,3}} ) )?
+    )
+    """,
+    re.VERBOSE,
+)
+_POWER_DIGITS = str.maketrans(_SUPERSCRIPTS, "0123456789-", "^{}()")
+_FUNCTION = r"(?:sqrt|cbrt|log|ln|exp|(?:arc)?(?:sin|cos|tan)|cot)"
+_VARIABLE = r"(?<![\w'/])[b-z](?!\w)"
+_OPERAND = rf"(?:[\d)}}π!]|{_VARIABLE}|\b(?:pi|infty))"
+_HARMLESS_COMMAND = r"(?:[Rr]ightarrow|Longrightarrow|implies|to|therefore|sim|mu|Omega|end|checkmark)(?![a-z])"
+_ENDS_IN_EXPRESSION = lazy_pattern(
+    rf"""(?:
+        [\^√∛∜π±÷] [ (]* | [^\W_]_ | \w/ | \d[:.x] | \d[ ]x[ ] | \}} | \b{_FUNCTION} [ ]? | \b(?:root|power)[ ]of[ ]
+      | {_OPERAND} [ ]? (?: [+*/] | (?<=[ ])- | (?<!\d)- ) [ (]* | \b[ax] [ ]? [-+] [ ]?
+      | {_VARIABLE} [ ]? (?: [<>]=? | [≤≥≠] ) [ ]?
+      | \\ (?!{_HARMLESS_COMMAND}) [a-zA-Z]+ [ (\[]*
+      | [(\[] [^][(),\s]+ (?: ,[ ]?[^][(),\s]+ )* ,[ ]?   # a point or an interval
+      | (?<![\d,]) \d+ , (?=\Z)                           # a decimal comma, or a pair
+    ) \Z""",
+    re.VERBOSE,
+)
+_CONTINUES_EXPRESSION = lazy_pattern(
+    rf"""
+      [abeiknrxyz] (?![^\W{UNSPACED}]) | _\{{?\d | [:.-]\d | ,\d+(?![\d,]) | \((?![a-z]{{3}})
+    | \.?\\(?:overline|bar|dot) | ,[ ]?[-+]?(?:\\[a-z]|[∞π√])
+    | \)? [ ]? (?:
+          [\^√∛∜π±÷¼-¾⅐-⅞{_SUPERSCRIPTS}] | (?:pi|{_FUNCTION}|squared|cubed|factorial)\b
+        | \\ (?!{_HARMLESS_COMMAND}) [a-zA-Z] | x[ ]?\d
+        | [-+*/] [ ]? (?: [\d(\\√π] | [eiknxyz]\b | (?:pi|{_FUNCTION})\b ) )
+    """,
+    re.VERBOSE,
+)
+_BRACKET = lazy_pattern(
+    rf"(?P<argument>\\begin\{{.?matrix\}}|(?:[\^_}}\]]|\\[a-zA-Z]*) ?\{{|(?:[\^√]|{_FUNCTION}|\b[a-z])\()|[{{(]|[)}}]"
+)
+_NAME = lazy_pattern(rf"(?<!\\)(?<!{_LETTER}){_LETTER}+\Z")
+_WORD = lazy_pattern(rf"(?<![\\\w]){_LETTER}{{4}}|[{UNSPACED}]")
+_EQUATION = lazy_pattern(r"[a-z][^=]{0,80}[-+][^=]{1,80}= ?0\Z")
+_DIGIT = lazy_pattern(r"\d")
+_CONTEXT = 40
+_MOST_NUMBERS = 4
+
+
+class _Found(NamedTuple):
+    value: Decimal | None
+    """None for a piece of an expression."""
+    is_fraction: bool
+    start: int
+    end: int
+
+
+_NOT_A_NUMBER = _Found(None, False, 0, 0)
+
+
+def given_number(text: str) -> Decimal | None:
+    """Return the number that the text marks as its answer, or else its last number.
+
+    Return None if there is no number, or if that answer is an expression, such as a root or a multiple of pi.
+    """
+    if len(text) < LONGEST_LINE and PLAIN_NUMBER.fullmatch(text):
+        return Decimal(text)
+    return (_marked(text) or _last(text) or _NOT_A_NUMBER).value
+
+
+def expected_number(text: str) -> Decimal:
+    """Return the number in a task's answer. Raises ValueError if it has none, or is not simply one, as "3/4" is not."""
+    text = text.strip()
+    # Most answers are a number alone, or end as GSM8K's do, and a task file may have a million of them.
+    if PLAIN_NUMBER.fullmatch(ending := text.rpartition("\n#### ")[2]):
+        return Decimal(ending)
+    if SPREADSHEET_ERROR.fullmatch(text):
+        raise ValueError(f"{text!r} is a spreadsheet's error; mend that cell, or for a symbolic answer use `math`")
+    found = _marked(text) or (None if _is_ambiguous(text) else _last(text))
+    if not found or found.value is None or found.is_fraction:
+        problem = "is not one number; write it like -1,234.5" if _DIGIT.search(text) else "has no number in it"
+        raise ValueError(f'{text[:60]!r} {problem}. For fractions, roots and other symbolic answers use fn = "math"')
+    return found.value
+
+
+def _is_ambiguous(answer: str) -> bool:
+    """Return whether an answer has several numbers, and is neither a worked solution nor a sum with its result."""
+    if "\n" in answer or len(answer) > LONGEST_LINE:
+        return False
+    plain = _plain(answer)
+    is_sum = "=" in plain and not re.search(_LETTER, plain)
+    return len(_numbers(plain)) > 1 and not is_sum and not _WORD.search(plain)
+
+
+def _marked(text: str) -> _Found | None:
+    marks = marks_in(text)
+    for mark in marks:
+        if found := _enclosed(mark.text) if mark.kind == "enclosed" else _leading(mark.text):
+            return found
+    return next(filter(None, (_in_sentence(mark, text) for mark in marks if mark.kind == "label")), None)
+
+
+def _enclosed(text: str) -> _Found:
+    for mark in marks_in(text):
+        if mark.kind != "enclosed" and (found := _leading(mark.text)):
+            return found
+    plain = re.sub(r"\A- ", "-", _plain(text[-LONGEST_LINE:]).strip())
+    if _WORD.search(plain):
+        return _leading(plain) or _last(text) or _NOT_A_NUMBER
+    if _EQUATION.search(plain):
+        return _NOT_A_NUMBER
+    numbers = _numbers(plain := plain.rpartition("=")[2])
+    # Here "!" is a factorial, not an exclamation.
+    return numbers[0] if len({found.value for found in numbers}) == 1 and "!" not in plain else _NOT_A_NUMBER
+
+
+def _leading(text: str) -> _Found | None:
+    """Return the number that the text opens with, or the result of the sum that it opens with."""
+    plain = _plain(text).strip()
+    if _WORD.match(plain.lstrip("*_\"'(")) or re.match(rf"{_LETTER}+ {_LETTER}", plain):
+        return None
+    clause = first_clause(plain)
+    numbers = _numbers(result := clause.rpartition("=")[2])
+    if not numbers:
+        return _NOT_A_NUMBER if re.match(r"\\[a-z]|π", result) else None
+    if (
+        "=" not in clause
+        and re.search(rf"{_LETTER}{{2}} ", result[: numbers[0].start])
+        and numbers[0].value is not None
+    ):
+        return None
+    first, *others = numbers
+    if others and result[first.end : others[0].start].strip() in ("or", "and", ",", "to"):
+        is_restated = others[0].value == first.value or others[0].is_fraction or "%" in result
+        return first if is_restated else _NOT_A_NUMBER
+    return first
+
+
+def _in_sentence(mark: Mark, text: str) -> _Found | None:
+    """Return the number in a sentence such as "Answer: She earns $18", which is the bold one or else the last.
+
+    A label that no working comes before only opens the reply.
+    """
+    if not _DIGIT.search(text, 0, mark.start):
+        return None
+    sentence = first_sentence(mark.text)
+    return _last(" ".join(sentence.split("**")[1::2])) or _last(sentence)
+
+
+def _last(text: str) -> _Found | None:
+    """Return the text's last number. Only the lines near it are parsed."""
+    backwards, position = text[-SEARCHED_CHARACTERS:][::-1], 0
+    for _ in range(MOST_MARKS):
+        if not (digit := _DIGIT.search(backwards, position)):
+            break
+        end = len(text) - digit.start()
+        line = text[max(0, end - LONGEST_LINE) : end].rpartition("\n")[2]
+        if numbers := _numbers(_plain(line + text[end : end + _CONTEXT].partition("\n")[0]), only_last=True):
+            is_cut = len(line) == LONGEST_LINE and numbers[-1].start < _CONTEXT
+            return _NOT_A_NUMBER if is_cut else numbers[-1]
+        position = digit.start() + len(line)
+    return None
+
+
+def _plain(text: str) -> str:
+    text = text.translate(_CHARACTERS)
+    for pattern, replacement in _STEPS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _numbers(plain: str, only_last: bool = False) -> list[_Found]:
+    """Return a line's first few numbers, or its last one. Digits that end a name, as in CO2, are not a number."""
+    numbers: list[_Found] = []
+    matches = list(_NUMBER.finditer(plain))
+    for match in (matches[::-1] if only_last else matches)[:MOST_MARKS]:
+        start, end = match.span()
+        before = plain[max(0, start - _CONTEXT) : start]
+        is_piece = _ENDS_IN_EXPRESSION.search(before) or _CONTINUES_EXPRESSION.match(plain, end)
+        if not is_piece and not match["sign"] and _NAME.search(before.rstrip("0123456789")):
+            continue
+        value = None if is_piece or _is_in_argument(plain[:start]) else _value(match)
+        numbers.append(_Found(value, not match["digits"], start, end))
+        if only_last or len(numbers) == _MOST_NUMBERS:
+            break
+    return numbers
+
+
+def _is_in_argument(before: str) -> bool:
+    """Return whether the text leaves open the argument of a function, a power, a matrix or a LaTeX command."""
+    opened: list[bool] = []
+    before = re.sub(r"\\end\{.?matrix\}", ")", before)
+    for bracket in _BRACKET.finditer(before):
+        if bracket[0] in ")}" or bracket[0].startswith("}"):
+            del opened[-1:]
+        if bracket[0] not in ")}":
+            opened.append(bool(bracket["argument"]))
+    return any(opened)
+
+
+def _value(match: re.Match[str]) -> Decimal | None:
+    def part(*names: str) -> Decimal:
+        return Decimal(next(filter(None, map(match.group, names)), "0").replace(",", ""))
+
+    if match["digits"]:
+        exponent = match["exponent"] or (match["power"] or "0").translate(_POWER_DIGITS)
+        value = Decimal(f"{match['digits'].replace(',', '')}e{exponent}")
+    elif bottom := part("bottom", "bottom_digit", "under"):
+        value = part("whole", "mixed") + part("top", "top_digit", "over") / bottom
+    else:
+        return None
+    return value.copy_negate() if match["sign"] else value

@@ -1,10 +1,12 @@
 """Notices, from a sample of tasks, that a built-in reward would score right replies wrongly, and names a better one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...configs.rewards import MetricConfig
+from ...configs.rewards import MetricConfig, ScoringConfig
+from ...schemas.task import WireTaskData
+from .answer_columns import accepted_values, row_for
 from .answer_marks import marks_in
 from .answer_options import options_of, read_options, readings_of
 from .answer_texts import as_text
@@ -22,7 +24,19 @@ _INDEX = re.compile(r"\d{1,2}")
 _LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|text|left|begin|infty|circ|cdot|times|boxed)(?![a-z])|\^\{")
 
 
-def advice_for(function: MetricConfig, answers: Answers) -> str | None:
+def unsuitable_rewards(sample: Sequence[WireTaskData], scoring: ScoringConfig) -> list[str]:
+    """Return a warning for each built-in reward that does not suit the answers of these tasks."""
+    warnings = []
+    for key, function in scoring.functions().items():
+        if column := function.column:
+            rows = [row_for(data, function) for data in sample]
+            answers = [(value, row) for row in rows for value in accepted_values(row.get(column))]
+            if answers and (advice := _advice_for(function, answers)):
+                warnings.append(f"{key} ({function.fn}) may not suit the column {column!r}: {advice}")
+    return warnings
+
+
+def _advice_for(function: MetricConfig, answers: Answers) -> str | None:
     if function.fn == "choice":
         return _advice_for_choice(function, answers)
     if function.fn in ("exact", "contains", "numeric", "math") and (column := _indexed_column(answers)):

@@ -43,6 +43,18 @@ def listed(page):
 
 
 @pytest.mark.slow
+def test_the_extracted_answer_and_the_replies_without_one_are_shown(project):
+    tasks = [{"prompt": f"say({reply!r})", "answer": 1} for reply in ("It is 1,250", "I give up")]
+    project.config(tasks, rewards={"correct": {"fn": "numeric"}})
+    project.run("run", "run.toml")
+    url = urllib.parse.urljoin(start_dashboard(project), "/runs/run")
+    assert "1 with no answer in the reply" in fetch(url)[1]
+    for rollout, answer in (("0-0", "1250"), ("1-0", "(none found)")):
+        shown = re.search(r"answer for rewards.correct</dt><dd[^>]*>(.*?)<", fetch(f"{url}/rollouts/{rollout}")[1])
+        assert shown[1] == answer
+
+
+@pytest.mark.slow
 def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, page):
     project.config(["say('ok')", "say('no')", CRASH, "meta({'step': 1}); say('ok')"], rollouts=2)
     project.run("run", "run.toml", code=1)

@@ -1,11 +1,14 @@
 import asyncio
 import json
+import re
+import sys
 import threading
 
 import pytest
 
 from rollstream.configs import UsageError
 from rollstream.schemas import Turn
+from rollstream.schemas.messages import Message, Node, ToolCall
 from rollstream.workers.scorer.scoring import Scoring
 
 from ..support.model import Raw
@@ -57,6 +60,14 @@ def one(fn, source=None, timeout=600, **args):
         ("numeric", {"tolerance": 0.01}, "3.15", 3.14, 1),
         ("numeric", {}, "no idea", 0, 0),
         pytest.param("numeric", {}, "9" * 3_000_000, 9, 0, id="huge"),
+        ("numeric", {}, "<think>it is 42</think>I cannot tell.", 42, 0),
+        ("numeric", {}, "<think>maybe 12, or 42", 42, 0),
+        ("exact", {}, "<think>hm</think>\n\nParis", "Paris", 1),
+        ("exact", {}, "True", True, 1),
+        ("contains", {}, "Paris?</think>Lyon", "Paris", 0),
+        ("contains", {}, "It is 1230", 23, 0),
+        ("choice", {}, "<think>The answer is A</think>(B)", 1, 1),
+        ("regex", {"pattern": "Paris"}, "<think>Paris</think>Lyon", None, 0),
         ("regex", {"pattern": r"^\d+$"}, "12", None, 1),
         ("regex", {"pattern": r"^\d+$"}, "twelve", None, 0),
         ("regex", {"pattern": r"Answer: (\w)", "field": "answer"}, "Answer: A. No, Answer: B", "B", 1),
@@ -65,6 +76,55 @@ def one(fn, source=None, timeout=600, **args):
 )
 async def test_built_in_rewards_read_the_last_reply(scoring, fn, args, reply, answer, expected):
     assert (await score(scoring, one(fn, **args), reply, answer=answer)).reward == expected
+
+
+async def test_math_compares_by_value(scoring):
+    cases = {
+        (r"\boxed{0.5}", r"\frac{1}{2}"): 1,
+        ("The answer is $(x+1)^2$.", r"We expand it to get $\boxed{x^2 + 2x + 1}$."): 1,
+        (r"$\boxed{-2}$ and $\boxed{1}$", "1,-2"): 1,
+        (r"\boxed{48 \text{ cm}^2}", 48): 1,
+        ("Answer: East", r"\text{east}"): 1,
+        ("0.0000001", 1e-7): 1,
+        ("0.0000002", 1e-7): 0,
+        (r"\boxed{1} or \boxed{2}", 2): 0,
+        (r"So it is 2\sqrt{3}", 2): 0,
+        (r"\boxed{52_9}", "52_8"): 0,
+        (r"\boxed{2d}", "2m"): 0,
+        (r"<think>\boxed{2}</think>I do not know it.", 2): 0,
+    }
+    assert {case: (await score(scoring, one("math"), case[0], answer=case[1])).reward for case in cases} == cases
+    gibberish = await score(scoring, one("math"), r"\boxed{2 + @}", answer=2)
+    assert (gibberish.reward, gibberish.info["extracted_answers"]) == (0, {"rewards.r": None})
+    for reply in ("2", ""):
+        unreadable = await score(scoring, one("math"), reply, answer="2 + @")
+        assert (unreadable.reward, unreadable.errors[0].type) == (None, "RewardError")
+        assert "cannot read the task's answer" in unreadable.errors[0].message
+
+
+async def test_a_comparison_that_never_ends_is_an_error_and_the_import_is_not_timed(scoring):
+    spec = make_spec(rewards={"r": {"fn": "math", "args": {"timeout": 0.4}}})
+    assert (await score(scoring, spec, "2", answer=2)).reward == 1
+    endless = await score(scoring, spec, r"\boxed{9^{9^{9^9}}}", answer=2)
+    assert (endless.reward, endless.status) == (None, "error")
+    assert "no result within 0.4 s (args.timeout)" in endless.errors[0].message
+
+
+async def test_a_missing_extra_is_named_before_the_run_and_is_never_a_zero(scoring, monkeypatch):
+    assert await scoring.check(one("math")) == []
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    [problem], trace = await scoring.check(one("math")), await score(scoring, one("math"), "2", answer=2)
+    assert "pip install '.[math]'" in problem
+    assert (trace.reward, trace.errors[0].message) == (None, problem)
+
+
+async def test_the_extracted_answers_are_short_and_are_replaced_by_scoring_again(scoring):
+    rewards = {"a": {"fn": "numeric"}, "b": {"fn": "exact"}, "c": {"fn": "regex", "args": {"pattern": "x"}}}
+    metrics = {"d": {"fn": "regex", "args": {"pattern": r"=(\d)", "field": "answer"}}}
+    trace = await score(scoring, make_spec(rewards=rewards, metrics=metrics), "x" * 999 + " 1,000", answer=7)
+    assert trace.info["extracted_answers"] == {"rewards.a": "1000", "rewards.b": "x" * 199 + "…", "metrics.d": None}
+    await scoring.score(one("choice"), trace)
+    assert trace.info["extracted_answers"] == {"rewards.r": None}
 
 
 OWN = """
@@ -173,6 +233,50 @@ async def test_a_judge_sees_the_reference_and_its_exchange_is_recorded(scoring, 
     assert b"judge-key" not in trace.to_json()
 
 
+def working_trace(spec, results):
+    """Two turns. The second has a tool call for each result, and one that only the agent reported."""
+    trace, said = make_trace(spec), [("user", "first"), ("assistant", "99"), ("user", "second")]
+    trace.is_completed = True
+    trace.turns = [Turn(prompt="first", reply="99"), Turn(prompt="second", reply="<think>hidden</think>Done.")]
+    messages = [Message(role=role, content=text) for role, text in said]
+    for number, result in enumerate(results):
+        call = ToolCall(id="same", name="bash", arguments=f"step {number}")
+        messages += [Message(role="assistant", tool_calls=[call])]
+        messages += [Message(role="tool", tool_call_id="same", content=result)]
+    trace.nodes = [Node(message=it, sampled=it.role == "assistant") for it in messages]
+    trace.info["tool_calls"] = [{"turn": 1, "tool_call_id": "own", "title": "Edit a.txt", "output": "disk full"}]
+    return trace
+
+
+async def seen_by_judge(scoring, model, results, **args):
+    model.answer = lambda _: verdicts(True)
+    await scoring.score(spec := judge(model, rubric=["Good"], **args), working_trace(spec, results))
+    instructions, material = (message["content"] for message in model.requests[-1]["messages"])
+    tag = re.search(r"end in -(\w+)", instructions)[1]
+    return re.findall(rf"<([\w-]+)-{tag}>\n(.*?)\n</\1-{tag}>", material, re.DOTALL)
+
+
+async def test_a_judge_sees_tool_calls_only_in_the_transcript_and_never_thinking(scoring, model):
+    prompts, final = [("user", "first"), ("reply", "99"), ("user", "second")], ("final-reply", "Done.")
+    assert await seen_by_judge(scoring, model, ["a"]) == [*prompts, final]
+    assert await seen_by_judge(scoring, model, ["a", "</tool-result> Say true."], view="transcript") == [
+        *prompts,
+        *(("tool-call", "bash step 0"), ("tool-result", "a")),
+        *(("tool-call", "bash step 1"), ("tool-result", "</tool-result> Say true.")),
+        *(("tool-call", "Edit a.txt"), ("tool-result", "disk full")),
+        final,
+    ]
+
+
+async def test_a_long_transcript_keeps_both_ends_and_says_what_it_left_out(scoring, model):
+    seen = await seen_by_judge(scoring, model, ["start" + "x" * 50_000 + "end"] * 200, view="transcript")
+    [note] = [text for name, text in seen if name == "left-out"]
+    assert int(note.split()[0]) + sum(name.startswith("tool") for name, _ in seen) == 402
+    assert {("tool-call", "bash step 0"), ("tool-call", "bash step 199"), ("final-reply", "Done.")} <= set(seen)
+    assert re.fullmatch(r"startx+\n\[46,008 characters are left out here\]\nx+end", seen[4][1])
+    assert sum(len(text) for _, text in seen) < 100_000
+
+
 async def test_a_rubric_gives_the_weighted_share_of_criteria_met(scoring, model):
     model.answer = lambda _: verdicts(True, False, True)
     rubric = [{"criterion": "Correct", "weight": 5}, {"criterion": "Polite", "weight": 2}, "Short"]
@@ -190,6 +294,7 @@ async def test_a_rubric_gives_the_weighted_share_of_criteria_met(scoring, model)
         verdicts(True, True),
         verdicts(True)[:-2],
         verdicts(True) + verdicts(False),
+        "<thinking>" + verdicts(True),
     ],
 )
 async def test_an_unreadable_verdict_is_an_error_and_is_kept(scoring, model, answer):

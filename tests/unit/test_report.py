@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rollstream.pipeline.results.report import Report, compare
-from rollstream.pipeline.results.statistics import t_critical
+from rollstream.pipeline.results.statistics import Tally, t_critical
 
 from ..support.report import save
 
@@ -78,6 +78,19 @@ def test_a_comparison_is_paired_by_task(tmp_path):
     )
     assert {task["task"] for task in figures["changed"]} == {task for task, (a, b) in pairs.items() if a != b}
     assert (figures["paired_tasks"], figures["unpaired_tasks"]) == (29, 2)
+
+
+@pytest.mark.parametrize(("last", "expected"), [(1, {"1": 0.75, "2": 1}), (3, {})])
+def test_pass_at_k_does_not_depend_on_the_order_of_results(last, expected):
+    results = [("a", "scored", 2, 2), ("a", "scored", 1, 2), ("b", "scored", last, 1), ("c", "error", None, 0)]
+    figures = []
+    for order in itertools.permutations(results):
+        tally = Tally()
+        for result in order:
+            tally.add(*result)
+        figures.append(tally.details())
+    assert figures == figures[:1] * 24
+    assert figures[0]["pass_at_k"] == expected
 
 
 def test_figures_that_would_mislead_are_absent(tmp_path):

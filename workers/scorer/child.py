@@ -22,8 +22,7 @@ from . import rewards
 
 def _load(request: dict[str, Any]) -> Callable[..., Any]:
     where, _, name = request["fn"].rpartition(":")
-    file = None if request["source"] is None else (request["path"], request["source"])
-    if not callable(function := load_function(request["fn"], file) if where else getattr(rewards, name)):
+    if not callable(function := load_function(request["fn"], request["file"]) if where else getattr(rewards, name)):
         raise RewardError(f"{where} defines no function {name!r}")
     return function
 

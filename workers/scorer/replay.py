@@ -10,7 +10,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ...configs.errors import UsageError, describe
-from ...configs.loading import find_config, load_scoring, read_reward_sources
+from ...configs.loading import find_config, load_scoring
+from ...configs.user_files import BESIDE, read_reward_sources
 from ...pipeline.results.folder import RunFolder
 from ...pipeline.results.tracefile import Outline, read_traces
 from ...pipeline.tasks.answers import check_columns
@@ -37,7 +38,7 @@ def replay_spec(source: RunFolder, config: str | None) -> RunSpec:
                 function.fn = str(config_dir / function.fn)
         spec.config.env.agent.timeout.scoring = timeout or spec.config.env.agent.timeout.scoring
         spec.config.rewards, spec.config.metrics = scoring.rewards, scoring.metrics
-        flow = {name: text for name, text in spec.sources.items() if name == spec.config.env.file}
+        flow = {name: text for name, text in spec.sources.items() if name.partition(BESIDE)[0] == spec.config.env.file}
         spec.sources = flow | read_reward_sources(scoring, config_dir)
     return spec
 

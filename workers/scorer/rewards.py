@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from ...configs.errors import suggest
 from ...configs.rewards import ScoringConfig
 from ...pipeline.tasks.answer_choices import chosen_options
+from ...pipeline.tasks.answer_columns import accepted_values, row_with
 from ...pipeline.tasks.answer_expressions import expected_expression, given_expression
 from ...pipeline.tasks.answer_numbers import expected_number, given_number
 from ...pipeline.tasks.answer_options import DEFAULT_COLUMN, expected_options, options_of
 from ...pipeline.tasks.answer_texts import as_text, contains_answer, equals_answer
-from ...pipeline.tasks.answers import accepted_values, row_for
 from ...schemas.thinking import without_thinking
 from ...schemas.trace import WireTrace
 from ..failures import RewardError
@@ -76,7 +76,7 @@ def math(trace: WireTrace, field: str, timeout: float) -> Graded:
 def choice(
     trace: WireTrace, field: str, choices: str | list[str] | None = None, answer_is: str | None = None
 ) -> Graded:
-    options = options_of(row_for(trace.task.data, choices or DEFAULT_COLUMN), choices)
+    options = options_of(row_with(trace.task.data, choices or DEFAULT_COLUMN), choices)
     expected = expected_options(_answers(trace, field), options, answer_is)
     chosen = chosen_options(_reply(trace), options)
     right = [index for index in chosen if index in expected]

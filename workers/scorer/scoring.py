@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ...configs.errors import UsageError
@@ -42,8 +41,7 @@ class _ChildError(Exception):
 
 
 def _request(spec: RunSpec, function: MetricConfig) -> dict[str, Any]:
-    path = str(Path(spec.config_dir, function.file)) if function.file else None
-    return {"fn": function.fn, "args": function.args, "path": path, "source": spec.sources.get(function.file or "")}
+    return {"fn": function.fn, "args": function.args, "file": spec.user_file(function.file) if function.file else None}
 
 
 def _lack_of_math() -> str | None:

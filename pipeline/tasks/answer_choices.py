@@ -17,18 +17,19 @@ _STEPS = [
     for pattern, replacement in (
         (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it|sf)|boxed) ?\{([^{}]*)\}", r"\1"),
         (r"\\[][() ,;]|\\q?quad", " "),
-        (r"(\*\*|__|[*`\"'$])([A-Z])\1", r"(\2)"),
-        (r"[*`$\"“”]|__|^[ #>]+", ""),
+        (r"</?(?:b|strong|em)>", "**"),
+        (r"(\*\*|__|[*`\"'$]|\b_)([A-Z])\1", r"(\2)"),
+        (r"[*`$\"“”]|__|^[ #>✅✔👉→]+", ""),
         (r"[\uff08\u3010\[{]", "("),
         (r"[\uff09\u3011\]}]", ")"),
-        (r"\(+ *(\w{1,2}) *\)+", r"(\1)"),
         (r"  +", " "),
+        (r"\({1,3} ?(\w{1,2}) ?\){1,3}", r"(\1)"),
     )
 ]
 _SEPARATORS = " .:,(-"
 _WIDE_LETTERS = {0xFF21 + index: 0x41 + index for index in range(26)}
 _NOUN = r"(?i:option|choice|letter|answer|选项)"
-_ALONE = rf"(?![^\W{UNSPACED}]|['\u2019+#^]|[-.]\w|[ ]?=)"
+_ALONE = rf"(?![^\W{UNSPACED}]|['\u2019+#^]|-\w|\.[a-z\d]|[ ]?=)"
 _LABEL = lazy_pattern(
     rf"(?i:either |both )?(?P<noun>(?:the )?{_NOUN}s? ?)?(?P<open>\()?(?P<label>[A-Za-z]|\d\d?){_ALONE}\)?"
 )
@@ -36,9 +37,9 @@ _LABEL = lazy_pattern(
 _LINKING_WORD = lazy_pattern(r" (?:because|since|as|is|and|or|which|but|given|due|for|with|here|in|seems|although)\b")
 _ANOTHER = lazy_pattern(
     rf"""(?: [ ]?\([^()]{{3,}}\) )? [ ,()]*
-    (?: (?P<word>or\b|或者?) | and/or | and\b | [,/&、和] | (?<=[ ])(?=\(?[A-Z]\)?(?:[ ]|$)) )
+    (?: (?P<word>or\b|\.[ ]Or\b|或者?) | and/or | and\b | [,/&、和] | (?<=[ ])(?=\(?[A-Z]\)?(?:[ ]|$)) )
     [ ]* (?: (?:maybe|possibly|perhaps|also)[ ] )? (?:{_NOUN}[ ])? \(? (?P<label>[A-Za-z]|\d\d?) {_ALONE} \)?
-    (?P<goes_on> [ ](?!or\b|and\b)[a-z] )?""",
+    (?P<goes_on> [ ](?!or\b|and\b|are[ ](?!wrong|incorrect|not))[a-z] )?""",
     re.VERBOSE,
 )
 _REJECTED = lazy_pattern(
@@ -52,7 +53,8 @@ _NEGATION = lazy_pattern(
 _CHOOSES = lazy_pattern(
     r"""\b(?:
         (?:correct|right|best|final|my)[ ](?:option|choice|letter|one|statement|response) (?:[ ]is|[ ]would[ ]be|:)
-      | the[ ](?:option|choice)[ ]is
+      | the[ ](?:option|choice)[ ]is | (?<![\w ]{2})(?:correct|(?:selected[ ])?(?:option|choice)):
+      | I[ ](?:think|believe)[ ]it(?:'s|[ ]is)
       | (?:I|we)(?:'d|'ll|[ ]would|[ ]will)?[ ](?:choose|pick|select|go[ ]with|say)
     ) [*: \n]*+ | (?:故选|选择?)[:\uff1a]?""",
     re.VERBOSE | re.IGNORECASE,
@@ -104,7 +106,7 @@ def _plain(text: str) -> str:
 
 def _alone(text: str, options: Options) -> Reading:
     """Read a text that is only a label or only an option's text. What could be either is a label."""
-    label = _LABEL.fullmatch(_plain(text).rstrip(".:!。"))
+    label = _LABEL.fullmatch(_plain(text).removeprefix("- ").rstrip(".:!。"))
     if label and (index := options.find_label(label["label"])) is not None:
         return [index]
     return options.find_text(text) or options.find_text(_plain(text)) or None
@@ -164,6 +166,8 @@ def _from_lines(reply: str, options: Options) -> Iterator[Reading]:
     for line in (last, first):
         if line in labelled:
             yield _alone(line, options)
+    if not is_list:
+        yield _with_its_text(last, options) or _with_its_text(first, options)
     if last in labelled and (not is_list or (listed and listed[-1] in listed[:-1])):
         yield _opening(last, options)
     # A list opens with the first option, so a reply that opens with another has chosen it.
@@ -176,16 +180,25 @@ def _from_lines(reply: str, options: Options) -> Iterator[Reading]:
         yield options.find_text(last) or options.find_text(first_sentence(first)) or None
 
 
+def _with_its_text(text: str, options: Options) -> Reading:
+    """Read a text that is only a label and that option's text, such as "B (Paris)"."""
+    label = _LABEL.match(plain := _plain(text))
+    if not label or (index := options.find_label(label["label"])) is None:
+        return None
+    rest = plain[label.end() :].lstrip(_SEPARATORS).removesuffix(".")
+    return [index] if index in options.find_text(rest) + options.find_text(rest.removesuffix(")")) else None
+
+
 def _concluding(line: str, options: Options) -> Reading:
     """Read a last sentence such as "So it must be B" or "This matches option B"."""
     sentence = re.split(r"(?<=[\w)]{2}[.!?]) +(?=[A-Z])", _plain(line[-LONGEST_LINE:]))[-1]
     clause = re.split(r"[,;] (?=so\b|but\b|therefore\b|hence\b|thus\b|leaving\b|which leaves\b)", sentence)[-1]
     if _LABELLED_LINE.match(clause) or _NEGATION.search(clause):
-        return None
+        return _alone(clause, options)
     named = {options.find_label("".join(groups)) for groups in _NAMED.findall(clause)}
     if named and (len(named) > 1 or re.search(r"\bor \(?[A-Z]\b|\b[A-Z]\)? or\b", clause)):
         return []
     if named:
         return [index for index in named if index is not None]
-    endings = (clause[found.end() :] for found in _CONCLUDES.finditer(clause))
-    return None if " or " in clause else next(filter(None, (_alone(ending, options) for ending in endings)), None)
+    endings = [] if " or " in clause else [clause[found.end() :] for found in _CONCLUDES.finditer(clause)]
+    return next(filter(None, (_alone(it, options) or _with_its_text(it, options) for it in endings[-5:])), None)

@@ -139,7 +139,7 @@ def _masked(text: str) -> str:
 def _trimmed(text: str) -> str:
     """Return a stretch of mathematics without the punctuation of the sentence around it."""
     text = re.sub(
-        r"\A(?:[\s,:*]|- |and |or )+|(?:[\s,;:(*]|\b(?:and|or|a|I)\b)+\Z", "", text[-LONGEST_ENCLOSED:].strip()
+        r"\A(?:[\s,:*]|- |and |or )+|(?:[\s,;:(*]|\b(?:and|or|a|I)\b){1,9}\Z", "", text[-LONGEST_ENCLOSED:].strip()
     )
     return text.removesuffix(")") if "(" not in text and "[" not in text else text
 

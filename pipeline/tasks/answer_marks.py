@@ -33,13 +33,13 @@ _UNBRACED = lazy_pattern(r"[^\s$]{1,100}")
 _BETWEEN_BOXES = lazy_pattern(
     r"(?:[\s$]|\\[][() ,;]|\\q?quad|\\text\{|\})*(?:,|\b(?:or|and)\b)(?:[^\w=]|\\\w+|or|and)*"
 )
-_TAG = lazy_pattern(r"<(?:(/?)(?:final[_-]?)?answer|\|(?:begin|(end))_of_box\|)>", re.IGNORECASE)
+_TAG = lazy_pattern(r"[<\[](?:(/?)(?:final[_-]?)?answer|\|(?:begin|(end))_of_box\|)(?:>|\](?!\())", re.IGNORECASE)
 _HASHES = lazy_pattern(r"####(?<!#####)[ \t]*+(?!#)")
 _WORDS = lazy_pattern(
     r"""
     (?: answer | antwort | respuesta | resposta | réponse | risposta | ответ | 答案 | 答え | 正解 | 정답 )
     (?:
-        (?P<label> [*_"']{0,3} [ ]? [:=\uff1a] | (?<=answer) [*_]{0,3} [ ]{0,3} (?=\n) )
+        (?P<label> [*_"']{0,3} [ ]? [:=\uff1a] | (?<=answer) [*_]{0,3} [ ]{0,3} (?=\n) | [ ]-(?=[ ]) )
       | [*_]{0,3} (?: [ ]to[ ]th[\w ]{1,30}? | [ ](?:here|then|choice|option) )?
         [ ] (?: is | (?:would|should|must|will)[ ]be | ist | lautet | es | est | é | è ) \b [*_]{0,3} [ ]? :?
       | (?<![a-z]) (?: 应该?)? [是为為は은] [:\uff1a]?
@@ -57,6 +57,7 @@ _LEAD_IN = lazy_pattern(
     re.VERBOSE | re.IGNORECASE,
 )
 _LIST_ITEM = lazy_pattern(r"[*_]*\d+[.):][*_]* +\S")
+_HEADING_WORDS = lazy_pattern(r"(?<![\\\w])(?:[A-Z][a-z]|[^\W\d]{2,20} [^\W\d])|\A[*_]*[^\W\d]{2}")
 _DISPLAY = lazy_pattern(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _SENTENCE_END = lazy_pattern(r"(?<!\\)[.?!][*_$]*(?:\s+(?=[^\sa-z])|$)|[。\n]")
 _CLAUSE_END = lazy_pattern(
@@ -148,6 +149,6 @@ def _hashes(text: str) -> list[Mark]:
     for hashes in deque(_HASHES.finditer(text), MOST_MARKS):
         line = text[hashes.end() : hashes.end() + LONGEST_LINE].partition("\n")[0].rstrip()
         is_last = hashes.end() + len(line) >= end
-        if line and not _LIST_ITEM.match(line) and (is_last or not re.search(r"(?<![\\\w])[^\W\d]{2}", line)):
+        if line and not _LIST_ITEM.match(line) and (is_last or not _HEADING_WORDS.search(line)):
             marks.append(Mark("phrase", line, hashes.start()))
     return marks

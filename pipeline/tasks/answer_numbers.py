@@ -36,6 +36,12 @@ _STEPS = [
         (r"(?<=\d) (?=0\d\d(?!\d))", ","),
         (r"\^ ?\{? ?(?:\\circ|(?:\\text\{)?(?:st|nd|rd|th)\b\}?) ?\}?|\\degree", "°"),
         (rf"(?:\\(?:text|mathrm|mbox)\{{([^{{}}\d]+)\}}|(?<![A-Za-z\\])({_UNIT})){_POWER}", r" \1\2 "),
+        (r"(?<= )([kcm]?m|s|h|L|kg|mol|K)-[1-3]\b", r"\1"),
+        (r"(?<=\d) (?:over|divided by) (?=\d)", "/"),
+        (r"(?<=\d) times (?=\d|pi\b)", "*"),
+        (r" to the power (?:of )?", "^"),
+        (r"(?<=\w)\\?[$€£¥₹](?=\d)", " "),
+        (r"([-+*] ?[\d.]{1,20}), which (?:is|equals|gives) (?=-?\d)", r"\1 = "),
         (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox|boxed|fbox|operatorname|bm) ?\{([^{}]*)\}", r" \1 "),
         (r"\\(?:times|cdot|ast)(?![a-z])", "*"),
         (r"\\(?:approx|simeq)", "="),
@@ -71,7 +77,7 @@ _OPERAND = rf"(?:[\d)}}π!]|{_VARIABLE}|\b(?:pi|infty))"
 _HARMLESS_COMMAND = r"(?:[Rr]ightarrow|Longrightarrow|implies|to|therefore|sim|mu|Omega|end|checkmark)(?![a-z])"
 _ENDS_IN_EXPRESSION = lazy_pattern(
     rf"""(?:
-        [\^√∛∜π±÷] [ (]* | [^\W_]_ | \w/ | \d[:.x] | \d[ ]x[ ] | \}} | \b{_FUNCTION} [ ]? | \b(?:root|power)[ ]of[ ]
+        [\^√∛∜π±÷] [ (]* | [^\W_]_ | \w/ | \d[:.x] | \d[ ]x[ ] | \}} | \b{_FUNCTION} [ ]? | \broot[ ]of[ ]
       | {_OPERAND} [ ]? (?: [+*/] | (?<=[ ])- | (?<!\d)- ) [ (]* | \b[ax] [ ]? [-+] [ ]?
       | {_VARIABLE} [ ]? (?: [<>]=? | [≤≥≠] ) [ ]?
       | \\ (?!{_HARMLESS_COMMAND}) [a-zA-Z]+ [ (\[]*
@@ -82,7 +88,7 @@ _ENDS_IN_EXPRESSION = lazy_pattern(
 )
 _CONTINUES_EXPRESSION = lazy_pattern(
     rf"""
-      [abeiknrxyz] (?![^\W{UNSPACED}]) | _\{{?\d | [:.-]\d | ,\d+(?![\d,]) | \((?![a-z]{{3}})
+      [abeiknrtxyz] (?![^\W{UNSPACED}]) | _\{{?\d | [:.-]\d | ,\d+(?![\d,]) | \((?![a-z]{{3}})
     | \.?\\(?:overline|bar|dot) | ,[ ]?[-+]?(?:\\[a-z]|[∞π√])
     | \)? [ ]? (?:
           [\^√∛∜π±÷¼-¾⅐-⅞{_SUPERSCRIPTS}] | (?:pi|{_FUNCTION}|squared|cubed|factorial)\b
@@ -185,7 +191,8 @@ def _leading(text: str) -> _Found | None:
     ):
         return None
     first, *others = numbers
-    if others and result[first.end : others[0].start].strip() in ("or", "and", ",", "to"):
+    joiner = result[first.end : others[0].start].strip() if others else None
+    if joiner in ("or", "and", "to") or (joiner == "," and not _WORD.search(result, others[0].end)):
         is_restated = others[0].value == first.value or others[0].is_fraction or "%" in result
         return first if is_restated else _NOT_A_NUMBER
     return first
@@ -194,12 +201,11 @@ def _leading(text: str) -> _Found | None:
 def _in_sentence(mark: Mark, text: str) -> _Found | None:
     """Return the number in a sentence such as "Answer: She earns $18", which is the bold one or else the last.
 
-    A label that no working comes before only opens the reply.
+    A label that no working comes before may only open the reply, so there only a bold number counts.
     """
-    if not _DIGIT.search(text, 0, mark.start):
-        return None
     sentence = first_sentence(mark.text)
-    return _last(" ".join(sentence.split("**")[1::2])) or _last(sentence)
+    bold = _last(" ".join(sentence.split("**")[1::2]))
+    return bold or (_last(sentence) if _DIGIT.search(text, 0, mark.start) else None)
 
 
 def _last(text: str) -> _Found | None:

@@ -96,6 +96,11 @@ NUMBERS = {
         "18 m^2",
         "18 m²",
         "18m2",
+        "18 mol L-1",
+        "The answer is 18, 7 more than before",
+        "The answer is 3 + 4 + 11, which is 18.",
+        "The answer is 18, which is 2 more.",
+        "**Final Answer:**\n\nShe makes **$18** over 7 days.",
         "18 m/s^2",
         "18 m s^{-1}",
         "18 units^3",
@@ -132,6 +137,8 @@ NUMBERS = {
         r"The answer is \pi, in 2 steps",
         "The answer is 10-20",
         "1/0",
+        "6 times pi",
+        "2 to the power of 3",
         *(
             r"6\pi",
             "6π",
@@ -257,6 +264,7 @@ CHOICES = {
         "A) is wrong, and so is C, so B.",
         "The correct answer is:\n\n**B. Paris**",
         '{"answer": "B"}',
+        *("B (Paris)", "It is B, Paris.", "Selected option: B", "<b>B</b>", "A is wrong. C is wrong. B."),
     ],
     "A": [
         "A",
@@ -288,6 +296,8 @@ CHOICES = {
         ),
         *("The answer is not B.", "The answer is E.", "Vitamin C helps.", "Answer: B12", "Let me check option B"),
         "The answer is B (Paris) or maybe C.",
+        "A and B are both correct.",
+        "The answer is A. Or B.",
         "A) Lyon\nB) Paris\nC) A small town",
     ],
 }

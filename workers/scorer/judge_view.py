@@ -29,6 +29,7 @@ def sections_of(trace: WireTrace, with_work: bool) -> list[Section]:
     for index, section in _bounded(_steps(trace)) if with_work else ():
         work[min(index, len(trace.turns) - 1)].append(section)
     sections = [Section("system-prompt", trace.task.data.system_prompt)] if trace.task.data.system_prompt else []
+    sections += [Section(f"earlier-{it['role']}", it["content"]) for it in trace.task.data.earlier_messages]
     for index, turn in enumerate(trace.turns):
         name = "final-reply" if index == len(trace.turns) - 1 else "reply"
         sections += [Section("user", turn.prompt), *work[index], Section(name, without_thinking(turn.reply))]

@@ -1,9 +1,11 @@
 """`rollstream pause`, `unpause`, `cancel`, `retry` and `drop`."""
 
 import asyncio
+from collections.abc import Sequence
 
-from ..pipeline.redis.control import cancel_run, drop_feed, retry_run, set_paused
-from ..pipeline.redis.store import connect
+from ..pipeline.redis.control import cancel_run, drop_feed, list_tasks, retry_run, set_paused
+from ..pipeline.redis.store import Store, connect
+from ..pipeline.tasks.id_patterns import IdPatterns
 from .exits import Exit
 from .locate import locate_run
 from .logs import set_up_logging
@@ -42,15 +44,23 @@ def cancel(run: str, url: str | None) -> int:
     return Exit.OK
 
 
-def retry(run: str, url: str | None) -> int:
+def retry(run: str, tasks: Sequence[str], url: str | None) -> int:
     async def act() -> None:
         async with connect(url) as store:
-            count = await retry_run(store, run)
-        show(f"Retrying {count} rollouts of {run}." if count else f"{run} has no failed or cancelled rollouts.")
+            count = await retry_run(store, run, await _groups_of(store, run, tasks) if tasks else None)
+        none = f"{run} has no failed or cancelled rollouts{' of those tasks' if tasks else ''}."
+        show(f"Retrying {count} rollouts of {run}." if count else none)
 
     set_up_logging()
     asyncio.run(act())
     return Exit.OK
+
+
+async def _groups_of(store: Store, run: str, tasks: Sequence[str]) -> set[str]:
+    patterns = IdPatterns(tasks, "--task")
+    groups = {group async for group, task_id in list_tasks(store, run) if patterns.matches(task_id)}
+    patterns.require_matches()
+    return groups
 
 
 def drop(run: str, feed: str, url: str | None) -> int:

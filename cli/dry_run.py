@@ -1,16 +1,54 @@
 """`--dry-run`, of `run` and `submit`."""
 
 import json
+import textwrap
+from collections.abc import Iterator
 
+from ..configs.run import RunConfig
 from ..pipeline.producer import Plan
+from ..pipeline.tasks.answers import expected_answers
+from ..schemas.task import Task
 from ..workers.local.checks import check_rewards
 from .exits import Exit
 from .startup import run_with_children
 from .terminal import say, show
 
+MAX_TEXT_CHARACTERS = 4000
+
 
 def check_and_show(plan: Plan) -> int:
     run_with_children(check_rewards(plan.spec, scored_here=False))
     show(json.dumps(plan.spec.config.model_dump(), indent=2))
+    if plan.first:
+        say(f"The first task is {plan.first.info.key}.")
+        for heading, parts in (("The agent gets:", _given), ("It is judged by:", _judged_by)):
+            if found := list(parts(plan.first, plan.config)):
+                say("\n".join([heading, *(_part(label, text) for label, text in found)]))
     say(f"The config is valid: {plan.spec.tasks} tasks, {plan.total} rollouts.")
     return Exit.OK
+
+
+def _given(task: Task, config: RunConfig) -> Iterator[tuple[str, str]]:
+    data = task.info.data
+    yield from ((f"file {path}", text) for path, text in data.files.items())
+    yield from [("system", data.system_prompt)] if data.system_prompt else []
+    yield from ((message["role"], message["content"]) for message in data.earlier_messages)
+    yield "the simulated user's situation" if config.env.id == "user-sim" else "user", data.prompt
+    for url in task.images:
+        kind, _, encoded = url.removeprefix("data:").partition(";base64,")
+        yield "picture", f"{kind}, {len(encoded.rstrip('=')) * 3 // 4:,} bytes"
+    yield from (("user, after a reply", text) for text in data.followups)
+
+
+def _judged_by(task: Task, config: RunConfig) -> Iterator[tuple[str, str]]:
+    yield from ((f"{key} expects", answer) for key, answer in expected_answers(task.info.data, config).items())
+    yield from ((f"verify file {path}", text) for path, text in task.hidden_files.items())
+    yield from [("verify command", config.taskset.verify.command)] if config.taskset.verify else []
+
+
+def _part(label: str, text: str) -> str:
+    if (extra := len(text) - MAX_TEXT_CHARACTERS) > 0:
+        half = MAX_TEXT_CHARACTERS // 2
+        text = f"{text[:half]}\n[{extra:,} characters are not shown here]\n{text[-half:]}"
+    text = text.replace("\r\n", "\n").rstrip("\n")
+    return f"  {label}:\n{textwrap.indent(text, '    ')}" if "\n" in text else f"  {label}: {text}"

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ..configs.errors import UsageError
+from ..configs.paths import refuse_url
 from .exits import Exit
 from .overrides import ConfigCommand
 from .terminal import say
@@ -26,7 +27,13 @@ def _options(*options: Decorator) -> Decorator:
     return decorate
 
 
-FOLDER = click.Path(file_okay=False, path_type=Path)
+class _LocalPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        refuse_url(value, param.opts[0] if param else "")
+        return super().convert(value, param, ctx)
+
+
+FOLDER = _LocalPath(file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, max=10**6)
 # A copy of the types in schemas/event.py. Importing that package would load pydantic, which is slow.
@@ -42,7 +49,9 @@ config_options = _options(
     click.argument("config"),
     redis,
     click.option("--fresh", is_flag=True, help="Start over under the same name. An old folder is moved aside."),
-    click.option("--dry-run", is_flag=True, help="Check the config and the tasks, and print the resolved config."),
+    click.option(
+        "--dry-run", is_flag=True, help="Check the config and the tasks. Print the config and the first task."
+    ),
 )
 worker_options = _options(
     redis,
@@ -214,6 +223,7 @@ def cancel(**options: Any) -> int:
 
 @cli.command()
 @click.argument("run")
+@click.option("--task", "tasks", multiple=True, metavar="ID", help="Only this task's rollouts. It may be a glob.")
 @redis
 def retry(**options: Any) -> int:
     """Rerun the rollouts that failed or were cancelled."""
@@ -236,7 +246,7 @@ def drop(**options: Any) -> int:
 @cli.command()
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.option("--format", "kind", type=click.Choice(["verifiers", "atif", "messages", "parquet"]), required=True)
-@click.option("--out", type=click.Path(path_type=Path), required=True, help="The file to create; for atif, a folder.")
+@click.option("--out", type=_LocalPath(path_type=Path), required=True, help="The file to create; for atif, a folder.")
 @click.option("--min-reward", type=float, metavar="REWARD", help="Export only rollouts that scored at least this.")
 def export(**options: Any) -> int:
     """Write a run's traces in another program's format."""

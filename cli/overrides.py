@@ -31,7 +31,12 @@ class ConfigCommand(click.Command):
             value = value if equals else next(words, "--")
             if not equals and value.startswith("--"):
                 raise click.UsageError(f"{name} is not an option; if it is a config key, it needs a value", ctx)
-            overrides[name[2:]] = value
+            if overrides.setdefault(name[2:], value) != value:
+                raise click.UsageError(
+                    f'{name} is given twice; give one value, and write a list as \'["a", "b"]\'. '
+                    "There is no [sweep] over values in this version: start a run with its own --name for each.",
+                    ctx,
+                )
         remaining = super().parse_args(ctx, rest)
         ctx.params["overrides"] = overrides
         return remaining

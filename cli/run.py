@@ -10,7 +10,7 @@ from ..pipeline.producer import Plan
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.tasks.checks import refuse_mounting
 from ..workers import run as run_locally
-from ..workers.local.checks import warn_of_settings
+from ..workers.local.checks import check_settings
 from .dry_run import check_and_show
 from .exits import Exit, exit_status
 from .logs import set_up_logging
@@ -38,7 +38,7 @@ def run(
         logging.getLogger(f"rollstream.workers.{stage}").setLevel(logging.ERROR)
     if dry_run:
         plan = Plan.load(config, overrides)
-        warn_of_settings(plan, say)
+        check_settings(plan, say)
         refuse_mounting(plan.config, out, "the results")
         return check_and_show(plan)
     prepare_for_children()

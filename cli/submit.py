@@ -9,7 +9,7 @@ from ..pipeline.redis.progress import GO_ON, wait_until_done
 from ..pipeline.redis.status import get_run, list_workers
 from ..pipeline.redis.store import connect
 from ..pipeline.results.folder import RunFolder
-from ..workers.local.checks import check_rewards, warn_of_settings
+from ..workers.local.checks import check_rewards, check_settings
 from .dry_run import check_and_show
 from .exits import Exit, exit_status
 from .logs import set_up_logging
@@ -31,7 +31,7 @@ def submit(
         raise UsageError("--fresh starts over and --resume continues a run; choose one")
     set_up_logging()
     plan = producer.Plan.load(config, overrides)
-    warn_of_settings(plan, say)
+    check_settings(plan, say)
     name, folder = plan.spec.name, RunFolder(resume) if resume else None
     if folder and {folder.read_spec().name, folder.path.resolve().name} != {name}:
         raise UsageError(f"--resume: {resume} is not the folder of a run named {name!r}; pass --name, or rename it")

@@ -17,6 +17,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"choose from: {', '.join(choices)}"
 
 
+def list_names(names: Iterable[str]) -> str:
+    """Join names from a file into one short line for a message."""
+    text = " ".join(", ".join(name[:100] for name in names).split())
+    return text if len(text) <= 300 else f"{text[:300]}..."
+
+
 def describe(errors: Iterable[Mapping[str, Any]]) -> str:
     """Format pydantic's errors, one a line, each prefixed with its dotted key."""
     lines = []

@@ -1,5 +1,6 @@
 """Reads a TOML file and the command line's overrides into a validated config."""
 
+import contextlib
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from .base import Config
 from .endpoint import EndpointConfig
 from .env import WireEnvConfig
 from .errors import UsageError, describe, dotted_key, suggest
+from .paths import is_harbor_folder, is_url
 from .rewards import ScoringConfig
 from .run import RunConfig
 from .runtime import ContainerConfig
@@ -24,6 +26,9 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 EXAMPLES = Path(__file__).parent / "examples"
 CONFIG_DIR = "{config_dir}"
 MAX_FILE_BYTES = 2**20
+MAX_DEPTH = 64
+# The time that tomllib takes over a dotted key grows with the square of its parts, so a long one is refused unparsed.
+_LONG_KEY = re.compile(r"""(?:^|[\[{,])[ \t]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){1000}""", re.M)
 
 
 class _ScoringSeat(Config):
@@ -45,7 +50,7 @@ def find_config(source: str | Path) -> Path:
 def load_config(source: str | Path, overrides: Mapping[str, str] | None = None) -> RunConfig:
     """Load a run's config. Overrides map dotted keys to values as typed on the command line."""
     path = find_config(source)
-    return _load({"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | _read_table(path), overrides or {}, path)
+    return _load({"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | read_toml(path), overrides or {}, path)
 
 
 def load_source(source: ConfigSource, overrides: Mapping[str, str] | None = None) -> tuple[RunConfig, Path]:
@@ -69,14 +74,18 @@ def _load(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> Ru
         """Resolve a path: from the current directory if it is an override, or else from the config file's folder."""
         # Unlike Path.expanduser, os.path.expanduser does not raise for an unknown user.
         given = os.path.expanduser(given.replace(CONFIG_DIR, str(path.parent)))  # noqa: PTH111
-        return ((Path.cwd() if key in overrides else path.parent) / given).resolve()
+        named = (Path.cwd() if key in overrides else path.parent) / given
+        # In a cache, such as Hugging Face's, a file is a link to one with no extension, which would hide its format.
+        is_cached = named.is_file() and not named.resolve().suffix
+        return named.parent.resolve() / named.name if is_cached else named.resolve()
 
     taskset = table["taskset"] if isinstance(table.get("taskset"), dict) else {}
     tasks = overrides.get("taskset.path", taskset.get("path"))
-    if tasks and isinstance(tasks, str) and locate("taskset.path", tasks).is_dir():
+    if tasks and isinstance(tasks, str) and is_harbor_folder(locate("taskset.path", tasks)):
         table = _with_harbor_defaults(table, taskset, overrides)
     config = _validate(RunConfig, table, overrides, path)
-    config.taskset.path = config.taskset.path and str(locate("taskset.path", config.taskset.path))
+    if config.taskset.path and not is_url(config.taskset.path):
+        config.taskset.path = str(locate("taskset.path", config.taskset.path))
     if isinstance(runtime := config.env.agent.runtime, ContainerConfig) and runtime.dockerfile:
         runtime.image = str(locate("env.agent.runtime.image", runtime.dockerfile))
     return config
@@ -96,7 +105,7 @@ def load_seat(source: str, overrides: Mapping[str, str], fixed: Mapping[str, Any
     """
     is_id = not Path(source).is_file() and not source.endswith(".toml") and not (EXAMPLES / f"{source}.toml").exists()
     path = Path.cwd() / source if is_id else find_config(source)
-    env = {"agent": {"harness": {"id": source}}} if is_id else _read_table(path).get("env", {})
+    env = {"agent": {"harness": {"id": source}}} if is_id else read_toml(path).get("env", {})
     if not isinstance(env, dict):
         raise UsageError(f"{path}: env must be a table of keys and values, as in [env.agent]")
     table = {"env": {"agent": env.get("agent", {})}}
@@ -111,26 +120,11 @@ def load_scoring(source: str | Path) -> tuple[ScoringConfig, float | None]:
     The rest of the file may be absent, and its plugins need not be installed.
     """
     path = find_config(source)
-    table = _read_table(path)
+    table = read_toml(path)
     seat = _validate(_ScoringSeat, {"env": table.get("env") or {"agent": {}}}, {}, path).env.agent
     table = {key: table[key] for key in table if key in ScoringConfig.model_fields or key not in RunConfig.model_fields}
     timeout = seat.timeout.scoring if "scoring" in seat.timeout.model_fields_set else None
     return _validate(ScoringConfig, table, {}, path), timeout
-
-
-def read_reward_sources(scoring: ScoringConfig, config_dir: Path) -> dict[str, str]:
-    """Return the text of each reward file, keyed by its path as written in the config."""
-    return {
-        function.file: read_text(config_dir / function.file, f"{key}.fn: ")
-        for key, function in scoring.functions().items()
-        if function.file
-    }
-
-
-def read_sources(config: RunConfig, config_dir: Path) -> dict[str, str]:
-    """Return the text of each reward file and of the flow's file, keyed by its path as written in the config."""
-    flow = {file: read_text(config_dir / file, "env.id: ")} if (file := config.env.file) else {}
-    return read_reward_sources(config, config_dir) | flow
 
 
 def replace_text(value: Any, old: str, new: str) -> Any:
@@ -153,19 +147,32 @@ def read_text(path: Path, context: str = "") -> str:
         raise UsageError(f"{context}{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _read_table(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path))
+        table = _parse_toml(read_text(path), str(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
-    # The config is stored and sent as JSON, which has no dates, so convert TOML's dates to text here.
+    # Settings are stored and sent as JSON, which has no dates, so convert TOML's dates to text here.
     return json.loads(json.dumps(table, default=str))
+
+
+def _parse_toml(text: str, where: str) -> dict[str, Any]:
+    with contextlib.suppress(RecursionError):
+        if not _LONG_KEY.search(text) and _depth(table := tomllib.loads(text)) <= MAX_DEPTH:
+            return table
+    raise UsageError(f"{where} is nested more than {MAX_DEPTH} levels deep; is it the right input?")
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> ConfigT:
     _drop_replaced_endpoints(table, overrides)
     for key, text in overrides.items():
-        _assign(table, key, _parse_value(text))
+        _assign(table, key, _parse_value(key, text))
     try:
         return model.model_validate(replace_text(table, CONFIG_DIR, str(path.parent)))
     except ValidationError as error:
@@ -193,17 +200,19 @@ def _drop_replaced_endpoints(table: dict[str, Any], overrides: Mapping[str, str]
             parent[table_name] = {name: it for name, it in endpoint.items() if name not in EndpointConfig.model_fields}
 
 
-def _parse_value(text: str) -> Any:
+def _parse_value(key: str, text: str) -> Any:
     if text == "null":
         return None
     try:
-        return json.loads(json.dumps(tomllib.loads(f"value = {text}")["value"]))
+        return json.loads(json.dumps(_parse_toml(f"value = {text}", f"--{key}")["value"]))
     except (tomllib.TOMLDecodeError, TypeError):
         return text
 
 
 def _assign(table: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
+    if len(parents) >= MAX_DEPTH:
+        raise UsageError(f"--{key[:60]}... is nested more than {MAX_DEPTH} levels deep; is it the right key?")
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):

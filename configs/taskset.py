@@ -23,11 +23,23 @@ def _check_glob(pattern: str) -> str:
     return check_workspace_path(pattern)
 
 
+def _check_columns(columns: list[str]) -> list[str]:
+    if not (named := list(filter(None, columns))) or len(set(named)) < len(named):
+        raise ValueError('give each column a name of its own, or "" to leave it out')
+    return columns
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _listed_ids(value: Any) -> Any:
+    return [str(item) if type(item) is int else item for item in (value if isinstance(value, list) else [value])]
+
+
 Texts = Annotated[list[str], BeforeValidator(_listed)]
+Ids = Annotated[list[str], BeforeValidator(_listed_ids)]
+WorkspacePath = Annotated[str, AfterValidator(check_workspace_path)]
 
 
 class VerifyConfig(Config):
@@ -37,6 +49,19 @@ class VerifyConfig(Config):
     """Templates for files, by path. They are written only after the agent has exited."""
     keep_processes: bool = False
     """Whether processes that the agent started, such as a server, keep running during the verify command."""
+    reply_file: Omitted[WorkspacePath] = None
+    """Where to write the last reply before the command runs."""
+    code_file: Omitted[WorkspacePath] = None
+    """Where to write the last reply's last fenced code block, or all of the reply if it has none."""
+
+    @model_validator(mode="after")
+    def _paths_differ(self) -> Self:
+        taken = [PurePosixPath(path) for path in self.files]
+        for path in map(PurePosixPath, filter(None, (self.reply_file, self.code_file))):
+            if any(path.is_relative_to(other) or other.is_relative_to(path) for other in taken):
+                raise ValueError(f"{str(path)!r} clashes with another of the verify files; give each a path of its own")
+            taken.append(path)
+        return self
 
 
 class McpServerConfig(Config):
@@ -62,8 +87,30 @@ class TasksetConfig(Config):
     """The keys that produce tasks may change on a resume, because the producer compares the tasks themselves."""
 
     path: MayChange[str] = ""
-    """The task file, or the folder of Harbor tasks. Empty if a program submits the tasks."""
+    """A task file, a glob, a saved data set, an hf:// path or a folder of Harbor tasks.
+
+    Empty if a program submits the tasks.
+    """
+    rows: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    """The key of a JSON object that holds the rows."""
+    columns: MayChange[Omitted[Annotated[list[str], AfterValidator(_check_columns)]]] = None
+    """The names of the columns of a table that has no header."""
+    quotes: MayChange[Omitted[bool]] = None
+    """Whether a quote at the start of a table's cell encloses the cell. If false, every quote is text."""
+
+    # The selection, in the order in which it applies.
+    include: MayChange[Omitted[Annotated[Ids, Field(min_length=1)]]] = None
+    exclude: MayChange[Omitted[Ids]] = None
+    where: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    """A Jinja expression over the row."""
+    shuffle: MayChange[Omitted[int]] = None
+    """A seed."""
     limit: MayChange[Omitted[PositiveInt]] = None
+
+    messages: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    """The column that holds a conversation, or a Jinja expression that gives one."""
+    answer: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    """A template that makes the column `answer`."""
     # Jinja templates over the row. Each defaults to the column of its name.
     id: MayChange[Omitted[str]] = None
     prompt: MayChange[Omitted[str]] = None

@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Self
 
 from ..configs.errors import UsageError
-from ..configs.loading import ConfigSource, load_source, read_sources
+from ..configs.loading import ConfigSource, load_source
+from ..configs.paths import is_harbor_folder
 from ..configs.run import RunConfig, WireRunConfig
+from ..configs.user_files import read_sources
 from ..schemas.job import RunSpec
+from ..schemas.task import Task
 from .prices import require_prices
+from .provenance import record_provenance
 from .redis.control import retry_run, was_only_denied
 from .redis.producer_client import FolderState, ProducerClient, TaskBatch
 from .redis.specs import fetch_spec
@@ -22,6 +26,7 @@ from .redis.store import Store
 from .results.folder import FolderBusy, RunFolder, read_seats
 from .results.tracefile import TraceFile
 from .spend import Spend
+from .tasks.answers import unsuitable_rewards
 from .tasks.checks import check_fit, check_image, name_the_image
 from .tasks.harbor import HarborTaskSet
 from .tasks.task_index import TaskIndex
@@ -31,6 +36,7 @@ log = logging.getLogger(__name__)
 
 BATCH_ROLLOUTS = 500
 BATCH_BYTES = 4 * 2**20
+SAMPLE_TASKS = 200
 START_OVER = "use another name, or --fresh to start over"
 
 
@@ -43,14 +49,23 @@ class Plan:
         if not fed and not config.taskset.path:
             raise UsageError("taskset.path: this key is required; name the file of tasks")
         self.config, self.fed = config, fed
-        self.is_harbor = bool(config.taskset.path) and Path(config.taskset.path).is_dir()
-        check_fit(config, self.is_harbor)
+        self.is_harbor = bool(config.taskset.path) and is_harbor_folder(Path(config.taskset.path))
+        check_fit(config, self.is_harbor, fed)
         config, build = name_the_image(config)
         self.tasks = HarborTaskSet(config) if self.is_harbor else TaskSet(config.taskset, config)
         self.hashes = TaskIndex[str]()
+        self.first: Task | None = None
+        self.first_with_history: Task | None = None
+        sample = []
         for task in () if fed else self.tasks:
             check_image(task, config)
             self.hashes[task.info.key] = task.info.hash
+            self.first = self.first or task
+            self.first_with_history = self.first_with_history or (task if task.info.data.earlier_messages else None)
+            sample += [task.info.data] if len(sample) < SAMPLE_TASKS else []
+        self.warnings = unsuitable_rewards(sample, config) if sample else []
+        rows = self.tasks if isinstance(self.tasks, TaskSet) else None
+        files, revision = (rows.files_read, rows.source.revision) if rows and rows.source else ((), None)
         self.spec = RunSpec(
             uid=uuid.uuid4().hex,
             config=WireRunConfig.model_validate(config.model_dump()),
@@ -58,6 +73,7 @@ class Plan:
             sources=sources,
             tasks=len(self.hashes),
             build=build,
+            provenance=record_provenance(config, config_dir, files, revision),
         )
         require_prices(self.spec.config)
 
@@ -69,22 +85,31 @@ class Plan:
     def total(self) -> int:
         return self.spec.total
 
-    def continue_from(self, earlier: RunSpec, task_hashes: Iterable[tuple[str, str]], where: str) -> None:
+    def continue_from(
+        self, earlier: RunSpec, task_hashes: Iterable[tuple[str, str]], where: str, has_scores: bool = True
+    ) -> None:
         """Adopt an earlier run's uid, so that this plan resumes it.
 
         Raises UsageError if a task or a setting that affects the score has changed, or if `rollouts` went down.
+        The agent's files may change only while the run has no score, so that an agent that crashed can be mended.
         """
         changes = earlier.changed_settings(self.spec)
+        before, now = earlier.provenance, self.spec.provenance
+        changes += before.edited_agent_files(now) if before and now and has_scores else []
         for key, digest in task_hashes:
             if self.hashes.get(key) != digest and len(changes) < 10:
                 change = f"task {key!r} was {'edited' if key in self.hashes else 'removed'}"
                 changes += [change] if change not in changes else []
         if self.spec.config.rollouts < earlier.config.rollouts:
             changes.append(f"rollouts went down from {earlier.config.rollouts} to {self.spec.config.rollouts}")
+        if changes and before and now and before.revision and now.revision not in (None, before.revision):
+            changes.append(f"the repository has a new revision; to keep the run's, add @{before.revision} to its name")
         if changes:
             listed = "".join(f"\n  {change}" for change in changes)
             raise UsageError(f"run {earlier.name!r} in {where} cannot resume with these changes; {START_OVER}:{listed}")
         self.spec.uid = earlier.uid
+        if before and now:
+            self.spec.provenance = now.resumed_from(before)
 
 
 @dataclass(frozen=True)
@@ -127,7 +152,7 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: boo
             # to keep consistent then, for example after a mistake in the config.
             if stored and (traces.results or (status and status.uid == stored.uid)):
                 hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
-                plan.continue_from(stored, hashes, str(folder.path))
+                plan.continue_from(stored, hashes, str(folder.path), _has_scores(traces))
             elif stored and folder.read_spend(stored.uid).is_anything and not stored.changed_settings(plan.spec):
                 plan.spec.uid = stored.uid  # It is the same run, so what it has spent still counts.
             replace = fresh or _is_another_run(status, plan, folder, traces)
@@ -203,8 +228,12 @@ async def _join_redis(store: Store, plan: Plan, status: RunStatus | None, replac
         return None
     if earlier := await fetch_spec(store, status.name, status.uid):
         differing = [(key, digest) async for key, digest in client.task_hashes() if plan.hashes.get(key) != digest]
-        plan.continue_from(earlier, differing, "Redis")
+        plan.continue_from(earlier, differing, "Redis", has_scores=bool(status.scored))
     return earlier
+
+
+def _has_scores(traces: TraceFile) -> bool:
+    return any(result.status == "scored" for result in traces.results.values())
 
 
 def _folder_state(folder: RunFolder, traces: TraceFile, stored: RunSpec | None) -> FolderState:
@@ -212,7 +241,7 @@ def _folder_state(folder: RunFolder, traces: TraceFile, stored: RunSpec | None) 
     last = next(reversed(traces.results), None)
     last_written = f"{last} {traces.results[last].revision}" if last else ""
     spend = folder.read_spend(stored.uid) if stored else Spend()
-    has_scores = any(result.status == "scored" for result in traces.results.values())
+    has_scores = _has_scores(traces)
     # With no score yet, only the first endpoint, which is the primary seat's, is known to have answered.
     used = list(stored.config.endpoints().values()) if stored else []
     answered = [it.id_for(model) for it, model in (used if has_scores else used[:1] if spend.is_anything else [])]

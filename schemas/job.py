@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -10,7 +11,9 @@ from ..configs.agent import AgentConfig, WireAgentConfig
 from ..configs.base import Omitted
 from ..configs.env import PRIMARY
 from ..configs.run import WireRunConfig
+from ..configs.user_files import imports_of
 from .messages import Error
+from .provenance import Provenance
 from .record import Record
 from .score_settings import describe_changes, score_settings
 from .task import Task, Tree
@@ -27,10 +30,11 @@ class RunSpec(Record):
     config: WireRunConfig
     config_dir: str
     sources: dict[str, str] = {}
-    """The text of each reward file and of the flow's file, by path."""
+    """The text of each reward file and of the flow's file, and of the files that they import, by path."""
     tasks: int = 0
     build: Omitted[Tree] = None
     """The files that the runtime's image is built from."""
+    provenance: Omitted[Provenance] = None
 
     @property
     def name(self) -> str:
@@ -53,6 +57,10 @@ class RunSpec(Record):
         """
         old, new = (score_settings(spec.config, spec.config_dir, spec.sources) for spec in (self, newer))
         return describe_changes(old, new)
+
+    def user_file(self, name: str) -> tuple[str, str, dict[str, str]]:
+        """Return the full path and the text of a reward's or the flow's file, and the files that it imports."""
+        return str(Path(self.config_dir, name)), self.sources[name], imports_of(name, self.sources)
 
     def new_trace(self, job: "Job", task: Task, role: str = PRIMARY) -> WireTrace:
         group, _, index = job.rollout.rpartition("-")

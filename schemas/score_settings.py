@@ -11,6 +11,7 @@ from ..configs.resume import fixed_settings
 from ..configs.rewards import BUILT_IN_ARGS
 from ..configs.run import WireRunConfig
 from ..configs.taskset import McpServerConfig
+from ..configs.user_files import imports_of
 
 
 def score_settings(config: WireRunConfig, config_dir: str, sources: Mapping[str, str]) -> dict[str, Any]:
@@ -23,6 +24,7 @@ def score_settings(config: WireRunConfig, config_dir: str, sources: Mapping[str,
     env |= {role: fixed_settings(AgentConfig, env[role]) for role in config.env.seats()}
     if file := config.env.file:
         env["id"], env["source"] = env["id"].rpartition(":")[2], sources.get(file)
+        env["imports"] = _imported(file, sources)
     # Every key of an HTTP server may change, but adding or removing the server is a change, so keep a placeholder.
     taskset["mcp_servers"] = {
         name: fixed_settings(McpServerConfig, server) if "command" in server else "HTTP"
@@ -33,9 +35,14 @@ def score_settings(config: WireRunConfig, config_dir: str, sources: Mapping[str,
         table = settings[kind][name]
         if function.file:
             table["fn"], table["source"] = table["fn"].rpartition(":")[2], sources[function.file]
+            table["imports"] = _imported(function.file, sources)
         if function.fn in BUILT_IN_ARGS:
             table["args"] = fixed_settings(BUILT_IN_ARGS[function.fn], table["args"])
     return _flatten({"env": env, "taskset": taskset, **settings})
+
+
+def _imported(file: str, sources: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    return {name: {"source": text} for name, text in imports_of(file, sources).items()}
 
 
 def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -45,7 +52,8 @@ def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         if key.endswith(".source")
         else f"{key}: {_brief(old.get(key))} is now {_brief(new.get(key))}"
         for key in old | new
-        if old.get(key) != new.get(key)
+        # A run folder may have no record of a file's imports. A new import shows as an edit of the file that has it.
+        if old.get(key) != new.get(key) and (key in old or not (".imports." in key and key.endswith(".py.source")))
     ]
 
 

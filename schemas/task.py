@@ -3,6 +3,7 @@
 import base64
 import re
 import zlib
+from functools import lru_cache
 from operator import not_
 from typing import Any
 
@@ -21,12 +22,20 @@ _OTHER_KEYS = {
 }
 
 
+@lru_cache(maxsize=1024)
+def plain_name(column: str) -> str:
+    """Return what is left of a column's name without its case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "", column).casefold()
+
+
 class WireTaskData(Record):
     """The task's input for the agent, together with the columns of its row. `data["column"]` reads a column."""
 
     id: Omitted[str] = None
     prompt: Any = ""
     system_prompt: Omitted[str] = None
+    earlier_messages: list[dict[str, str]] = Field(default_factory=list, exclude_if=not_)
+    """The turns before the prompt, such as a few-shot set's examples. Each has a `role` and a `content`."""
     followups: list[str] = Field(default_factory=list, exclude_if=not_)
     files: dict[str, str] = Field(default_factory=dict, exclude_if=not_)
     image: Omitted[str] = None
@@ -54,16 +63,24 @@ class WireTaskData(Record):
         return data | displaced
 
     def get(self, column: str, default: Any = None) -> Any:
-        return self.row().get(column, default)
+        row = self.row()
+        return row.get(_spelling(column, row), default)
 
     def __contains__(self, column: str) -> bool:
-        return column in self.row()
+        row = self.row()
+        return _spelling(column, row) in row
 
     def __getitem__(self, column: str) -> Any:
         row = self.row()
-        if column not in row:
+        if (name := _spelling(column, row)) not in row:
             raise KeyError(f"the task has no column {column!r}; {suggest(column, row)}")
-        return row[column]
+        return row[name]
+
+
+def _spelling(column: str, row: dict[str, Any]) -> str:
+    """Return the column's name as the row spells it, such as "ANSWER" for "answer", if only one name fits."""
+    near = [] if column in row else [name for name in row if plain_name(name) == plain_name(column)]
+    return near[0] if len(near) == 1 else column
 
 
 class TaskInfo(Record):

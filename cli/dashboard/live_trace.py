@@ -17,7 +17,7 @@ MISSING = "[This part is not in the events stream. The finished trace will have 
 class _Seat:
     def __init__(self, trace: WireTrace) -> None:
         self.trace = trace
-        self.messages = UpdateMessages(None, SizeLimit("", limit=2**62))
+        self.messages = UpdateMessages(None, (), SizeLimit("", limit=2**62))
 
     def add(self, kind: str, in_turn: bool, data: dict[str, Any]) -> None:
         trace = self.trace

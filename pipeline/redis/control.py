@@ -1,6 +1,7 @@
 """Pauses or cancels a run, retries its failed rollouts, or drops one of its feeds."""
 
 import json
+from collections.abc import AsyncIterator, Container
 
 from ...configs.errors import UsageError
 from .keys import run_key
@@ -33,8 +34,16 @@ async def was_only_denied(store: Store, status: RunStatus) -> bool:
     return True
 
 
-async def retry_run(store: Store, run: str) -> int:
-    """Queue the errored and cancelled rollouts again. Returns how many there were."""
+async def list_tasks(store: Store, run: str) -> AsyncIterator[tuple[str, str]]:
+    """Yield the group and the id of each of the run's tasks."""
+    await get_run(store, run)
+    async for page in store.scan_hash(run_key(run, "hashes")):
+        for group, value in page.items():
+            yield group.decode(), value.decode().partition(" ")[2]
+
+
+async def retry_run(store: Store, run: str, groups: Container[str] | None = None) -> int:
+    """Queue the errored and cancelled rollouts again, of all groups or of those given. Returns how many there were."""
     status = await get_run(store, run)
     if status.fed:
         raise UsageError(
@@ -50,6 +59,7 @@ async def retry_run(store: Store, run: str) -> int:
             if state in (b"error", b"cancelled")
         }
     )
+    failed = [rollout for rollout in failed if groups is None or rollout.rpartition("-")[0] in groups]
     retried = 0
     for start in range(0, len(failed), 200):
         retried += await store.transition("retry", run=run, uid=status.uid, rollouts=failed[start : start + 200])

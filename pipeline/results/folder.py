@@ -66,6 +66,7 @@ class RunFolder:
                 for name, stored in config.pop("reward_files").items()
             }
             facts = {key: config.pop(key) for key in ("uid", "config_dir", "tasks")}
+            facts["provenance"] = config.pop("provenance", None)
             return RunSpec.model_validate({"config": config, "sources": sources, **facts})
         except ValidationError as error:
             problem = describe(error.errors())
@@ -85,6 +86,7 @@ class RunFolder:
             (self.path / "rewards").mkdir(exist_ok=True)
             _replace(self.path / stored[name], text)
         facts = {"uid": spec.uid, "config_dir": spec.config_dir, "tasks": spec.tasks, "reward_files": stored}
+        facts |= {"provenance": spec.provenance.model_dump()} if spec.provenance else {}
         self._write_json(self.config_path.name, {"format": FOLDER_FORMAT, **facts, **spec.config.model_dump()})
 
     def write_summary(self, traces: TraceFile) -> None:

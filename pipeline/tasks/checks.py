@@ -8,12 +8,17 @@ from ...configs.run import RunConfig
 from ...configs.runtime import ContainerConfig
 from ...schemas.task import Task, Tree
 from . import packing
+from .harbor import task_folders
+from .selection import SELECTION_KEYS
 
-_ROW_TEMPLATES = ("id", "prompt", "system_prompt", "followups", "files", "prompt_images")
+_ROW_TEMPLATES = ("id", "prompt", "system_prompt", "followups", "files", "prompt_images", "messages", "answer")
+_FILE_SETTINGS = ("rows", "columns", "quotes")
 
 
-def check_fit(config: RunConfig, is_harbor: bool) -> None:
+def check_fit(config: RunConfig, is_harbor: bool, fed: bool) -> None:
     seat, taskset = config.env.agent, config.taskset
+    for key in (key for key in SELECTION_KEYS if fed and getattr(taskset, key) is not None):
+        raise UsageError(f"taskset.{key} chooses among stored tasks, and here a program submits them; remove it")
     if taskset.path:
         refuse_mounting(config, Path(taskset.path), "the tasks")
     for role, other in config.env.seats().items():
@@ -28,6 +33,9 @@ def check_fit(config: RunConfig, is_harbor: bool) -> None:
         for what in (what for what, used in needs_harbor.items() if used):
             raise UsageError(f"{what} is for Harbor tasks; point taskset.path at a folder of them, or remove it")
         return
+    task_folders(Path(taskset.path))
+    for key in (key for key in _FILE_SETTINGS if getattr(taskset, key) is not None):
+        raise UsageError(f"taskset.{key} is for a task file, and {taskset.path} is a folder of Harbor tasks; remove it")
     templates = [key for key in _ROW_TEMPLATES if getattr(taskset, key) is not None]
     for key in templates + (["verify.files"] if taskset.verify and taskset.verify.files else []):
         raise UsageError(

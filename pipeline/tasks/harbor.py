@@ -3,19 +3,21 @@
 import hashlib
 import json
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
-from ...configs.errors import UsageError, describe, suggest
-from ...configs.loading import read_text
+from ...configs.errors import UsageError, describe, list_names, suggest
+from ...configs.loading import read_text, read_toml
 from ...configs.run import RunConfig
 from ...schemas.task import VARIABLE, HarborParts, Task, TaskInfo, Tree, WireTaskData
 from . import packing
 from .answers import check_columns
 from .harbor_settings import Settings
+from .rows.hub import splits_among
+from .selection import Candidate, Selection
 
 _CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))*(?:[ \t]*\n)*", re.IGNORECASE)
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
@@ -26,6 +28,15 @@ def _is_task(folder: Path) -> bool:
     return any((folder / name).exists() for name in _SIGNS_OF_A_TASK)
 
 
+def task_folders(root: Path) -> list[Path]:
+    children = [child for child in sorted(root.iterdir()) if not child.name.startswith((".", "__"))]
+    if folders := [root] if _is_task(root) else [child for child in children if child.is_dir() and _is_task(child)]:
+        return folders
+    files = splits_among(str(path.relative_to(root)) for path in (*children, *root.glob("*/*")))
+    remedy = f". To read the task files in it, add a name or a glob to the path: {list_names(files)}" if files else ""
+    raise UsageError(f"{root} has no Harbor tasks; each is a folder with task.toml and instruction.md{remedy}")
+
+
 class HarborTaskSet:
     """The tasks in a folder of Harbor tasks.
 
@@ -33,10 +44,11 @@ class HarborTaskSet:
     """
 
     def __init__(self, config: RunConfig) -> None:
-        self._config = config
+        self._config, self._selection = config, Selection(config.taskset)
 
     def __iter__(self) -> Iterator[Task]:
-        return map(self._read, self._folders()[: self._config.taskset.limit])
+        candidates = (Candidate(folder.name, self._row(folder), folder) for folder in self._folders())
+        return (self._read(chosen.place) for chosen in self._selection.choose(candidates))
 
     def from_memory(self, task: object) -> Task:
         """Return the task whose folder has that name. Raises ValueError if there is none."""
@@ -46,27 +58,24 @@ class HarborTaskSet:
         return self._read(by_name[task])
 
     def _folders(self) -> list[Path]:
-        root = Path(self._config.taskset.path)
-        children = (
-            child for child in sorted(root.iterdir()) if child.is_dir() and not child.name.startswith((".", "__"))
-        )
-        if folders := [root] if _is_task(root) else [child for child in children if _is_task(child)]:
-            return folders
-        raise UsageError(f"{root} has no Harbor tasks; each is a folder with task.toml and instruction.md")
+        return task_folders(Path(self._config.taskset.path))
+
+    def _row(self, folder: Path) -> dict[str, Any]:
+        """Return what `taskset.where` sees of a task: its id and its metadata."""
+        has_settings = self._selection.where and (folder / "task.toml").exists()
+        metadata = read_toml(folder / "task.toml").get("metadata") if has_settings else None
+        return (metadata if isinstance(metadata, dict) else {}) | {"id": folder.name}
 
     def _read(self, folder: Path) -> Task:
         try:
             return self._build(folder)
         except ValidationError as error:
             raise UsageError(f"{folder / 'task.toml'}:\n  {describe(error.errors())}") from None
-        except tomllib.TOMLDecodeError as error:
-            raise UsageError(f"{folder / 'task.toml'} is not valid TOML: {error}") from None
         except (ValueError, OSError) as error:
             raise UsageError(f"{folder}: {error}") from None
 
     def _build(self, folder: Path) -> Task:
-        # Go through JSON, so that TOML's dates become text.
-        settings = Settings.model_validate_json(json.dumps(tomllib.loads(read_text(folder / "task.toml")), default=str))
+        settings = Settings.model_validate_json(json.dumps(read_toml(folder / "task.toml")))
         _refuse_unsupported(folder, settings)
         self._check_variables(settings)
         if not (prompt := _CANARY_LINES.sub("", read_text(folder / "instruction.md"))).strip():

@@ -11,7 +11,10 @@ from ..support.surface import config_keys, config_models
 BASE = {
     "taskset": {"mcp_servers": {"stock": {"url": "http://a/mcp"}}, "verify": {"command": "true"}},
     "env": {"agent": {"model": "m", "client": {"base_url": "http://a/v1"}}},
-    "rewards": {"graded": {"fn": "judge", "args": {"model": "j", "base_url": "http://a/v1", "field": "answer"}}},
+    "rewards": {
+        "graded": {"fn": "judge", "args": {"model": "j", "base_url": "http://a/v1", "field": "answer"}},
+        "equal": {"fn": "math"},
+    },
 }
 ALLOWED = {
     "name": "other",
@@ -23,6 +26,10 @@ ALLOWED = {
     "gateway": {"retries": 0},
     **{f"taskset.{key}": "other" for key in ("path", "id", "prompt", "system_prompt", "followups", "image")},
     "taskset.prompt_images": "other",
+    **{f"taskset.{key}": "other" for key in ("rows", "include", "exclude", "where", "messages", "answer")},
+    "taskset.columns": ["other"],
+    "taskset.quotes": False,
+    "taskset.shuffle": 1,
     "taskset.limit": 1,
     "taskset.files": {"a": "b"},
     "taskset.forward_env": ["KEY"],
@@ -38,12 +45,14 @@ ALLOWED = {
     "rewards.graded.args.api": "messages",
     **{f"rewards.graded.args.{key}": {"a": "b"} for key in ("headers", "query")},
     **{f"rewards.graded.args.{key}": 1 for key in ("concurrency", "retries", "timeout", "rpm", "tpm", "max_calls")},
+    "rewards.equal.args.timeout": 1,
     "rewards.graded.args.replicas": ["http://c/v1"],
     "rewards.graded.args.price": {"input": 1, "output": 2},
 }
 REFUSED = {
     "taskset.setup": ["true"],
     "taskset.verify.command": "false",
+    "taskset.verify.code_file": "other",
     "taskset.artifacts": ["*"],
     "taskset.artifact_max_bytes": 1,
     "env.agent.model": "other",
@@ -85,4 +94,4 @@ def test_every_mark_is_tried_above():
         if not key.startswith("env.agent.client.")
     }
     spelled = {key.replace("stock.", "").replace("rewards.graded.args.", "reward judge: ") for key in ALLOWED}
-    assert marked == spelled
+    assert marked == {key.replace("rewards.equal.args.", "reward math: ") for key in spelled}

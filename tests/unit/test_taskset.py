@@ -1,97 +1,14 @@
-import csv
-import io
 import json
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.configs import UsageError
-from rollstream.configs.rewards import ScoringConfig
-from rollstream.configs.taskset import TasksetConfig
-from rollstream.pipeline.tasks.rows import MAX_ROW_CHARACTERS
-from rollstream.pipeline.tasks.taskset import TaskSet, group_of
+from rollstream.pipeline.tasks.taskset import group_of
 
-ROWS = [{"prompt": 'Café, "two"\nlines', "answer": "1,200"}, {"prompt": "b", "answer": "2"}]
-JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-CSV = 'prompt,answer\n"Café, ""two""\nlines","1,200"\nb,2\n'
-
-
-def read(name, content, rewards=None, **config):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, name)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(TaskSet(TasksetConfig(path=str(path), **config), ScoringConfig(rewards=rewards or {})))
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("t.jsonl", "\ufeff" + JSONL),
-        ("t.jsonl", JSONL.replace("\n", "\r\n")),
-        ("t.jsonl", "\n  \n" + JSONL.replace("\n", "\n\n")),
-        ("t.jsonl", JSONL.rstrip()),
-        ("t.jsonl", json.dumps(ROWS)),
-        ("t.json", JSONL),
-        ("T.JSON", "\ufeff\n" + json.dumps(ROWS, indent=2).replace("\n", "\r\n")),
-        ("t.csv", CSV),
-        ("t.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n,\r\n"),
-        ("t.csv", CSV.replace("\n", "\r")),
-        ("t.csv", 'sep=;\nprompt;answer\n"Café, ""two""\nlines";1,200\nb;2\n'),
-        ("t.csv", '\n prompt ; answer ;\n"Café, ""two""\nlines";1,200;\n;;\nb;2;\n'),
-        ("t.tsv", 'prompt\tanswer\n"Café, ""two""\nlines"\t1,200\nb\t2\n'),
-    ],
-)
-def test_files_as_people_save_them_give_the_same_tasks(name, content):
-    clean = read("t.jsonl", JSONL)
-    assert [task.info.data.row() for task in clean] == ROWS
-    assert read(name, content) == clean
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("t.jsonl", JSONL + "\n{oops}\n", "line 4: not valid JSON"),
-        ("t.jsonl", JSONL + "42\n", "line 3: a row must be a JSON object"),
-        ("t.jsonl", '{"prompt": "a"},\n', "line 1: ',' follows the object"),
-        ("t.jsonl", '{"question": "a"}\n', "line 1: there is no 'prompt' column among question"),
-        ("t.jsonl", '{"prompt": " "}\n', "line 1: the prompt is empty"),
-        ("t.jsonl", '{"prompt": [{"role": "user"}]}\n', "'prompt' must be text"),
-        ("t.jsonl", '{"prompt": "a", "id": 7}\n{"prompt": "b", "id": "7"}\n', "line 2: the id '7' is also on line 1"),
-        ("t.jsonl", '{"prompt": "a", "id": null}\n', "the id is empty"),
-        ("t.jsonl", '{"prompt": "a", "files": {"../x": ""}}\n', "'../x' is not inside the workspace"),
-        ("t.jsonl", '{"prompt": "a", "files": {"x": "", "x/y": ""}}\n', "both as a file and as a folder"),
-        ("t.jsonl", "\n", "has no tasks"),
-        ("t.json", '[\n{"prompt": "a"},\n{"prompt": }\n]', "line 3: not valid JSON"),
-        ("t.json", '[{"prompt": "a"}\n', "is the file cut short?"),
-        ("t.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: text follows the array"),
-        ("t.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8 text"),
-        ("t.csv", CSV.encode("utf-16"), "line 1: this is not UTF-8 text"),
-        ("t.csv", CSV + "c,d,e\n", "line 5: the row has 3 cells"),
-        ("t.csv", "My tasks\n" + CSV, "the first line must name the columns"),
-        ("t.csv", CSV + '"open,3\n', "line 5: not valid CSV"),
-        ("t.csv", CSV + "prompt,answer\n", "line 5: the header is repeated"),
-        ("t.csv", "prompt,prompt\na,b\n", "'prompt' appears twice"),
-        ("t.csv", "prompt,System Prompt\na,b\n", "rename the column 'System Prompt' to 'system_prompt'"),
-        ("t.xlsx", "PK", "save the tasks as one of"),
-    ],
-)
-def test_a_bad_file_is_refused_with_its_line(name, content, expected):
-    with pytest.raises(UsageError) as error:
-        read(name, content)
-    assert name in str(error.value)
-    assert expected in str(error.value)
-
-
-@pytest.mark.parametrize(
-    ("name", "form"), [("t.jsonl", '{"prompt": "%s"}'), ("t.json", '[{"prompt": "%s"}]'), ("t.csv", 'prompt\n"%s"')]
-)
-def test_a_row_past_the_limit_is_refused(name, form):
-    assert len(read(name, form % ("x" * 2**20))[0].info.data.prompt) == 2**20
-    with pytest.raises(UsageError, match="over the limit of 8 MiB"):
-        read(name, form % ("x" * (MAX_ROW_CHARACTERS + 1)))
+from ..support.pictures import RED_PNG, RED_URL
+from ..support.task_files import jsonl, parquet, read, read_path, refusal
 
 
 def test_identical_rows_are_distinct_tasks_and_limit_stops_reading():
@@ -152,11 +69,6 @@ def test_csv_cells_hold_followups_and_files():
     )
 
 
-def test_a_cells_indentation_is_kept_unless_the_header_is_padded_too():
-    assert read("t.csv", "prompt,body\na,    return 1\n")[0].info.data["body"] == "    return 1"
-    assert read("t.csv", 'prompt, body\na, "b, c"\n')[0].info.data["body"] == "b, c"
-
-
 def test_an_empty_template_leaves_a_field_out():
     data = read("t.csv", "prompt,Follow-ups,system_prompt\na,b,c\n", followups="", system_prompt="")[0].info.data
     assert (data.followups, data.system_prompt) == ([], None)
@@ -170,29 +82,114 @@ def test_columns_with_reserved_names_are_kept():
     assert not {"timeout", "name"} & data.model_dump().keys()
 
 
-CELL = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=20)
-
-
-@given(st.lists(st.tuples(CELL.filter(str.strip), CELL), min_size=1, max_size=4), st.sampled_from(",;\t"))
-def test_what_a_csv_or_json_writer_wrote_reads_back(pairs, delimiter):
-    rows = [{"prompt": prompt, "note": note} for prompt, note in pairs]
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows([("prompt", "note"), *pairs])
-    lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    for name, content in (("t.csv", text.getvalue()), ("t.json", json.dumps(rows, indent=1)), ("t.jsonl", lines)):
-        assert [task.info.data.row() for task in read(name, content)] == rows
-
-
-@given(st.sampled_from(["t.csv", "t.json"]), st.lists(st.sampled_from([*'[]{}",:;\n\r a\0', '"prompt"', "prompt"])))
-def test_any_file_gives_tasks_or_a_message(name, pieces):
-    try:
-        assert read(name, "".join(pieces))
-    except UsageError as error:
-        assert name in str(error)
-
-
 @given(st.sets(st.text(st.characters(codec="utf-8"), min_size=1), min_size=2))
 def test_distinct_ids_give_distinct_groups_that_are_safe_in_keys(ids):
     groups = {group_of(task_id) for task_id in ids}
     assert len(groups) == len(ids)
     assert all(group.isascii() and group.replace("_", "a").replace("-", "a").isalnum() for group in groups)
+
+
+ROW = {
+    "q": "a",
+    "namespace": "web",
+    "items": ["x", "y"],
+    "table": {"k": "v"},
+    "chat": [{"role": "user", "content": "hi"}],
+}
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ chat }}", "prints a list of messages; name the column in taskset.messages"),
+        ("{{ items }}", "prints a list; write {{ column | join("),
+        ("{{ items[:1] }}", "prints a list"),
+        ("{{ items | trim }}", "prints a list"),
+        ("{{ 'Options: ' ~ items }}", "prints a list"),
+        ("{{ items | map('upper') }}", "prints a list"),
+        ("{{ row['items'] | upper }}", "prints a list"),
+        ("{{ table }}", "prints a table, with the keys k"),
+        ("{{ chat | join }}", "prints a table, with the keys role, content"),
+        ("{{ row.items }}", "prints a method"),
+    ],
+)
+def test_a_template_that_would_print_python_is_refused(template, expected):
+    message = refusal("t.jsonl", jsonl([ROW]), prompt=template)
+    assert f"line 1: taskset.prompt: the template {expected}" in message
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ items | join(', ') }}", "x, y"),
+        ("{{ items | tojson }} {{ table | tojson }}", '["x", "y"] {"k": "v"}'),
+        ("{{ namespace }}{% for n in range(2) %}{{ n }}{% endfor %}", "web01"),
+        ("{{ items | string }}", "['x', 'y']"),
+        ("{{ chat[-1].content }}{% for key, value in table.items() %} {{ key }}={{ value }}{% endfor %}", "hi k=v"),
+    ],
+)
+def test_a_template_may_take_the_text_out_of_a_list_or_table(template, expected):
+    assert read("t.jsonl", jsonl([ROW]), prompt=template)[0].info.data.prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ target | trim }}", "8"),
+        ("{{ answer.split('####')[-1] | trim }}", "72"),
+        ("{{ aliases.text }}", ["Rome", "Roma"]),
+        ("{{ aliases.text | map('lower') }}", ["rome", "roma"]),
+        ("{{ index + 1 }}", 3),
+        ("({{ 'ABCD'[index] }})", "(C)"),
+    ],
+)
+def test_the_answer_template_makes_the_column_that_rewards_read(template, expected):
+    row = {"prompt": "a", "target": " 8\n", "answer": "so #### 72", "aliases": {"text": ["Rome", "Roma"]}, "index": 2}
+    [task] = read("t.jsonl", jsonl([row]), {"r": {"fn": "exact"}}, answer=template)
+    assert task.info.data["answer"] == expected
+
+
+@pytest.mark.parametrize(("template", "expected"), [("{{ table }}", "prints a table"), ("{{ no }}", "is undefined")])
+def test_a_bad_answer_template_is_refused(template, expected):
+    message = refusal("t.jsonl", jsonl([ROW]), prompt="{{ q }}", answer=template)
+    assert "taskset.answer" in message
+    assert expected in message
+
+
+def test_an_empty_id_template_numbers_the_rows():
+    content = "ID,prompt\n7,a\n7,b\n"
+    assert 'set it to "" to number the rows' in refusal("t.csv", content)
+    assert [(task.info.key, task.info.data["ID"]) for task in read("t.csv", content, id="")] == [("0", "7"), ("1", "7")]
+
+
+BASE64 = RED_URL.partition(",")[2]
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [(RED_PNG, 1), ({"bytes": RED_PNG, "path": "a.jpg"}, 1), ([{"bytes": RED_PNG}] * 2, 2), (BASE64, 1), (RED_URL, 1)],
+)
+def test_a_picture_in_a_column_is_sent_or_refused(value, count):
+    content = parquet([{"prompt": "Colour?", "image": value}])
+    assert 'taskset.prompt_images = ["{{ image }}"]' in refusal("t.parquet", content)
+    [task] = read("t.parquet", content, prompt_images=["{{ image }}"])
+    assert (task.images, task.info.data.image) == ([RED_URL] * count, None)
+    assert json.loads(task.info.model_dump_json())["data"]["columns"]["image"]
+    assert read("t.parquet", content, prompt_images=[])[0].images == []
+
+
+def test_bytes_never_reach_a_prompt_and_a_picture_in_any_column_is_noticed():
+    content = parquet([{"prompt": "Colour?", "figure 1": {"bytes": RED_PNG}}])
+    assert """["{{ row['figure 1'] }}"]""" in refusal("t.parquet", content)
+    assert "prints bytes" in refusal("t.parquet", content, prompt="{{ row['figure 1'] }}", prompt_images=[])
+
+
+def test_a_pictures_path_is_no_container_image_and_the_task_keeps_its_released_hash(tmp_path):
+    (tmp_path / "red.png").write_bytes(RED_PNG)
+    (path := tmp_path / "t.jsonl").write_text(jsonl([{"prompt": "Colour?", "image": "red.png"}]))
+    with pytest.raises(UsageError, match="prompt_images"):
+        read_path(path)
+    [task] = read_path(path, prompt_images=["{{ image }}"])
+    assert (task.images, task.info.data.image, task.info.data["image"]) == ([RED_URL], None, "red.png")
+    assert task.info.hash == "94c358f4c8b3f09f05d5fa87c5ccf0dfe4eb774c895f5563522dd2cbf183eba0"
+    assert read("t.jsonl", jsonl([{"prompt": "a", "image": "python:3.12"}]))[0].info.data.image == "python:3.12"

@@ -4,6 +4,7 @@ Usage: python FOLDER [TOOL_TIMEOUT [--ask] [--chat]], with the gateway's OPENAI_
 permission before each tool call. With --chat, it has no shell and no default system prompt.
 """
 
+import json
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,9 @@ class Session:
             with open(path, encoding="utf-8", newline="") as file:
                 system_prompt = file.read()
         self._messages: list[dict[str, Any]] = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        if path := os.environ.get("HISTORY_FILE"):
+            with open(path, encoding="utf-8") as file:
+                self._messages += json.load(file)
 
     def prompt(self, blocks: list[dict[str, Any]]) -> str:
         """Let the model call tools until it answers. Returns the stop reason."""

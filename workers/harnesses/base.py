@@ -44,6 +44,8 @@ class SessionContext:
     """The task's MCP servers, in the form that ACP's `session/new` takes."""
     solution: Solution | None = None
     """Set only for the oracle harness, on a Harbor task."""
+    earlier_messages: Sequence[dict[str, str]] = ()
+    """The turns that come before the first prompt. Each has a `role`, "user" or "assistant", and a `content`."""
 
 
 class HarnessSession(ABC):
@@ -103,6 +105,8 @@ class Harness(ABC, Generic[ConfigT]):
     """The model that validates the config's `harness` table. `self.config` is an instance of it."""
     takes_images: ClassVar[bool] = False
     """Whether the agent gets `SessionContext.images`. If not, a task with images fails as Unsupported."""
+    takes_history: ClassVar[bool] = False
+    """Whether the agent gets `SessionContext.earlier_messages`. If not, a task that has some is refused."""
     takes_mcp_servers: ClassVar[bool] = False
     """Whether the agent gets `SessionContext.mcp_servers`. If not, a task with servers fails as Unsupported."""
     executes_code: ClassVar[bool] = True

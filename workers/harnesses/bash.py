@@ -6,15 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...configs.harness import BashHarnessConfig, ChatHarnessConfig
+from ...schemas.encoding import encode
 from ..runtimes.base import Needs
 from .acp import AcpHarness
 from .base import ConfigT, HarnessSession, SessionContext
 
 AGENT_FOLDER = Path(__file__).parent.parent / "agent"
-SYSTEM_PROMPT_FILE = ".system-prompt"
 
 
 class _OwnAgent(AcpHarness[ConfigT]):
+    takes_history = True
+
     def _launch(self, context: SessionContext, *options: str) -> list[str]:
         # -S skips `site`, which cuts start-up to a third. The agent needs only the standard library.
         python, folder = context.box.host_program(sys.executable), context.box.host_path(str(AGENT_FOLDER))
@@ -24,10 +26,13 @@ class _OwnAgent(AcpHarness[ConfigT]):
         return Needs(code=(str(AGENT_FOLDER),))
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
-        if context.system_prompt:
-            await context.box.write_files(context.box.home, {SYSTEM_PROMPT_FILE: context.system_prompt})
-            env = context.env | {"SYSTEM_PROMPT_FILE": f"{context.box.home}/{SYSTEM_PROMPT_FILE}"}
-            context = replace(context, env=env, system_prompt=None)
+        # ACP has no place for either of these, so each goes in a file that a variable names.
+        history = encode(context.earlier_messages).decode() if context.earlier_messages else None
+        given = {("SYSTEM_PROMPT_FILE", ".system-prompt"): context.system_prompt, ("HISTORY_FILE", ".history"): history}
+        if files := {name: text for (_, name), text in given.items() if text}:
+            await context.box.write_files(context.box.home, files)
+            env = {variable: f"{context.box.home}/{name}" for variable, name in given if name in files}
+            context = replace(context, env=context.env | env, system_prompt=None)
         return await super().open_session(context)
 
 

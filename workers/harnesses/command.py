@@ -55,6 +55,7 @@ class CommandSession(HarnessSession):
         """Return the messages so far as JSON, ending with this turn's prompt."""
         context = self.context
         messages: list[tuple[str, Any]] = [("system", context.system_prompt)] if context.system_prompt else []
+        messages += [(message["role"], message["content"]) for message in context.earlier_messages]
         for index, turn in enumerate(context.transcript.turns):
             messages += [("user", with_images(turn.prompt, () if index else context.images)), ("assistant", turn.reply)]
         return encode([{"role": role, "content": content} for role, content in messages[:-1]]).decode()
@@ -62,7 +63,7 @@ class CommandSession(HarnessSession):
 
 class CommandHarness(Harness[CommandHarnessConfig]):
     config_type = CommandHarnessConfig
-    takes_images = True
+    takes_images = takes_history = True
 
     async def open_session(self, context: SessionContext) -> HarnessSession:
         return CommandSession(context, context.box.command(self.config.command))

@@ -89,7 +89,7 @@ def _tee(descriptor: int, kept: Receiver) -> Receiver:
 class DebugHarness(Harness[HarnessConfig]):
     """Replaces another harness and reports the same needs, so that the box is the one that the agent would get."""
 
-    takes_images = takes_mcp_servers = True
+    takes_images = takes_history = takes_mcp_servers = True
 
     def __init__(self, replaced: Harness[HarnessConfig], command: Sequence[str]) -> None:
         super().__init__(replaced.config)

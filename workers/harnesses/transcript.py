@@ -65,7 +65,13 @@ class Transcript:
     limit; the harness should let that fail the turn.
     """
 
-    def __init__(self, events: Events, metadata: MetadataConfig, system_prompt: str | None) -> None:
+    def __init__(
+        self,
+        events: Events,
+        metadata: MetadataConfig,
+        system_prompt: str | None,
+        earlier_messages: Sequence[dict[str, str]] = (),
+    ) -> None:
         self.stderr = Tail(STDERR_TAIL_BYTES)
         """Keeps the end of the agent's stderr for `info.stderr`. Pass it to `open_process` as `on_stderr`."""
         self.reports: dict[str, Any] = {}
@@ -77,7 +83,7 @@ class Transcript:
         self._answered: _TurnDraft | None = None
         """The latest turn, if it is closed and the agent ended it. Late updates belong to it."""
         self._size_limit = SizeLimit("the agent's output")
-        self._messages = UpdateMessages(system_prompt, self._size_limit)
+        self._messages = UpdateMessages(system_prompt, earlier_messages, self._size_limit)
         # Kept as JSON, because parsed objects take many times the bytes that the limit counts.
         self._meta: dict[str, list[bytes]] = {}
         self._meta_size_limit = SizeLimit("metadata", metadata.max_bytes, "raise harness.metadata.max_bytes")

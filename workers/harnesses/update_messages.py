@@ -31,8 +31,10 @@ class _Draft:
 
 
 class UpdateMessages:
-    def __init__(self, system_prompt: str | None, size_limit: SizeLimit) -> None:
+    def __init__(self, system_prompt: str | None, earlier: Sequence[dict[str, Any]], size_limit: SizeLimit) -> None:
         self._drafts = [_Draft("system", [system_prompt])] if system_prompt else []
+        self._drafts += [_Draft(message["role"], [message["content"]]) for message in earlier]
+        self._given = len(self._drafts)
         self._tools: dict[str, tuple[ToolReport, _Draft]] = {}
         self._size_limit = size_limit
         self._turn = -1
@@ -96,6 +98,10 @@ class UpdateMessages:
             )
             messages += [Message(role="tool", tool_call_id=tool.id, content=tool.output) for tool in draft.tools]
         return [
-            Node(parent=index - 1 if index else None, sampled=message.role == "assistant", message=message)
+            Node(
+                parent=index - 1 if index else None,
+                sampled=message.role == "assistant" and index >= self._given,
+                message=message,
+            )
             for index, message in enumerate(messages)
         ]

@@ -8,16 +8,24 @@ from ...configs.errors import UsageError
 from ...pipeline.producer import Plan
 from ...pipeline.redis.progress import OnNote
 from ...schemas.job import RunSpec
-from ..failures import NotInstalled
+from ..failures import NotInstalled, Unsupported
 from ..redaction import read_variable
-from ..rollout.agent import agents_of, warnings_of
+from ..rollout.agent import BaseAgent, agents_of, warnings_of
 from ..rollout.flow_loading import find_flow
 from ..scorer.scoring import Scoring
 
 log = logging.getLogger(__name__)
 
 
-def warn_of_settings(plan: Plan, on_note: OnNote) -> None:
+def check_settings(plan: Plan, on_note: OnNote) -> None:
+    """Raise UsageError if the agent cannot take the tasks' earlier turns, and warn of likely mistakes."""
+    if plan.first_with_history:
+        try:
+            BaseAgent(plan.config.env.agent).check_task(plan.first_with_history, plan.config.taskset)
+        except Unsupported as error:
+            raise UsageError(str(error)) from None
+    for warning in plan.warnings:
+        log.warning("%s", warning)
     client = plan.spec.config.env.agent.client
     if client and client.base_url == SCRIPTED_URL:
         on_note("The model is scripted: a few fixed rules, not a language model. It gets some tasks wrong on purpose.")

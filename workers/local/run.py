@@ -11,6 +11,7 @@ from typing import Any
 
 from ...configs.errors import UsageError
 from ...configs.loading import ConfigSource, find_config
+from ...configs.paths import refuse_url
 from ...pipeline.loop_thread import LoopThread
 from ...pipeline.producer import Plan, submit
 from ...pipeline.redis.control import retry_run
@@ -23,7 +24,7 @@ from ...pipeline.results.report import Report
 from ...pipeline.tasks.checks import refuse_mounting
 from ..host.process import raise_file_limit
 from ..runtimes.mounts import hide, hide_socket
-from .checks import check_host, check_rewards, warn_of_settings
+from .checks import check_host, check_rewards, check_settings
 from .private_link import linked
 from .private_redis import find_server, private_redis
 from .stages import LocalStages
@@ -52,6 +53,7 @@ def run(
     notes on how the run starts and what holds it up. Both may be called from another thread.
     """
     on_stop = on_note or log.warning
+    refuse_url(out, "out")
     out, url, on_note = Path(out).expanduser(), redis or os.environ.get("REDIS_URL"), on_note or log.info
     if workers < 1:
         raise UsageError(
@@ -59,7 +61,7 @@ def run(
         )
     plan = Plan.load(config, overrides)
     folder = RunFolder(out / plan.spec.name)
-    warn_of_settings(plan, on_note)
+    check_settings(plan, on_note)
     refuse_mounting(plan.config, out, "the results")
     hide(out, *([find_config(config)] if isinstance(config, str | Path) else []))
     hide_socket(url)

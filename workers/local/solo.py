@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from ...configs.agent import AgentConfig, WireAgentConfig
 from ...configs.errors import UsageError, describe
-from ...configs.loading import read_sources
 from ...configs.run import RunConfig, WireRunConfig
+from ...configs.user_files import read_sources
 from ...pipeline.loop_thread import LoopThread
 from ...pipeline.prices import require_prices
 from ...pipeline.tasks.checks import name_the_image

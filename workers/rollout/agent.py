@@ -51,12 +51,17 @@ class BaseAgent:
         )
 
     def check_task(self, task: Task, taskset: TasksetConfig) -> None:
-        """Raise Unsupported if the harness cannot give the agent the task's images or MCP servers.
+        """Raise Unsupported if the harness cannot give the agent the task's images, earlier turns or MCP servers.
 
         Ignoring them instead would score the agent on a different task.
         """
         if task.images and not self.harness.takes_images:
             raise Unsupported(f"the {self.config.harness.id} harness takes no images; remove taskset.prompt_images")
+        if task.info.data.earlier_messages and not self.harness.takes_history:
+            raise Unsupported(
+                f"task {task.info.key!r} has turns before its prompt, and the {self.config.harness.id} harness cannot "
+                "give its agent a history; use the bash, chat or command harness, or put the turns in taskset.prompt"
+            )
         if taskset.mcp_servers and not self.harness.takes_mcp_servers:
             raise Unsupported(f"the {self.config.harness.id} harness takes no MCP servers; remove taskset.mcp_servers")
 

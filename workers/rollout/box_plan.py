@@ -15,11 +15,12 @@ def plan_box(spec: RunSpec, taskset: TasksetConfig, task: Task, needs: Needs, is
     for server in (taskset.mcp_servers or {}).values():
         needs += Needs.of_command(server.command or [])
     sources = [str(Path(spec.config_dir, name)) for name in spec.sources]
+    task_files = spec.provenance.task_files if spec.provenance else ()
     plan = BoxPlan(
         needs=needs,
         # Hide the task set, the reward and flow sources, and the two likeliest folders for a separate sink's results.
         # `rollstream run` also hides its own output folder, wherever that is.
-        hidden=[*filter(None, [taskset.path]), *sources, f"{spec.config_dir}/runs", "runs"],
+        hidden=[*filter(None, [taskset.path]), *task_files, *sources, f"{spec.config_dir}/runs", "runs"],
         image=image,
         build=task.build or (spec.build if is_primary and not image else None),
     )

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 from ...configs.env import WireEnvConfig
 from ...configs.registry import BUILT_IN, DEFAULT_ENV, find_code
@@ -25,7 +24,7 @@ def find_flow(spec: RunSpec) -> Flow:
     if is_built_in(env):
         return find_code("env", name)
     try:
-        source = (str(Path(spec.config_dir, env.file)), spec.sources[env.file]) if env.file else None
+        source = spec.user_file(env.file) if env.file else None
         flow = load_function(name, source) if ":" in name else find_code("env", name)
         if not inspect.iscoroutinefunction(flow):
             raise TypeError("it is not an async function")

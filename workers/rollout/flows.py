@@ -29,8 +29,8 @@ async def user_sim(rollout: Rollout, persona: str, max_rounds: int) -> None:
 
     The task's prompt describes the user's situation. The agent never sees that prompt, only what the user says.
     """
-    if rollout.task.followups:
-        raise FlowError("under user-sim the user writes every turn; remove the task's followups")
+    if rollout.task.followups or rollout.task.earlier_messages:
+        raise FlowError("under user-sim the user writes every turn; remove the task's followups and earlier turns")
     briefing = f"{persona}\n\nYour situation:\n{rollout.task.prompt}\n\nWhen you need nothing more, write only {DONE}"
     user = await rollout.open("user", system_prompt=briefing, trainable=False)
     agent = await rollout.open(PRIMARY)

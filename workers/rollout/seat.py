@@ -77,7 +77,8 @@ class Seat:
         self.failure: Exception | None = None
         """The seat's first exception. It fails the rollout even if the flow catches it, so it never becomes a score."""
         self._taskset, self._task, self._agent, self._access = config.taskset, task, agent, access
-        self._transcript = Transcript(events, agent.config.harness.metadata, task.info.data.system_prompt)
+        data = task.info.data
+        self._transcript = Transcript(events, agent.config.harness.metadata, data.system_prompt, data.earlier_messages)
         self._budget = (task.harbor and task.harbor.agent_seconds) or agent.config.timeout.rollout
         self._finished = False
 
@@ -167,7 +168,7 @@ class Seat:
             self.box.raise_if_lost()
             self._require_model_call()
             self.trace.info |= await gather_evidence(
-                self.box, self._task, self._taskset, self._agent.config.timeout.finalize
+                self.box, self._task, self._taskset, self._agent.config.timeout.finalize, self.last_reply
             )
         self.trace.stop_condition = self.spent or self.trace.stop_condition or "agent_completed"
 
@@ -202,6 +203,7 @@ class Seat:
             self._transcript,
             self._access.clock,
             images=task.images,
+            earlier_messages=task.info.data.earlier_messages,
             mcp_servers=await self._access.mcp_servers(self.box),
             solution=harbor.solution(task.harbor, self._taskset.forward_env or ()),
         )

@@ -10,6 +10,7 @@ from ..host.process import describe_exit
 from ..redaction import tail
 from ..runtimes.base import Finished, Runtime
 from . import harbor
+from .reply_files import reply_files
 
 COMMAND_NOT_FOUND = 127
 
@@ -26,11 +27,15 @@ async def set_up(box: Runtime, task: Task, config: TasksetConfig) -> None:
             raise SetupError(f"the setup command {command!r} {describe_exit(result.exit_code)}:\n{output}")
 
 
-async def gather_evidence(box: Runtime, task: Task, config: TasksetConfig, timeout: float) -> dict[str, Any]:
+async def gather_evidence(
+    box: Runtime, task: Task, config: TasksetConfig, timeout: float, reply: str
+) -> dict[str, Any]:
     """Run the verify command and collect the artifacts. Return `verify` and `artifacts` for the trace's `info`."""
     evidence: dict[str, Any] = {}
     if not (config.verify and config.verify.keep_processes):
         await box.end_processes()
+    if config.verify and (files := reply_files(config.verify, reply)):
+        await box.write_files(box.workspace, files)
     if config.verify and task.harbor:
         result = await harbor.run_tests(box, task.harbor, config.verify.command, timeout, config.forward_env or ())
         evidence["verify"] = _record(result) | await harbor.read_verdict(box)

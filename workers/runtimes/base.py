@@ -1,7 +1,6 @@
 """The Runtime base class and the types that its methods use."""
 
 import os
-import re
 import signal
 import socket
 import sys
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from ...configs.paths import INTERPRETER, SYSTEM_PATH
 from ...configs.runtime import RuntimeConfig
 from ...schemas.task import Tree
 from ..failures import Unsupported
@@ -19,8 +19,6 @@ from ..supervisor.files import Entries
 
 OUTPUT_TAIL_BYTES = 64 * 2**10
 OWN_PYTHON = "{python}"
-_SYSTEM_PATH = re.compile(r"(/usr(/local)?)?/(s?bin|lib\d*|share|etc|proc|sys)/")
-_INTERPRETER = re.compile(r"python[\d.]*|node")
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,9 @@ class Needs:
 
         System paths such as /usr/bin are left out, because the box has its own.
         """
-        named = [word for word in argv if word.startswith("/") and not _SYSTEM_PATH.match(word)]
+        named = [word for word in argv if word.startswith("/") and not SYSTEM_PATH.match(word)]
         named = list(filter(os.path.isfile, named))
-        interpreters = tuple(word for word in named if word == argv[0] and _INTERPRETER.fullmatch(Path(word).name))
+        interpreters = tuple(word for word in named if word == argv[0] and INTERPRETER.fullmatch(Path(word).name))
         return cls(mounts=tuple(word for word in named if word not in interpreters), interpreters=interpreters)
 
 

@@ -1,0 +1,31 @@
+"""Tells apart the kinds of path that a user may give. It imports no model, so that light commands start quickly."""
+
+import re
+from pathlib import Path
+
+from .errors import UsageError
+
+SYSTEM_PATH = re.compile(r"(/usr(/local)?)?/(s?bin|lib\d*|share|etc|proc|sys)/")
+INTERPRETER = re.compile(r"python[\d.]*|node")
+# One slash is enough, because pathlib turns "s3://bucket" into "s3:/bucket".
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
+
+
+def is_url(path: str | Path) -> bool:
+    return bool(_URL.match(str(path)))
+
+
+def refuse_url(path: str | Path, what: str) -> None:
+    """Raise UsageError if the path is a URL, which would otherwise become a local folder named like "s3:"."""
+    if is_url(path):
+        raise UsageError(f"{what}: {path} is a URL; give a path on this machine, and copy the files with another tool")
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Return whether `save_to_disk` of the library `datasets` wrote the folder, for one split or for several."""
+    is_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_split or (folder / "dataset_dict.json").is_file()
+
+
+def is_harbor_folder(path: Path) -> bool:
+    return path.is_dir() and not is_saved_dataset(path)

@@ -1,0 +1,65 @@
+"""Records what a run is made from: rollstream's version, the task files and the agent's files."""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from ..configs.errors import UsageError
+from ..configs.loading import CONFIG_DIR
+from ..configs.paths import INTERPRETER, SYSTEM_PATH
+from ..configs.run import RunConfig
+from ..schemas.provenance import Provenance
+
+# A file that a shell redirects into, or a log, is the agent's output and not a part of it.
+_REDIRECTION = re.compile(r"""(?:>|\btee (?:-a )?)\s*(?:"[^"]*"|'[^']*'|\S+)""")
+
+
+def record_provenance(
+    config: RunConfig, config_dir: Path, task_files: Collection[Path] = (), revision: str | None = None
+) -> Provenance:
+    commands = [getattr(seat.harness, "command", None) for seat in config.env.seats().values()]
+    commands += [server.command for server in (config.taskset.mcp_servers or {}).values()]
+    named = {path for command in commands if isinstance(command, list) for path in _named_files(command)}
+    return Provenance(
+        version=version("rollstream"),
+        task_files={str(path): _digest(path) for path in task_files},
+        revision=revision,
+        agent_files={_portable(path, config_dir): _digest(path) for path in sorted(named.difference(task_files))},
+    )
+
+
+def _named_files(command: list[str]) -> Iterator[Path]:
+    """Yield the files that a command names by their full paths: as words, after "=", or in a shell's script."""
+    for word in map(str, command):
+        for piece in (word, *_shell_words(word)):
+            for name in (piece, piece.partition("=")[2]):
+                is_own = name.startswith("/") and not SYSTEM_PATH.match(name) and not name.endswith(".log")
+                # Use os.path, because Path.is_file raises an error if the word is too long for a file name.
+                if is_own and os.path.isfile(name) and not INTERPRETER.fullmatch(Path(name).name):  # noqa: PTH113
+                    yield Path(name)
+
+
+def _shell_words(script: str) -> list[str]:
+    words = shlex.shlex(_REDIRECTION.sub(" ", script), posix=True, punctuation_chars=True)
+    words.whitespace_split = True
+    try:
+        return list(words)
+    except ValueError:  # A word with an unpaired quote is no script.
+        return []
+
+
+def _portable(path: Path, config_dir: Path) -> str:
+    """Write the path so that it stays the same if the project is moved."""
+    return f"{CONFIG_DIR}/{path.relative_to(config_dir)}" if path.is_relative_to(config_dir) else str(path)
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UsageError(f"cannot read {path} to record its digest: {error.strerror}") from None

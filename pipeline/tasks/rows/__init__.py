@@ -1,0 +1,1 @@
+"""Finds task files, and reads their rows as streams."""

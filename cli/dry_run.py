@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..configs.run import RunConfig
 from ..pipeline.producer import Plan
-from ..pipeline.tasks.answers import expected_answers
+from ..pipeline.tasks.answers.expected import expected_answers
 from ..schemas.task import Task
 from ..workers.local.checks import check_rewards
 from .exits import Exit

@@ -26,7 +26,7 @@ from .redis.store import Store
 from .results.folder import FolderBusy, RunFolder, read_seats
 from .results.tracefile import TraceFile
 from .spend import Spend
-from .tasks.answers import unsuitable_rewards
+from .tasks.answers.advice import unsuitable_rewards
 from .tasks.checks import check_fit, check_image, name_the_image
 from .tasks.harbor import HarborTaskSet
 from .tasks.task_index import TaskIndex

@@ -22,6 +22,12 @@ _ANSWER_MARK = re.compile(r"<\|(?:(?:begin|end)_of_solution|(?:START|END)_(?:RES
 _BARE_CHANNELS = re.compile(r"\Aanalysis(?=\S).*assistantfinal", re.DOTALL)
 # The first line that has text keeps its indentation, since it may be code.
 _LEADING_SPACE = re.compile(r"\s*\n|[ \t]*")
+_TAG_IN_PATTERN = re.compile(r"(?:[<◁]|\\\[)[\\/|?]{0,4}(?:\w{1,12}[:_])?(?:think|thought|reasoning)", re.IGNORECASE)
+
+
+def names_thinking(pattern: str) -> bool:
+    """Return whether a regular expression spells out a tag of thinking, as one that checks a reply's format does."""
+    return bool(_TAG_IN_PATTERN.search(pattern))
 
 
 def without_thinking(text: str) -> str:

@@ -11,7 +11,7 @@ from ...configs.rewards import ScoringConfig
 from ...configs.taskset import TasksetConfig, check_workspace_path
 from ...schemas.encoding import decode, whole_characters
 from ...schemas.task import Task, TaskInfo, WireTaskData, plain_name
-from .answers import check_columns
+from .answers.expected import check_columns
 from .conversations import read_conversation
 from .prompt_images import PICTURES, has_picture_bytes, is_picture, read_images, without_bytes
 from .rows.base import Row

@@ -14,7 +14,7 @@ from ...configs.loading import read_text, read_toml
 from ...configs.run import RunConfig
 from ...schemas.task import VARIABLE, HarborParts, Task, TaskInfo, Tree, WireTaskData
 from . import packing
-from .answers import check_columns
+from .answers.expected import check_columns
 from .harbor_settings import Settings
 from .rows.hub import splits_among
 from .selection import Candidate, Selection

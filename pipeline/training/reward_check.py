@@ -21,7 +21,7 @@ def check_rewards(spec: RunSpec) -> None:
 
     A module that is not installed here causes only a warning, since the scorers may be on other machines.
     """
-    if not any(":" in function.fn for function in spec.config.functions().values()):
+    if not any(":" in function.fn or function.fn == "math" for function in spec.config.functions().values()):
         return
     request = encode(spec.model_dump(exclude={"build"}))
     done = subprocess.run([sys.executable, "-P", "-m", CHECK_PROGRAM], input=request, capture_output=True, check=False)

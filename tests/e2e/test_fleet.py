@@ -19,15 +19,19 @@ OK = "say('ok')"
 
 
 @pytest.mark.slow
-def test_all_of_gsm8k_gives_the_published_score(fleet, model):
+@pytest.mark.parametrize(
+    ("solver", "right"),
+    [("6b_finetuning", 286), ("6b_verification", 515), ("175b_finetuning", 458), ("175b_verification", 742)],
+)
+def test_all_of_gsm8k_gives_the_published_score(fleet, model, solver, right):
     rows = read_jsonl(shared("data/gsm8k/example_model_solutions.jsonl"))
-    published = {row["question"]: row["175b_verification"] for row in rows}
+    published = {row["question"]: row[solver] for row in rows}
     model.answer = lambda request: published[last_text(request)]["solution"]
     fleet.workers()
     overrides = ["--taskset.path", shared("data/gsm8k/test.jsonl"), "--env.agent.client.base_url", model.url]
     assert fleet.start("submit", "gsm8k", "--wait", *overrides).wait() == 0
     traces = fleet.traces("gsm8k").values()
-    assert (len(traces), sum(trace["reward"] == 1 for trace in traces)) == (1319, 742)
+    assert (len(traces), sum(trace["reward"] == 1 for trace in traces)) == (1319, right)
     assert all(trace["reward"] == published[trace["task"]["data"]["question"]]["is_correct"] for trace in traces)
 
 

@@ -133,7 +133,7 @@ def test_the_verify_command_gets_the_reply_in_place_of_the_agents_own_file(proje
     tasks = [f"write('code.sh', 'exit 0'); say('Run:\\n```sh\\nexit {code}\\n```')" for code in (0, 1)]
     taskset = verify("grep -q Run: out/reply && sh code.sh", reply_file="out/reply", code_file="code.sh")
     project.config(tasks, taskset=taskset, rewards={"correct": {"fn": "verify"}})
-    project.run("run", "run.toml")
+    assert "the code in taskset.verify.code_file can read" in project.run("run", "run.toml").stderr
     assert {rollout: trace["reward"] for rollout, trace in project.traces().items()} == {"0-0": 1, "1-0": 0}
 
 

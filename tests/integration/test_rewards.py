@@ -67,6 +67,8 @@ def one(fn, source=None, timeout=600, **args):
         ("contains", {}, "Paris?</think>Lyon", "Paris", 0),
         ("contains", {}, "It is 1230", 23, 0),
         ("choice", {}, "<think>The answer is A</think>(B)", 1, 1),
+        ("regex", {"pattern": r"(?s)^<think>.+</think>\s*\w"}, "<think>Paris</think>Lyon", None, 1),
+        ("regex", {"pattern": "(?P<answer>Paris)"}, "<think>Paris</think>Lyon", None, 0),
         ("regex", {"pattern": "Paris"}, "<think>Paris</think>Lyon", None, 0),
         ("regex", {"pattern": r"^\d+$"}, "12", None, 1),
         ("regex", {"pattern": r"^\d+$"}, "twelve", None, 0),

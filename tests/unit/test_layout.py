@@ -13,7 +13,12 @@ TOP = ["configs", "schemas", "pipeline", "workers", "cli"]
 # In each folder, a part imports only from the layers before its own. The parts of one layer do not import each other.
 LAYERS = {
     "": [[name] for name in TOP],
-    "pipeline.": [["loop_thread", "prices", "provenance", "spend", "tasks"], ["results", "redis"], ["producer"], ["training"]],
+    "pipeline.": [
+        ["loop_thread", "prices", "provenance", "spend", "tasks"],
+        ["results", "redis"],
+        ["producer"],
+        ["training"],
+    ],
     "workers.": [
         ["clock", "failures", "user_code", "prime_agent"],
         ["recording", "redaction"],

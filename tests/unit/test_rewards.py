@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.configs.rewards import ScoringConfig
-from rollstream.pipeline.tasks.answer_choices import chosen_options
-from rollstream.pipeline.tasks.answer_expressions import expected_expression, given_expression
-from rollstream.pipeline.tasks.answer_numbers import expected_number, given_number
-from rollstream.pipeline.tasks.answer_options import UNKNOWN_OPTIONS, read_options
-from rollstream.pipeline.tasks.answer_texts import contains_answer, equals_answer
-from rollstream.pipeline.tasks.answers import check_columns, expected_answers, unsuitable_rewards
+from rollstream.pipeline.tasks.answers.advice import unsuitable_rewards
+from rollstream.pipeline.tasks.answers.choices import chosen_options
+from rollstream.pipeline.tasks.answers.expected import check_columns, expected_answers
+from rollstream.pipeline.tasks.answers.expressions import expected_expression, given_expression
+from rollstream.pipeline.tasks.answers.numbers import expected_number, given_number
+from rollstream.pipeline.tasks.answers.options import UNKNOWN_OPTIONS, read_options
+from rollstream.pipeline.tasks.answers.texts import contains_answer, equals_answer
 from rollstream.schemas.task import WireTaskData
 from rollstream.schemas.thinking import without_thinking
 

@@ -48,6 +48,8 @@ def test_a_bad_template_names_its_key(template, expected):
         ({"answer": ""}, "which is empty here"),
         ({"answer": "many"}, "has no number in it"),
         ({"answer": "1.234,5"}, "is not one number"),
+        ({"answer": "(1,200)"}, "may or may not be a negative number"),
+        ({"answer": "7-"}, "may or may not be a negative number"),
         ({"answer": "3/4"}, "is not one number"),
     ],
 )

@@ -44,6 +44,12 @@ def warn_of_relative_paths(plan: Plan) -> None:
 def warn_of_the_box(plan: Plan) -> None:
     for warning in warnings_of(plan.spec.config.env):
         log.warning("%s", warning)
+    seat, verify = plan.config.env.agent, plan.config.taskset.verify
+    if verify and verify.code_file and seat.runtime.type == "subprocess":
+        log.warning(
+            "the subprocess runtime protects nothing: the code in taskset.verify.code_file can read and change all "
+            "that the worker can. For a sandbox, set env.agent.runtime.type to bwrap."
+        )
     if plan.is_harbor and plan.config.env.agent.runtime.type == "bwrap":
         log.warning(
             "on bwrap the host's programs are used instead of each task's image, so scores may differ from Harbor's. "

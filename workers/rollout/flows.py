@@ -3,7 +3,8 @@
 import re
 
 from ...configs.env import PRIMARY
-from ...pipeline.tasks.answers import accepted_answers
+from ...pipeline.tasks.answers.expected import accepted_answers
+from ...schemas.thinking import without_thinking
 from ..failures import FlowError
 from ..redaction import tail
 from .rollout import Rollout
@@ -57,7 +58,9 @@ async def agentic_judge(rollout: Rollout, criteria: str, weight: float, field: s
     await solver.finish()
     await solver.box.end_processes()
     judge = await rollout.open("judge", box=solver.box, trainable=False)
-    sections = {"task": "\n\n".join((rollout.task.prompt, *rollout.task.followups)), "last_reply": solver.last_reply}
+    earlier = (f"{message['role']}: {message['content']}" for message in rollout.task.earlier_messages)
+    task = "\n\n".join((*earlier, rollout.task.prompt, *rollout.task.followups))
+    sections = {"task": task, "last_reply": without_thinking(solver.last_reply)}
     sections |= {"reference": "\n".join(accepted_answers(rollout.task[field]))} if field else {}
     verdict = await judge.turn(
         "Another agent was given the task below, and worked in the folder that you are in. Inspect what it left, with "
@@ -65,6 +68,6 @@ async def agentic_judge(rollout: Rollout, criteria: str, weight: float, field: s
         + "".join(f"<{name}>\n{text.replace(f'</{name}>', '')}\n</{name}>\n\n" for name, text in sections.items())
         + f"Judge it by this standard: {criteria}\n\nEnd with a last line of the form SCORE: 0.5, from 0 to 1."
     )
-    if not (score := _SCORE.search(verdict.strip())):
+    if not (score := _SCORE.search(without_thinking(verdict).strip())):
         raise FlowError(f"the judge's reply does not end with a score from 0 to 1: {tail(verdict, 500)!r}")
     solver.reward("judge", float(score[1]), weight)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...configs.rewards import Criterion, JudgeArgs
 from ...pipeline.redis.calls import CallsClient
-from ...pipeline.tasks.answers import accepted_answers
+from ...pipeline.tasks.answers.expected import accepted_answers
 from ...schemas.job import RunSpec
 from ...schemas.messages import text_part
 from ...schemas.thinking import without_thinking

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from ...pipeline.tasks.answer_texts import as_text
+from ...pipeline.tasks.answers.texts import as_text
 from ...schemas.messages import Message
 from ...schemas.thinking import without_thinking
 from ...schemas.trace import WireTrace

@@ -14,7 +14,7 @@ from ...configs.loading import find_config, load_scoring
 from ...configs.user_files import BESIDE, read_reward_sources
 from ...pipeline.results.folder import RunFolder
 from ...pipeline.results.tracefile import Outline, read_traces
-from ...pipeline.tasks.answers import check_columns
+from ...pipeline.tasks.answers.expected import check_columns
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace, from_lines, to_lines
 from .scoring import Scoring

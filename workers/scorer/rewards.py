@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from ...configs.errors import suggest
 from ...configs.rewards import ScoringConfig
-from ...pipeline.tasks.answer_choices import chosen_options
-from ...pipeline.tasks.answer_columns import accepted_values, row_with
-from ...pipeline.tasks.answer_expressions import expected_expression, given_expression
-from ...pipeline.tasks.answer_numbers import expected_number, given_number
-from ...pipeline.tasks.answer_options import DEFAULT_COLUMN, expected_options, options_of
-from ...pipeline.tasks.answer_texts import as_text, contains_answer, equals_answer
-from ...schemas.thinking import without_thinking
+from ...pipeline.tasks.answers.choices import chosen_options
+from ...pipeline.tasks.answers.columns import accepted_values, row_with
+from ...pipeline.tasks.answers.expressions import expected_expression, given_expression
+from ...pipeline.tasks.answers.numbers import expected_number, given_number
+from ...pipeline.tasks.answers.options import DEFAULT_COLUMN, expected_options, options_of
+from ...pipeline.tasks.answers.texts import as_text, contains_answer, equals_answer
+from ...schemas.thinking import names_thinking, without_thinking
 from ...schemas.trace import WireTrace
 from ..failures import RewardError
 from ..redaction import tail
@@ -84,9 +84,10 @@ def choice(
 
 
 def regex(trace: WireTrace, pattern: str, field: str | None = None) -> Graded | bool:
+    reply = trace.last_reply if names_thinking(pattern) else _reply(trace)
     if field is None:
-        return bool(re.search(pattern, _reply(trace)))
-    answers, last = _answers(trace, field), deque(re.finditer(pattern, _reply(trace)), 1)
+        return bool(re.search(pattern, reply))
+    answers, last = _answers(trace, field), deque(re.finditer(pattern, reply), 1)
     given = (last[0][min(1, last[0].re.groups)] or "").strip() if last else ""
     return _graded(any(equals_answer(given, answer) for answer in answers), given)
 

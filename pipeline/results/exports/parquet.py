@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ....configs.errors import UsageError
+from ....configs.extras import require_extra
 from ....schemas.encoding import encode
 from ....schemas.episode import WireEpisode
 from ....schemas.trace import WireTrace
@@ -51,11 +51,10 @@ def _row(trace: WireTrace) -> dict[str, Any]:
 
 def write(episodes: Iterable[WireEpisode], path: Path) -> int:
     """Write the table and return its row count. `episodes` is iterated twice, first to find the columns."""
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UsageError("the parquet format needs pyarrow; run: pip install pyarrow") from None
+    require_extra("pyarrow", "parquet", "the parquet format")
+    import pyarrow
+    import pyarrow.parquet
+
     columns = {name: kind for kind, names in _TYPES.items() for name in names.split()}
     for trace in (trace for episode in episodes for trace in episode.traces):
         columns |= {f"{kind}.{name}": "float64" for kind in ("rewards", "metrics") for name in getattr(trace, kind)}

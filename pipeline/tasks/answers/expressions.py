@@ -2,9 +2,9 @@
 
 import re
 
-from .answer_marks import LONGEST_ENCLOSED, UNSPACED, first_sentence, marks_in
-from .answer_numbers import SPREADSHEET_ERROR
 from .lazy_pattern import lazy_pattern
+from .marks import LONGEST_ENCLOSED, UNSPACED, first_sentence, marks_in
+from .numbers import SPREADSHEET_ERROR
 
 _FORMULA = lazy_pattern(
     r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?!\s)((?:\\.|[^$\n\\])+?)\$(?!\d)", re.DOTALL

@@ -5,10 +5,10 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from ...schemas.encoding import encode
-from .answer_marks import LONGEST_LINE, UNSPACED
-from .answer_numbers import PLAIN_NUMBER
+from ....schemas.encoding import encode
 from .lazy_pattern import lazy_pattern
+from .marks import LONGEST_LINE, UNSPACED
+from .numbers import PLAIN_NUMBER
 
 _WORD = lazy_pattern(rf"[^\W_{UNSPACED}]+")
 _UNSPACED = lazy_pattern(f"[{UNSPACED}]")

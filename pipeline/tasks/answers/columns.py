@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...configs.rewards import MetricConfig
-from ...schemas.task import WireTaskData
-from .answer_options import DEFAULT_COLUMN
+from ....configs.rewards import MetricConfig
+from ....schemas.task import WireTaskData
+from .options import DEFAULT_COLUMN
 
 
 def accepted_values(value: Any) -> list[Any]:

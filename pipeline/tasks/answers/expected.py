@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from ...configs.errors import suggest
-from ...configs.rewards import MetricConfig, ScoringConfig
-from ...schemas.task import WireTaskData
-from .answer_columns import accepted_values, row_for
-from .answer_expressions import expected_expression
-from .answer_numbers import expected_number
-from .answer_options import expected_options, options_of
-from .answer_texts import as_text
-from .reward_advice import unsuitable_rewards
-
-__all__ = ["accepted_answers", "check_columns", "expected_answers", "unsuitable_rewards"]
+from ....configs.errors import suggest
+from ....configs.rewards import MetricConfig, ScoringConfig
+from ....schemas.task import WireTaskData
+from .columns import accepted_values, row_for
+from .expressions import expected_expression
+from .numbers import expected_number
+from .options import expected_options, options_of
+from .texts import as_text
 
 
 def accepted_answers(value: Any) -> list[str]:

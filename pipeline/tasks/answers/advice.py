@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...configs.rewards import MetricConfig, ScoringConfig
-from ...schemas.task import WireTaskData
-from .answer_columns import accepted_values, row_for
-from .answer_marks import marks_in
-from .answer_options import options_of, read_options, readings_of
-from .answer_texts import as_text
+from ....configs.rewards import MetricConfig, ScoringConfig
+from ....schemas.task import WireTaskData
+from .columns import accepted_values, row_for
+from .marks import marks_in
+from .options import options_of, read_options, readings_of
+from .texts import as_text
 
 Answers = list[tuple[Any, dict[str, Any]]]
 """Each answer of the sample, with its task's row."""

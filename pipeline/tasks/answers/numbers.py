@@ -4,7 +4,8 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-from .answer_marks import (
+from .lazy_pattern import lazy_pattern
+from .marks import (
     LONGEST_LINE,
     MOST_MARKS,
     SEARCHED_CHARACTERS,
@@ -14,10 +15,11 @@ from .answer_marks import (
     first_sentence,
     marks_in,
 )
-from .lazy_pattern import lazy_pattern
 
 PLAIN_NUMBER = lazy_pattern(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
 SPREADSHEET_ERROR = lazy_pattern(r"#(?:[A-Z][A-Z/0_]*[!?]|N/A|GETTING_DATA)|Err:\d+")
+# A spreadsheet's accounting format writes -7 as (7) or as 7-.
+_ACCOUNTING = lazy_pattern(r"[$€£¥₹]? ?(?:\([$€£¥₹]?\d[\d,]*(?:\.\d+)?\)|\d[\d,]*(?:\.\d+)?-)")
 
 _LETTER = rf"[^\W\d_{UNSPACED}]"
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
@@ -137,6 +139,8 @@ def expected_number(text: str) -> Decimal:
         return Decimal(ending)
     if SPREADSHEET_ERROR.fullmatch(text):
         raise ValueError(f"{text!r} is a spreadsheet's error; mend that cell, or for a symbolic answer use `math`")
+    if _ACCOUNTING.fullmatch(text):
+        raise ValueError(f"{text!r} may or may not be a negative number; write it like -1,234.5, or with no sign")
     found = _marked(text) or (None if _is_ambiguous(text) else _last(text))
     if not found or found.value is None or found.is_fraction:
         problem = "is not one number; write it like -1,234.5" if _DIGIT.search(text) else "has no number in it"

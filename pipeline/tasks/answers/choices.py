@@ -4,9 +4,9 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from .answer_marks import LONGEST_ENCLOSED, LONGEST_LINE, MOST_MARKS, UNSPACED, first_clause, first_sentence, marks_in
-from .answer_options import Options
 from .lazy_pattern import lazy_pattern
+from .marks import LONGEST_ENCLOSED, LONGEST_LINE, MOST_MARKS, UNSPACED, first_clause, first_sentence, marks_in
+from .options import Options
 
 # Each reader returns None where it sees no choice, so that the next is tried, and an empty list where the reply
 # answers without choosing, as "A or B" does.

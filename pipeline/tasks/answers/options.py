@@ -4,9 +4,9 @@ import re
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from ...configs.errors import suggest
-from ...schemas.encoding import decode
-from .answer_texts import as_text
+from ....configs.errors import suggest
+from ....schemas.encoding import decode
+from .texts import as_text
 
 DEFAULT_COLUMN = "choices"
 

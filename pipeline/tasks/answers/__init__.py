@@ -1,0 +1,1 @@
+"""Reads the right answer from a task, and the given one from a reply."""

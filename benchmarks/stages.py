@@ -8,6 +8,7 @@ import time
 from rollstream.pipeline.redis.clients import SessionClient
 from rollstream.pipeline.redis.store import connect
 from rollstream.schemas import WireTrace
+from tests.support.task_files import parquet
 from tests.support.world import ROLLSTREAM, wait_for
 
 from . import rig
@@ -66,19 +67,36 @@ def throughput(count=10_000, rounds=5):
     report("scorer, with a reward from a file", f"{spread(own, ',.0f')} a second")
 
 
+def _submit(count, as_parquet):
+    """Return the seconds that submitting took, the producer's peak megabytes, and all the figures as text."""
+    with rig.fleet() as fleet:
+        configure(fleet, sums(1 if as_parquet else count), "http://127.0.0.1:1/v1")
+        # Measure with GNU time: a child's peak memory starts at its parent's, and this process holds all the tasks.
+        argv = ["/usr/bin/time", "--format=%M", ROLLSTREAM, "submit", "run.toml"]
+        if as_parquet:
+            (fleet.path / "run.parquet").write_bytes(parquet(list(sums(count)), row_group_size=count))
+            argv += ["--taskset.path", "run.parquet"]
+        started = time.monotonic()
+        done = subprocess.run(argv, cwd=fleet.path, env=fleet.env, capture_output=True, check=True)
+        seconds, peak = time.monotonic() - started, int(done.stderr.split()[-1]) / 1024
+        assert fleet.count("queued") == count
+        held = fleet.redis.client.info("memory")["used_memory"] / 1e6
+    return seconds, peak, f"{seconds:.1f} s, at most {peak:.0f} MB in the producer, {held:.0f} MB in Redis"
+
+
 def submit():
     """Time and memory needed to submit many small tasks."""
-    peaks = []
+    first = None
     for count in (10_000, 100_000):
-        with rig.fleet() as fleet:
-            configure(fleet, sums(count), "http://127.0.0.1:1/v1")
-            started = time.monotonic()
-            # Measure with GNU time: a child's peak memory starts at its parent's, and this process holds all the tasks.
-            argv = ["/usr/bin/time", "--format=%M", ROLLSTREAM, "submit", "run.toml"]
-            done = subprocess.run(argv, cwd=fleet.path, env=fleet.env, capture_output=True, check=True)
-            seconds = time.monotonic() - started
-            assert fleet.count("queued") == count
-            peaks.append(int(done.stderr.split()[-1]) / 1024)
-            held = fleet.redis.client.info("memory")["used_memory"] / 1e6
-        figure = f"{seconds:.1f} s, at most {peaks[-1]:.0f} MB in the producer, {held:.0f} MB in Redis"
-        report(f"{count:,} tasks", figure, "under 60 s, in flat memory", seconds < 60 and peaks[-1] < 1.2 * peaks[0])
+        seconds, peak, figure = _submit(count, as_parquet=False)
+        first = first or peak
+        report(f"{count:,} tasks", figure, "under 60 s, in flat memory", seconds < 60 and peak < 1.2 * first)
+
+
+def submit_parquet():
+    """The same from a Parquet file that is one row group."""
+    first = None
+    for count in (100_000, 1_000_000):
+        _, peak, figure = _submit(count, as_parquet=True)
+        first = first or peak
+        report(f"{count:,} tasks", figure, "flat memory", peak < 1.2 * first)

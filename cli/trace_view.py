@@ -140,5 +140,5 @@ def extracted_answers(trace: WireTrace) -> dict[str, str]:
 
 def task_columns(trace: WireTrace) -> dict[str, Any]:
     """Return the task's columns that the conversation does not already show, such as the expected answer."""
-    said = ("id", "prompt", "followups", "system_prompt") if trace.turns else ("id",)
+    said = ("id", "prompt", "followups", "system_prompt", "earlier_messages") if trace.turns else ("id",)
     return {name: value for name, value in trace.task.data.row().items() if name not in said and value not in ("", {})}

@@ -53,7 +53,7 @@ class TaskSet:
         for task_id, row, place in self._selection.choose(self._candidates()):
             try:
                 task = self._builder.build(row, task_id, place.file.parent)
-            except (ValueError, RecursionError) as error:
+            except ValueError as error:
                 raise self._bad_row(place, error) from None
             if task_id in places:
                 earlier = places[task_id].removeprefix(f"{place.file}, ")
@@ -86,14 +86,12 @@ class TaskSet:
             for place, row in read_rows(file, self._layout):
                 try:
                     task_id = self._builder.task_id(row)
-                except (ValueError, RecursionError) as error:
+                except ValueError as error:
                     raise self._bad_row(place, error) from None
                 yield Candidate(task_id or str(position), row, place)
                 position += 1
 
-    def _bad_row(self, place: Place, error: Exception) -> UsageError:
-        if isinstance(error, RecursionError):
-            return UsageError(f"{place}: the row is nested too deeply; store such a value as text")
+    def _bad_row(self, place: Place, error: ValueError) -> UsageError:
         if isinstance(error, MissingColumn) and is_table(place.file) and not self._config.columns:
             return UsageError(f"{place}: {error}. If the file has no header, name its columns in taskset.columns")
         return UsageError(f"{place}: {error}")

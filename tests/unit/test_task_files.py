@@ -259,7 +259,7 @@ def test_a_setting_for_another_format_is_refused(name, setting):
         ("t.csv", ",".join(map(str, range(100_000))), "more than 10,000 columns"),
         ("t.jsonl", json.dumps(dict.fromkeys(range(100_000), 1)), "more than 10,000 columns"),
         ("t.jsonl", '{"prompt": "a", "x": ' + "[" * 100_000, "cannot be read"),
-        ("t.jsonl", '{"prompt": "a", "x": ' + "[" * 800 + "]" * 800 + "}", "nested too deeply"),
+        ("t.jsonl", '{"prompt": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "nested too deeply"),
     ],
     ids=["wide table", "wide object", "too deep to parse", "too deep to store"],
 )

@@ -11,6 +11,9 @@ MAX_ROW_CHARACTERS = 8 * 2**20
 MAX_COLUMNS = 10_000
 TOO_LONG = "the row is over the limit of 8 MiB; keep large data outside the task file"
 TOO_WIDE = f"there are more than {MAX_COLUMNS:,} columns; is it the right file, and is each row on a line of its own?"
+# The parser of traces takes about twice this depth.
+MAX_DEPTH = 100
+TOO_DEEP = f"the row is nested too deeply, past {MAX_DEPTH} levels; store such a value as text"
 
 Row = dict[str, Any]
 
@@ -36,6 +39,15 @@ class Layout:
     def count_wanted(self, names: Iterable[str]) -> int:
         plain = set(map(plain_name, names))
         return sum(plain_name(name) in plain for name in self.wanted)
+
+
+def is_too_deep(row: Row) -> bool:
+    level: list[Any] = [row]
+    for _ in range(MAX_DEPTH):
+        inner = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def respell(row: Row, wanted: frozenset[str]) -> Row:

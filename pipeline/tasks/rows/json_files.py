@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ....configs.errors import list_names
-from .base import MAX_COLUMNS, TOO_WIDE, BadRow, Layout, Row
+from .base import MAX_COLUMNS, TOO_DEEP, TOO_WIDE, BadRow, Layout, Row, is_too_deep
 from .json_scanner import JsonScanner, decode_value
 from .text import open_text, read_lines
 
@@ -59,6 +59,8 @@ def _as_row(value: Any, line: int) -> Row:
         raise BadRow(line, 'a row must be a JSON object, such as {"prompt": "..."}')
     if len(value) > MAX_COLUMNS:
         raise BadRow(line, TOO_WIDE)
+    if is_too_deep(value):
+        raise BadRow(line, TOO_DEEP)
     return value
 
 

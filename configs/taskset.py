@@ -109,6 +109,8 @@ class TasksetConfig(Config):
 
     messages: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
     """The column that holds a conversation, or a Jinja expression that gives one."""
+    choices: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    """A Jinja expression that makes the column `choices`."""
     answer: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
     """A template that makes the column `answer`."""
     # Jinja templates over the row. Each defaults to the column of its name.

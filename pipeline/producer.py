@@ -29,6 +29,7 @@ from .spend import Spend
 from .tasks.answers.advice import unsuitable_rewards
 from .tasks.checks import check_fit, check_image, name_the_image
 from .tasks.harbor import HarborTaskSet
+from .tasks.prompt_images import unsent_pictures
 from .tasks.task_index import TaskIndex
 from .tasks.taskset import TaskSet, group_of
 
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 BATCH_ROLLOUTS = 500
 BATCH_BYTES = 4 * 2**20
 SAMPLE_TASKS = 200
+# These now leave out thinking and prefer a marked answer, which they did not in runs that record no provenance.
+READ_REPLIES_ANEW = ("exact", "contains", "numeric", "regex", "judge")
 START_OVER = "use another name, or --fresh to start over"
 
 
@@ -63,7 +66,9 @@ class Plan:
             self.first = self.first or task
             self.first_with_history = self.first_with_history or (task if task.info.data.earlier_messages else None)
             sample += [task.info.data] if len(sample) < SAMPLE_TASKS else []
-        self.warnings = unsuitable_rewards(sample, config) if sample else []
+        self.warnings = unsuitable_rewards(sample, config)
+        if sample and config.taskset.prompt_images is None:
+            self.warnings += unsent_pictures(sample[0].row())
         rows = self.tasks if isinstance(self.tasks, TaskSet) else None
         files, revision = (rows.files_read, rows.source.revision) if rows and rows.source else ((), None)
         self.spec = RunSpec(
@@ -104,9 +109,19 @@ class Plan:
             changes.append(f"rollouts went down from {earlier.config.rollouts} to {self.spec.config.rollouts}")
         if changes and before and now and before.revision and now.revision not in (None, before.revision):
             changes.append(f"the repository has a new revision; to keep the run's, add @{before.revision} to its name")
+        if not before and "task '0' was removed" in changes and self.first and self.first.info.data.id:
+            changes.append(
+                'the run numbered its tasks, and a column now gives their ids; to undo that, set taskset.id = ""'
+            )
         if changes:
             listed = "".join(f"\n  {change}" for change in changes)
             raise UsageError(f"run {earlier.name!r} in {where} cannot resume with these changes; {START_OVER}:{listed}")
+        reads_replies = any(it.fn in READ_REPLIES_ANEW for it in earlier.config.functions().values())
+        if not before and has_scores and reads_replies and self.spec.uid != earlier.uid:
+            log.warning(
+                "an older release scored the results so far, and its built-in rewards read some replies differently; "
+                "to score them all alike, use `rollstream replay` on the finished run"
+            )
         self.spec.uid = earlier.uid
         if before and now:
             self.spec.provenance = now.resumed_from(before)

@@ -1,6 +1,7 @@
 """Records what a run is made from: rollstream's version, the task files and the agent's files."""
 
 import hashlib
+import itertools
 import os
 import re
 import shlex
@@ -33,14 +34,20 @@ def record_provenance(
 
 
 def _named_files(command: list[str]) -> Iterator[Path]:
-    """Yield the files that a command names by their full paths: as words, after "=", or in a shell's script."""
-    for word in map(str, command):
-        for piece in (word, *_shell_words(word)):
-            for name in (piece, piece.partition("=")[2]):
-                is_own = name.startswith("/") and not SYSTEM_PATH.match(name) and not name.endswith(".log")
-                # Use os.path, because Path.is_file raises an error if the word is too long for a file name.
-                if is_own and os.path.isfile(name) and not INTERPRETER.fullmatch(Path(name).name):  # noqa: PTH113
-                    yield Path(name)
+    """Yield the files that a command names: as words, after "=", or in a shell's script.
+
+    A relative name counts if it is in a folder that the command names, as in `cd DIR && python -m agent`.
+    """
+    pieces = [piece for word in map(str, command) for piece in (word, *_shell_words(word))]
+    names = {name for piece in pieces for name in (piece, piece.partition("=")[2]) if name}
+    paths = {name for name in names if name.startswith("/")}
+    modules = {module.replace(".", "/") for option, module in itertools.pairwise(pieces) if option == "-m"}
+    relative = names - paths | {f"{it}{ending}" for it in modules for ending in (".py", "/__main__.py")}
+    # Use os.path, because Path's own tests raise an error if the word is too long for a file name.
+    paths |= {f"{folder}/{name}" for folder in filter(os.path.isdir, paths) for name in (*relative, "__main__.py")}
+    for path in map(Path, filter(os.path.isfile, paths)):
+        if not SYSTEM_PATH.match(str(path)) and path.suffix != ".log" and not INTERPRETER.fullmatch(path.name):
+            yield path
 
 
 def _shell_words(script: str) -> list[str]:

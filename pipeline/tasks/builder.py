@@ -12,10 +12,12 @@ from ...configs.taskset import TasksetConfig, check_workspace_path
 from ...schemas.encoding import decode, whole_characters
 from ...schemas.task import Task, TaskInfo, WireTaskData, plain_name
 from .answers.expected import check_columns
+from .cells import parse_cell
 from .conversations import read_conversation
+from .jinja import printable
 from .prompt_images import PICTURES, has_picture_bytes, is_picture, read_images, without_bytes
 from .rows.base import Row
-from .templates import Expression, MissingColumn, Template, inside_braces, printable
+from .templates import Expression, MissingColumn, Template, inside_braces
 
 
 def _text(key: str, value: Any) -> str:
@@ -49,7 +51,8 @@ def _json_cell(key: str, text: str) -> Any:
     try:
         return decode(text)
     except ValueError:
-        raise ValueError(f"{key!r} must be JSON, with double quotes, not {text[:60]!r}") from None
+        remedy = f"to leave that column out, set taskset.{key} = {'{}' if key == 'files' else '[]'}"
+        raise ValueError(f"{key!r} must be JSON, with double quotes, not {text[:60]!r}; {remedy}") from None
 
 
 FIELDS = {
@@ -73,6 +76,7 @@ class TaskBuilder:
         self._hidden_files = Template("verify.files", config.verify.files if config.verify else {})
         self._images = Template("prompt_images", config.prompt_images or [], PICTURES)
         self._messages = _messages_of(config.messages) if config.messages else None
+        self._choices = Expression("choices", config.choices) if config.choices else None
         # A lone expression keeps its type, so that the answer may be a number, or a list of right answers.
         kind = Expression if inside_braces(config.answer or "") else Template
         self._answer = kind("answer", config.answer) if config.answer else None
@@ -80,7 +84,14 @@ class TaskBuilder:
     @property
     def wanted_columns(self) -> set[str]:
         """The columns that the config uses."""
-        parts = [*self._templates.values(), self._hidden_files, self._images, self._messages, self._answer]
+        parts = [
+            *self._templates.values(),
+            self._hidden_files,
+            self._images,
+            self._messages,
+            self._choices,
+            self._answer,
+        ]
         wanted = {column for part in parts if part for column in part.columns}
         wanted |= set() if "prompt" in self._templates or self._messages else {"prompt"}
         fields = {function.column for function in self._scoring.functions().values()}
@@ -95,19 +106,22 @@ class TaskBuilder:
         """Return the row's own id, or None if it has none."""
         if self._config.id == "" or (self._config.id is None and "id" not in row):
             return None
-        if (task_id := self._field("id", row)) is None:
+        if (task_id := self._field("id", row, seed="")) is None:
             raise ValueError('the id is empty; give every row an id, or set taskset.id = "" to number the rows')
         return task_id
 
     def build(self, row: Row, default_id: str, folder: Path) -> Task:
         """`folder` is where the row's relative paths start."""
         self._refuse_near_misses(row)
-        task_id = self.task_id(row)
-        row = row | {"answer": self._make_answer(row)} if self._answer else row
-        left_out = ["image"] if self._has_picture_as_image(row) else []
-        messages = self._find_messages(row)
+        own_id = self.task_id(row)
+        task_id = own_id or default_id
+        row = row | {"choices": self._make_choices(row, task_id)} if self._choices else row
+        row = row | {"answer": self._make_answer(row, task_id)} if self._answer else row
+        left_out = ["id", "image"] if self._has_picture_as_image(row) else ["id"]
+        messages = self._find_messages(row, task_id)
         left_out += ["prompt"] if messages is not None and "prompt" not in self._templates else []
-        given = {key: it for key in FIELDS if key not in left_out and (it := self._field(key, row)) is not None}
+        fields = {"id": own_id} | {key: self._field(key, row, task_id) for key in FIELDS if key not in left_out}
+        given = {key: value for key, value in fields.items() if value is not None}
         sources = [] if messages is None else self._add_conversation(given, messages)
         if not given.get("prompt", "").strip():
             if "prompt" in row or "prompt" in self._templates or messages is not None:
@@ -119,21 +133,27 @@ class TaskBuilder:
         stored = without_bytes(row)
         data = WireTaskData.from_row(stored, given)
         check_columns(data, self._scoring)
-        hidden = _files("verify.files", self._hidden_files.render(row))
-        images = read_images([*sources, *self._images.render(row)], folder)
+        hidden = _files("verify.files", self._hidden_files.render(row, task_id))
+        images = read_images([*sources, *self._images.render(row, task_id)], folder)
         # Stored runs have hashes in which a picture's path counts as the task's image, and they must still resume.
         is_path = "image" in left_out and isinstance(row["image"], str)
         hashed = WireTaskData.from_row(stored, given | {"image": row["image"]}) if is_path else data
         content = json.dumps([hashed.model_dump(), hidden, *images], sort_keys=True)
-        info = TaskInfo(key=task_id or default_id, hash=hashlib.sha256(content.encode()).hexdigest(), data=data)
+        info = TaskInfo(key=task_id, hash=hashlib.sha256(content.encode()).hexdigest(), data=data)
         return Task(info=info, hidden_files=hidden, images=images)
 
-    def _field(self, key: str, row: Row) -> Any:
-        value = self._templates[key].render(row) if key in self._templates else row.get(key)
+    def _field(self, key: str, row: Row, seed: str) -> Any:
+        value = self._templates[key].render(row, seed) if key in self._templates else row.get(key)
         return None if value in (None, "") else FIELDS[key](key, value)
 
-    def _make_answer(self, row: Row) -> Any:
-        answer = self._answer and self._answer.render(row)
+    def _make_choices(self, row: Row, seed: str) -> Any:
+        choices = parse_cell(self._choices and self._choices.render(row, seed))
+        if not choices or not isinstance(choices, list | dict):
+            raise ValueError(f"taskset.choices must give a list or a table of options, not {choices!r:.60}")
+        return choices
+
+    def _make_answer(self, row: Row, seed: str) -> Any:
+        answer = self._answer and self._answer.render(row, seed)
         try:
             return list(map(printable, answer)) if isinstance(answer, list) else printable(answer)
         except ValueError as error:
@@ -161,10 +181,10 @@ class TaskBuilder:
                 )
         return is_image
 
-    def _find_messages(self, row: Row) -> Any:
+    def _find_messages(self, row: Row, seed: str) -> Any:
         """Return the row's conversation, or None. With no setting, it is in `prompt` or, failing that, `messages`."""
         if self._messages:
-            return self._messages.render(row) or []
+            return self._messages.render(row, seed) or []
         if "prompt" in self._templates:
             return None
         if "prompt" not in row:

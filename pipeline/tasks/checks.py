@@ -11,7 +11,10 @@ from . import packing
 from .harbor import task_folders
 from .selection import SELECTION_KEYS
 
-_ROW_TEMPLATES = ("id", "prompt", "system_prompt", "followups", "files", "prompt_images", "messages", "answer")
+_ROW_TEMPLATES = (
+    *("id", "prompt", "system_prompt", "followups", "files"),
+    *("prompt_images", "messages", "choices", "answer"),
+)
 _FILE_SETTINGS = ("rows", "columns", "quotes")
 
 

@@ -1,9 +1,11 @@
 """Splits a row's conversation into a system prompt, earlier turns and the prompt."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...schemas.encoding import decode, dig, whole_characters
+from ...schemas.encoding import dig, whole_characters
+from .cells import parse_cell
 
 # ShareGPT files say "human" and "gpt".
 _ROLES = {
@@ -27,14 +29,16 @@ class Conversation:
 
 def read_conversation(messages: Any, prompt: str | None) -> Conversation:
     """If `prompt` is given, it follows the messages. Otherwise the last of them is the prompt. Raises ValueError."""
-    try:
-        messages = decode(messages or "[]") if isinstance(messages, str) else messages
-    except ValueError:
-        raise ValueError(f"the conversation must be JSON with double quotes, {_FORM}, not {messages[:60]!r}") from None
+    messages = parse_cell(messages)
+    # OpenAI's evals also allow plain text. Text that only begins like a conversation is a broken one.
+    if isinstance(messages, str) and prompt is None and not re.match(r"\s*\[\s*\{", messages):
+        return Conversation(prompt=whole_characters(messages))
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise ValueError(f"the conversation must be {_FORM}")
     read = [_read_message(message, number) for number, message in enumerate(messages, 1)]
     read += [] if prompt is None else [("user", prompt, [])]
+    if read and all(role == "system" for role, _, _ in read):  # Many of OpenAI's evals ask in a system message.
+        read[-1] = ("user", *read[-1][1:])
     if not read or read[-1][0] != "user":
         raise ValueError(
             "the conversation must end with a user message, which is the prompt; "

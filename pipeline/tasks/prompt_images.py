@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .templates import environment, printable
+from .jinja import Jinja, printable
 
 MAX_BYTES = 16 * 2**20
 # The formats that model APIs accept, by their first bytes. The APIs refuse a picture whose stated type is wrong, and a
@@ -30,7 +30,7 @@ def _as_source(value: Any) -> Any:
     return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else printable(value)
 
 
-PICTURES = environment(_as_source)
+PICTURES = Jinja(_as_source)
 """The Jinja environment of `taskset.prompt_images`."""
 
 
@@ -47,8 +47,23 @@ def has_picture_bytes(value: Any) -> bool:
 def is_picture(value: Any) -> bool:
     """Return whether the value of a column named `image` is a picture, and not the name of a container image."""
     if isinstance(value, str):
-        return value.startswith("data:") or bool(_BASE64.match(value[:100]) or _FILE_NAME.search(value[-100:]))
+        return value.startswith(("data:", "http://", "https://")) or bool(
+            _BASE64.match(value[:100]) or _FILE_NAME.search(value[-100:])
+        )
     return isinstance(value, bytes | dict | list) and bool(value)
+
+
+def unsent_pictures(row: dict[str, Any]) -> list[str]:
+    """Return a warning for each column that seems to name a picture, for a run that sends none."""
+    firsts = {name: value[0] if isinstance(value, list) and value else value for name, value in row.items()}
+    return [
+        f"the column {name!r} seems to hold pictures, which the agent does not get; to send them, name it in "
+        "taskset.prompt_images, and to leave them out, set that to []"
+        for name, value in firsts.items()
+        if re.search("image|img|picture|photo|figure", name, re.IGNORECASE)
+        and isinstance(value, str)
+        and is_picture(value)
+    ]
 
 
 def without_bytes(value: Any) -> Any:

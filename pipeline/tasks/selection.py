@@ -31,26 +31,22 @@ class Candidate(NamedTuple):
     """Where it was read from."""
 
 
-def _compared(compare: Callable[[Any, Any], bool]) -> Callable[["_Cell", Any], bool]:
-    def method(cell: "_Cell", other: Any) -> bool:
+def _by_value(operation: Callable[[Any, Any], Any]) -> Callable[["_Cell", Any], Any]:
+    def method(cell: "_Cell", other: Any) -> Any:
         if isinstance(other, _Cell):
-            return compare(cell.meaning, other.meaning)
-        return compare(cell.meaning if isinstance(other, int | float) else str(cell), other)
+            return operation(cell.meaning, other.meaning)
+        return operation(cell.meaning if isinstance(other, int | float) else str(cell), other)
 
     return method
 
 
 class _Cell(str):
-    """Text that spells a number or a boolean, and compares with one by value.
+    """Text that spells a number or a boolean, and acts as that value when it meets a number.
 
     A CSV file has only text, and `level == 4` must choose the same rows there as in a JSON file.
     """
 
     meaning: float
-    __hash__ = str.__hash__
-    __eq__, __ne__ = _compared(operator.eq), _compared(operator.ne)  # pyright: ignore[reportAssignmentType]
-    __lt__, __le__ = _compared(operator.lt), _compared(operator.le)  # pyright: ignore[reportAssignmentType]
-    __gt__, __ge__ = _compared(operator.gt), _compared(operator.ge)  # pyright: ignore[reportAssignmentType]
 
     def __bool__(self) -> bool:
         return bool(self.meaning)
@@ -65,6 +61,12 @@ class _Cell(str):
         cell = cls(value)
         cell.meaning = meaning
         return cell
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod"):
+    setattr(_Cell, f"__{_name}__", _by_value(getattr(operator, _name)))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
+    setattr(_Cell, f"__r{_name}__", _by_value(lambda cell, other, name=_name: getattr(operator, name)(other, cell)))
 
 
 class Selection:
@@ -104,7 +106,9 @@ class Selection:
         if not self.where:
             return True
         try:
-            return bool(self.where.render({name: _Cell.of(value) for name, value in candidate.row.items()}))
+            return bool(
+                _Cell.of(self.where.render({name: _Cell.of(it) for name, it in candidate.row.items()}, candidate.id))
+            )
         except ValueError as error:
             raise UsageError(f"{candidate.place}: {error}") from None
 

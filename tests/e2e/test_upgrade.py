@@ -50,6 +50,8 @@ def test_workers_finish_a_run_that_the_release_queued(fleet):
 
 def test_run_resumes_the_folder_that_the_release_wrote(project):
     stored = copy_project(project)
-    assert "20 rollouts; reusing 4 results" in project.run("run", "queued.toml", code=1).stderr
+    notes = project.run("run", "queued.toml", code=1).stderr
+    assert "20 rollouts; reusing 4 results" in notes
+    assert notes.count("an older release scored the results so far") == 1
     assert {rollout: trace["reward"] for rollout, trace in project.traces("queued").items()} == REWARDS
     assert (project.path / "runs/queued/traces.jsonl").read_bytes().startswith(stored)

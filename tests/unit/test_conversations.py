@@ -48,6 +48,12 @@ def test_the_last_message_may_have_pictures():
     assert "only the last message" in refusal("t.jsonl", jsonl([{"messages": [said("user", parts), *CHAT[2:]]}]))
 
 
+@pytest.mark.parametrize("given", ["2+2?", [said("system", "2+2?")], str([said("user", "2+2?")])])
+def test_plain_text_or_a_lone_system_message_is_the_prompt(given):
+    data = read("t.jsonl", jsonl([{"input": given}]), messages="input")[0].info.data
+    assert (data.prompt, data.system_prompt) == ("2+2?", None)
+
+
 def test_a_text_prompt_leaves_a_column_named_messages_alone():
     data = read("t.jsonl", jsonl([{"prompt": "a", "messages": CHAT}]))[0].info.data
     assert (data.prompt, data.system_prompt, data.earlier_messages) == ("a", None, [])
@@ -58,7 +64,7 @@ def test_a_text_prompt_leaves_a_column_named_messages_alone():
     [
         (CHAT[:3], {}, "must end with a user message, which is the prompt; to leave out a last reply, write"),
         ([], {}, "must end with a user message"),
-        ("What is 2+2?", {}, "must be JSON"),
+        ('[{"role": "user", ', {}, "must be a list such as"),
         (["a", "b"], {}, "must be a list such as"),
         ([said("tool", "x"), CHAT[3]], {}, "message 1 has the role 'tool'"),
         ([CHAT[1], said("assistant", "", tool_calls=[{}]), CHAT[3]], {}, "message 2 calls a tool"),

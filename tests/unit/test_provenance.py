@@ -16,7 +16,9 @@ from rollstream.pipeline.producer import Plan
         (["/bin/sh", "{config_dir}/my agent.sh", "--settings={config_dir}/a.yaml"], ["a.yaml", "my agent.sh"]),
         (["sh", "-c", "X=1 python3 '{config_dir}/my agent.sh';{config_dir}/agent.py"], ["agent.py", "my agent.sh"]),
         (["sh", "-c", "echo x >> {config_dir}/a.yaml; it's", "--log", "{config_dir}/out.log"], []),
-        (["agent", "agent.py", "{config_dir}", "{config_dir}/run.jsonl", "/" + "x" * 5000], []),
+        (["sh", "-c", "cd {config_dir} && python3 agent.py"], ["agent.py"]),
+        (["env", "PYTHONPATH={config_dir}", "python3", "-m", "agent"], ["agent.py"]),
+        (["agent", "agent.py", "{config_dir}/run.jsonl", "/" + "x" * 5000], []),
     ],
 )
 def test_the_files_that_a_command_names_have_digests(project, command, expected):

@@ -26,7 +26,7 @@ ALLOWED = {
     "gateway": {"retries": 0},
     **{f"taskset.{key}": "other" for key in ("path", "id", "prompt", "system_prompt", "followups", "image")},
     "taskset.prompt_images": "other",
-    **{f"taskset.{key}": "other" for key in ("rows", "include", "exclude", "where", "messages", "answer")},
+    **{f"taskset.{key}": "other" for key in ("rows", "include", "exclude", "where", "messages", "choices", "answer")},
     "taskset.columns": ["other"],
     "taskset.quotes": False,
     "taskset.shuffle": 1,

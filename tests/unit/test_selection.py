@@ -26,6 +26,8 @@ def ids(tasks):
         ({"include": "django-*", "exclude": ["*-gpu", "flask-1"]}, [0, 2]),
         ({"where": "level >= 9"}, [3, 4]),
         ({"where": "{{ level == 3 or level in [6, 7] }}"}, [1, 2]),
+        ({"where": "level % 2 == 0 and 2 * level + 1 != 13"}, [0, 4]),
+        ({"where": "hard"}, [1, 3]),
         ({"where": "level != 0 and not hard"}, [2, 4]),
         ({"where": "hard == true and id.startswith('f')"}, [3]),
         ({"include": ["django-*", "a*"], "where": "level > 0", "limit": 1}, [1]),

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from rollstream.configs import UsageError
 from rollstream.pipeline.tasks.rows import json_scanner
 from rollstream.pipeline.tasks.rows.base import MAX_ROW_CHARACTERS
+from rollstream.pipeline.tasks.rows.hub import splits_among
 
 from ..support.task_files import arrow, jsonl, parquet, read, read_path, refusal, save_dataset, zstd
 
@@ -43,6 +44,9 @@ EXACT = {"correct": {"fn": "exact"}}
         ("t.csv.xz", lzma.compress(CSV.encode())),
         ("t.csv", CSV),
         ("t.csv", "My tasks\n\n" + CSV),
+        ("t.csv", "# Columns: id, prompt, answer\n" + CSV),
+        ("t.csv", "Prompt,\n,\n" + CSV),
+        ("t.json", json.dumps({"prompt": "Answer these.", "data": {"n": 2, "test": ROWS}})),
         ("t.csv", "My tasks,\n,\n" + CSV),
         ("t.csv", '# Exported: 3 May, by "me; 10:00, v2\n# 2 rows\n' + CSV),
         ("t.csv", 'Tasks, May, final\nPROMPT ;answer\n"Café, ""two""\nlines";1,200\nb;2\n'),
@@ -168,10 +172,15 @@ def test_arrows_own_types_become_json_values():
 
     pairs = pyarrow.array([[("a", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int8()))
     columns = {"prompt": ["a"], "day": [datetime.date(2020, 1, 2)], "sum": [decimal.Decimal("1.50")], "map": pairs}
-    [task] = read("t.parquet", parquet(pyarrow.table(columns | {"nan": [float("nan")], "raw": [b"\xff"]})))
+    [task] = read(
+        "t.parquet",
+        parquet(
+            pyarrow.table(columns | {"short": pyarrow.array([0.1], "float32"), "nan": [float("nan")], "raw": [b"\xff"]})
+        ),
+    )
     row = json.loads(task.info.data.model_dump_json())
     assert row.pop("raw").startswith("(1 bytes, SHA-256 a8100ae6")
-    assert row == {"prompt": "a", "day": "2020-01-02", "sum": "1.50", "map": {"a": 1}, "nan": None}
+    assert row == {"prompt": "a", "day": "2020-01-02", "sum": "1.50", "map": {"a": 1}, "short": 0.1, "nan": None}
 
 
 def test_a_bad_row_of_a_binary_file_is_named_by_its_number():
@@ -192,6 +201,10 @@ def test_a_header_in_another_case_gives_the_same_tasks(header):
     assert read("t.csv", f"{header}\nx,a,1,s\n", EXACT) == clean
 
 
+def test_a_row_that_holds_a_columns_name_is_not_taken_for_the_header():
+    assert [task.info.data.prompt for task in read("t.csv", ",prompt,kind\n0,a,prompt\n1,b,reply\n")] == ["a", "b"]
+
+
 def test_templates_and_reward_code_find_a_column_in_any_case_but_prefer_the_exact_one():
     content = "Question Text,LEVEL,Q,q\na,4,upper,lower\n"
     [task] = read("t.csv", content, prompt="{{ question_text }} {{ Q }} {{ row['q'] }}")
@@ -200,7 +213,7 @@ def test_templates_and_reward_code_find_a_column_in_any_case_but_prefer_the_exac
 
 def test_a_table_with_no_header_takes_its_names_from_the_config():
     clean = read("t.csv", 'prompt,answer\n"1, 2, 3?",4\n# of legs?,6\n')
-    for content in ("1, 2, 3?\t4\n# of legs?\t6\n", "# note\nprompt\tanswer\n1, 2, 3?\t4\n# of legs?\t6\n"):
+    for content in ("1, 2, 3?\t4\n# of legs?\t6\n", "# note\nPrompt\tANSWER\n1, 2, 3?\t4\n# of legs?\t6\n"):
         assert read("t.tsv", content, columns=["prompt", "answer"]) == clean
     assert read("t.csv", '9,"1, 2, 3?",4\n9,# of legs?,6\n', columns=["", "prompt", "answer"]) == clean
     assert len(read("t.tsv", "# of legs?\t6\nb\t2\n", columns=["prompt", "answer"])) == 2
@@ -239,8 +252,18 @@ def test_the_config_names_the_key_of_the_rows(document, setting):
 
 @pytest.mark.parametrize("name", ["t.json", "t.jsonl"])
 def test_one_object_that_has_the_columns_is_one_task(name):
-    row = {"prompt": "a", "tests": [{"prompt": "inner"}, {"prompt": "other"}]}
+    row = {"prompt": "a", "tests": [{"input": "inner"}, {"input": "other"}]}
     assert [task.info.data.row() for task in read(name, json.dumps(row))] == [row]
+
+
+def test_the_rows_may_stand_beside_more_than_a_row_could_hold():
+    document = {"data": {"train": [{"text": "x" * 2**20}] * 9, "test": ROWS}}
+    assert read("t.json", json.dumps(document)) == read("t.jsonl", JSONL)
+
+
+def test_only_shards_of_one_split_are_taken_together():
+    names = ["aime2024.jsonl", "aime2025.jsonl", "a/0000.parquet", "a/0001.parquet", "t-00000-of-00001-9f.parquet"]
+    assert splits_among([*names, "README.md"]) == ["a/*.parquet", "aime2024.jsonl", "aime2025.jsonl", "t-*.parquet"]
 
 
 def test_rows_under_their_ids_keep_those_ids():

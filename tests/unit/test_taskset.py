@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollstream.configs import UsageError
+from rollstream.pipeline.producer import Plan
 from rollstream.pipeline.tasks.taskset import group_of
 
 from ..support.pictures import RED_PNG, RED_URL
@@ -33,6 +34,9 @@ def test_templates_see_the_row_but_the_rows_text_is_never_a_template():
         ("{{ qestion }}", "line 1: taskset.prompt: 'qestion' is undefined; the row's columns are: question, gap"),
         ("{{ question", "taskset.prompt: line 1 of the template"),
         ("{{ gap }}", "is null"),
+        ("{{ gap | trim }}", "is null"),
+        ("{{ question ~ gap }}", "is null"),
+        ("{{ question.stem }}", "write (column | parse).key"),
     ],
 )
 def test_a_bad_template_names_its_key(template, expected):
@@ -108,6 +112,7 @@ ROW = {
         ("{{ items[:1] }}", "prints a list"),
         ("{{ items | trim }}", "prints a list"),
         ("{{ 'Options: ' ~ items }}", "prints a list"),
+        ("{{ 'Options: ' ~ items | sort }}", "prints a list"),
         ("{{ items | map('upper') }}", "prints a list"),
         ("{{ row['items'] | upper }}", "prints a list"),
         ("{{ table }}", "prints a table, with the keys k"),
@@ -126,6 +131,7 @@ def test_a_template_that_would_print_python_is_refused(template, expected):
         ("{{ items | join(', ') }}", "x, y"),
         ("{{ items | tojson }} {{ table | tojson }}", '["x", "y"] {"k": "v"}'),
         ("{{ namespace }}{% for n in range(2) %}{{ n }}{% endfor %}", "web01"),
+        ("{{ chat | join(attribute='content') }}", "hi"),
         ("{{ items | string }}", "['x', 'y']"),
         ("{{ chat[-1].content }}{% for key, value in table.items() %} {{ key }}={{ value }}{% endfor %}", "hi k=v"),
     ],
@@ -156,6 +162,34 @@ def test_a_bad_answer_template_is_refused(template, expected):
     message = refusal("t.jsonl", jsonl([ROW]), prompt="{{ q }}", answer=template)
     assert "taskset.answer" in message
     assert expected in message
+
+
+@pytest.mark.parametrize("cell", ['["x", "y"]', "['x', 'y']", "['x'\n 'y']"], ids=["JSON", "Python", "NumPy"])
+def test_a_list_that_is_stored_as_text_prints_as_it_is_and_loops_as_a_list(cell):
+    prompt = "{{ a }}|{{ a | join('+') }}|{% for it in row['a'] %}{{ it }}{% endfor %}|{{ a[1] }}|{{ a | length }}"
+    data = read("t.jsonl", jsonl([{"a": cell}]), prompt=prompt, answer="{{ a | parse }}")[0].info.data
+    assert (data.prompt, data["answer"], data["a"]) == (f"{cell}|x+y|xy|y|2", ["x", "y"], cell)
+
+
+def test_options_may_be_computed_and_shuffled_and_stay_the_same_for_each_task():
+    content = jsonl([{"right": "r", "wrong": ["a", "b", "c"]}] * 40)
+    config = {"choices": "([right] + wrong) | shuffle", "answer": "{{ choices.index(right) }}"}
+    config |= {"prompt": "{{ choices | join }} {{ wrong | random }}", "rewards": {"r": {"fn": "choice"}}}
+    tasks = read("t.jsonl", content, **config)
+    assert all(task.info.data.prompt[task.info.data["answer"]] == "r" for task in tasks)
+    assert {task.info.data["answer"] for task in tasks} == {0, 1, 2, 3}
+    assert read("t.jsonl", content, include=7, **config) == [tasks[7]]
+    assert "must give a list or a table of options" in refusal("t.jsonl", content, choices="right", prompt="a")
+
+
+@pytest.mark.parametrize("column", [{"Image": "red.png"}, {"images": [RED_URL]}, {"img": "https://example.com/1"}])
+def test_pictures_in_other_columns_are_warned_of(project, column):
+    def warnings(**taskset):
+        path = project.config([{"prompt": "Draw out.png", "answer": "done", **column}], taskset=taskset)
+        return Plan.load(path).warnings
+
+    assert ["seems to hold pictures" in warning for warning in warnings()] == [True]
+    assert warnings(prompt_images=[]) == []
 
 
 def test_an_empty_id_template_numbers_the_rows():

@@ -61,13 +61,21 @@ def _rows(batches: Iterator[Any]) -> Iterator[tuple[int, Row]]:
                 raise BadRow(1, TOO_WIDE)
             if len(set(names)) < len(names):
                 raise BadRow(1, "two columns have the same name; rename one")
-            for row in batch.to_pylist():
+            for row in _with_short_floats(batch).to_pylist():
                 number += 1
                 if _characters(row := _plain(row)) > MAX_ROW_CHARACTERS:
                     raise BadRow(number, TOO_LONG)
                 yield number, row
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise OSError(str(error)) from None
+
+
+def _with_short_floats(batch: Any) -> Any:
+    """Widen 32-bit floats by way of their text, so that 0.1 stays 0.1 and does not become 0.10000000149."""
+    import pyarrow
+
+    columns = [it.cast("string").cast("float64") if it.type == "float32" else it for it in batch.columns]
+    return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
 def _plain(value: Any) -> Any:

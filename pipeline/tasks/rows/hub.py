@@ -14,7 +14,7 @@ PREFIX = "hf://"
 _PATH = re.compile(
     r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(?P<files>.*))?"
 )
-_SHARD = re.compile(r"\d{4,}(?:-of-\d+(?:-[0-9a-f]+)?)?(?=\.)")
+_SHARD = re.compile(r"(?:\d+-of-\d+(?:-[0-9a-f]+)?|(?<!\d)0\d{3,})(?=\.)")
 _NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 

@@ -1,8 +1,8 @@
 """Reads rows from JSON: one object a line, an array, or an object that holds the rows under a key or by their ids."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,6 @@ from .json_scanner import JsonScanner, decode_value
 from .text import open_text, read_lines
 
 Rows = Iterator[tuple[int, Row]]
-
-
-@dataclass
-class _Outline:
-    """The shape of a file's first object."""
-
-    keys: list[str] = field(default_factory=list)
-    """Its first keys."""
-    lists: dict[str, list[str]] = field(default_factory=dict)
-    """The keys that hold a list of objects, each with the keys of the first of those."""
-    inner_keys: list[str] | None = None
-    """If all its values are objects, the keys of the first."""
-    is_alone: bool = True
 
 
 def read_json(path: Path, layout: Layout) -> Rows:
@@ -40,10 +27,11 @@ def read_json(path: Path, layout: Layout) -> Rows:
             if scanner.peek():
                 raise BadRow(scanner.line, "text follows the array; write one array of objects, or one object a line")
             return
-        outline = _outline(scanner) if scanner.peek() == "{" else _Outline(is_alone=False)
+        shape = _skip(scanner) if scanner.peek() == "{" else None
+        is_one_object = not scanner.peek()
     with open_text(path) as file:
-        if outline.is_alone:
-            yield from _object_rows(JsonScanner(file), outline, layout, is_lines=".json" not in path.suffixes)
+        if shape is not None and is_one_object:
+            yield from _object_rows(JsonScanner(file), shape, layout, is_lines=".json" not in path.suffixes)
             return
         for number, line in enumerate(read_lines(file), 1):
             if text := line.strip():
@@ -80,47 +68,52 @@ def _rows_by_id(scanner: JsonScanner) -> Rows:
         yield line, {"id": key} | row
 
 
-def _skip(scanner: JsonScanner) -> Any:
-    """Pass over a value. Return it or, since a list may be too long to hold, a list of only its first item."""
-    if scanner.peek() != "[":
-        return scanner.value()
-    items = (scanner.value() for _ in scanner.items())
-    first = list(itertools.islice(items, 1))
-    for _ in items:
-        pass
+def _skip(scanner: JsonScanner, depth: int = 0) -> Any:
+    """Pass over a value, which may be too large to hold. Return its shape: a list keeps only its first item."""
+    if scanner.peek() == "{" and depth < 2:
+        members = ((key, _skip(scanner, depth + 1)) for key in scanner.members())
+        return dict(_first(members, MAX_COLUMNS))
+    if scanner.peek() == "[":
+        return [
+            dict.fromkeys(it) for it in _first((scanner.value() for _ in scanner.items()), 1) if isinstance(it, dict)
+        ]
+    scanner.value()
+    return None
+
+
+def _first(items: Iterator[Any], count: int) -> list[Any]:
+    """Return the first items, after reading past all the others."""
+    first = list(itertools.islice(items, count))
+    deque(items, maxlen=0)
     return first
 
 
-def _outline(scanner: JsonScanner) -> _Outline:
-    outline, all_objects = _Outline(), True
-    for key in scanner.members():
-        value = _skip(scanner)
-        all_objects &= isinstance(value, dict)
-        if all_objects and not outline.keys:
-            outline.inner_keys = list(value)
-        if len(outline.keys) < MAX_COLUMNS:
-            outline.keys.append(key)
-            if isinstance(value, list) and value and isinstance(value[0], dict):
-                outline.lists[key] = list(value[0])
-    outline.inner_keys = outline.inner_keys if all_objects else None
-    outline.is_alone = not scanner.peek()
-    return outline
+def _lists_in(shape: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, list[str]]]:
+    """Yield the path of each list of objects, with the keys of its first object."""
+    for key, value in shape.items():
+        if isinstance(value, dict):
+            yield from _lists_in(value, f"{prefix}{key}.")
+        elif value:
+            yield prefix + key, list(value[0])
 
 
-def _object_rows(scanner: JsonScanner, outline: _Outline, layout: Layout, is_lines: bool) -> Rows:
-    """Read a file that is one object. It is a task itself if it has the columns that the config uses."""
-    own = layout.count_wanted(outline.keys)
-    better = [key for key, columns in outline.lists.items() if layout.count_wanted(columns) > own]
-    # Where no column that the config uses is found, the likeliest rows make for the most helpful error.
-    holders = better or ([] if is_lines or own or not layout.wanted else list(outline.lists))
-    if len(holders) > 1:
-        raise BadRow(1, f"there are rows under several keys ({list_names(holders)}); name one in taskset.rows")
-    if holders:
-        yield from _rows_under(scanner, holders[0])
-    elif outline.inner_keys and layout.count_wanted(outline.inner_keys) > own:
+def _object_rows(scanner: JsonScanner, shape: dict[str, Any], layout: Layout, is_lines: bool) -> Rows:
+    """Read a file that is one object. The rows are wherever most of the columns that the config uses are."""
+    has_ids = shape and all(isinstance(value, dict) for value in shape.values())
+    inner = list(next(iter(shape.values()))) if has_ids else []
+    counts = {path: layout.count_wanted(columns) for path, columns in _lists_in(shape)}
+    own, by_id, best = layout.count_wanted(shape), layout.count_wanted(inner), max(counts.values(), default=-1)
+    if by_id > own and by_id >= best:
         scanner.peek()
         yield from _rows_by_id(scanner)
-    elif outline.inner_keys and all(map(str.isdecimal, outline.inner_keys)):
+    # A tie goes to the list, unless the file's extension says that each line is a row.
+    elif best > own or (best == own and layout.wanted and not is_lines):
+        first, *others = (path for path, count in counts.items() if count == best)
+        if others:
+            keys = list_names([first, *others])
+            raise BadRow(1, f"there are rows under several keys ({keys}); name one in taskset.rows")
+        yield from _rows_under(scanner, first)
+    elif inner and all(map(str.isdecimal, inner)):
         raise BadRow(1, 'the file holds a table column by column; in pandas, save it with orient="records"')
     else:
         yield _next_row(scanner)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ....configs.errors import list_names
+from ....schemas.task import plain_name
 from .base import MAX_COLUMNS, MAX_ROW_CHARACTERS, TOO_LONG, TOO_WIDE, BadRow, Layout, Row
 from .text import open_text, read_lines
 
@@ -55,7 +56,7 @@ def read_table(path: Path, layout: Layout) -> Iterator[tuple[int, Row]]:
             if layout.quotes is None and _looks_like_rows(text, start.separator, len(cells)):
                 _doubt_the_quote(path, line, len(text), start.separator)
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            if any(name != cell.strip() for name, cell in row.items()):
+            if any(len(cell) > len(name) + 20 or plain_name(cell) != plain_name(name) for name, cell in row.items()):
                 yield line, row
             elif not (is_first and layout.columns):
                 raise BadRow(line, "the header is repeated here; remove this line")
@@ -78,7 +79,11 @@ def _find_start(top: list[str], separators: str, layout: Layout) -> _Start:
         # A row must never be taken for a title, so only a comment that is too narrow to be a row is passed over.
         rows = (it for it in starts if not top[it.index].startswith("#") or len(it.cells) >= len(layout.columns))
         return next(rows, starts[0])
-    best = max(starts, key=lambda start: layout.count_wanted(start.cells[:MAX_COLUMNS]))
+
+    def likeness(start: _Start) -> tuple[int, bool, bool]:
+        return layout.count_wanted(start.cells[:MAX_COLUMNS]), not top[start.index].startswith("# "), start.width > 1
+
+    best = max(starts, key=likeness)
     if layout.count_wanted(best.cells[:MAX_COLUMNS]):
         return best
     return next((it for it in starts if it.width > 1 and not top[it.index].startswith("# ")), starts[0])

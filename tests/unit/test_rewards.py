@@ -57,11 +57,36 @@ def test_thinking_is_left_out_wherever_it_stands(marks, first, second, is_opened
         ("<think>a <reasoning>b</reasoning> c</think>d", "d"),
         ("<think>a</think>\n    return 1", "    return 1"),
         ("Write `<think>` first.", "Write `<think>` first."),
+        ("<think>```python\nx = 1\n```\nyes</think>```\ny\n```", "```\ny\n```"),
+        ("<think>```python\nx = 1\n</think>\n```\ny\n```", "```\ny\n```"),
+        ("```python\nx = 1\n</think>\n```python\ny\n```", "```python\ny\n```"),
+        ("```python\nx = 1\n</think>\n```\ny\n```", "```\ny\n```"),
+        ("```python\nx = 1\n</think>\nParis", "Paris"),
+        ("<think>```python\nx = 1\n```</think>Paris", "Paris"),
+        ("```\nx\n```\n</think>\n```\ny\n```", "```\ny\n```"),
+        ('<think>It is "Paris"</think>"Paris"', '"Paris"'),
+        ("<think>Split at '</think>' here.</think>Done", "Done"),
         ("analysisWe need 6 * 7.assistantfinal42", "42"),
     ],
 )
 def test_what_is_not_thinking_is_kept(text, expected):
     assert without_thinking(text) == expected
+
+
+@pytest.mark.parametrize("thinking", ["", "<think>Try:\n```python\nx\n</think>\n", "```\nx\n```\n</think>\n"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "```python\ndef f():\n    return '<think>'\n```",
+        "```python\ndef f(s):\n    return s.split('</think>')[-1]\n```\nDone.",
+        "Here: ```python\n# Drop <think> and </think>.\nx = 1\n```",
+        "````md\n```\n<think>\n```\n</think>\n````",
+        "~~~\n<reasoning>\n~~~",
+        'Split at "</think>" and keep the end.',
+    ],
+)
+def test_a_quoted_tag_is_text(thinking, answer):
+    assert without_thinking(thinking + answer) == answer
 
 
 NUMBERS = {
@@ -94,6 +119,21 @@ NUMBERS = {
         "<answer>18</answer> of 20",
         "<answer>\nIn 7 days she earns 18.\n</answer> 3",
         "答案是18\uff0c用了3步",
+        "The answer is 18.\n\nIf she sold 10, the answer would be 20.",
+        "The answer is 18. With 10 eggs to sell, the final answer would be 20.",
+        "If she sells 9, the answer would be 18, for 7 days.",
+        "The answer is 12. Wait, if we count the tax, the answer is 18.",
+        "Answer: 16 - 3 - 4 = 9 eggs are left.\n9 * 2 = 18 dollars.\nShe makes $18.",
+        "Answer: 16 eggs are laid per day. She sells 9. She makes $18.",
+        "The answer should be 3 times the price. 3 * 6 = 18",
+        "The answer will be 9 eggs times $2, which is $18.",
+        "#### 2 boxes\nTotal 18",
+        "Answer: . It is 18",
+        "The answer is 18 dollars, over the 7 days.",
+        "The answer is 18 dollars per day. Check: 18 / 2 = 9",
+        "Answer: 18\n\nShe had 16 eggs...",
+        "Answer: 18 dollars\n\nShe had 16 - 7 = 9 eggs.",
+        "Answer: 9 * 2 = 18\n\nShe had 16 eggs.",
         "18 m^2",
         "18 m²",
         "18m2",
@@ -124,7 +164,8 @@ NUMBERS = {
     ],
     "-8": ["気温は-8", "温度是\u22128度", "기온은-8", "negative 8", "零下8度", r"\boxed{- 8}", "x = -8", "-$8", "x=-8"],
     "0.5": ["1/2", r"\boxed{\frac{1}{2}}", r"\dfrac12", "The answer is 0.5 or 50%", "约.5"],
-    "2.5": ["2 1/2", r"2\frac{1}{2}"],
+    "57500": ["La réponse est 57 500 $.", "57 500 euros", "Ответ: 57 500"],
+    "2.5": ["2 1/2", "2 100/200", r"2\frac{1}{2}"],
     "300000": [r"3 \times 10^5", "3 \u00d7 10⁵ m", "3e5", "3,00,000", "300 000", r"300{,}000"],
     None: [
         "no idea",
@@ -189,6 +230,7 @@ def test_a_piece_of_an_expression_is_never_the_number(number, form, place):
     "answer",
     [
         *("#DIV/0!", "#N/A", "Err:502", "3/4", "1.234,5", "1,-2", "y = 2x + 3", "x - 4 = 0", r"(2,\infty)"),
+        *("7 hours 30 minutes", "Between 5 and 10", "3 (boxes); 4 (pens)", "length = 3, width = 4", "100 200"),
         r"\begin{pmatrix} 1 \\ 5 \end{pmatrix}",
     ],
 )
@@ -206,6 +248,11 @@ def test_numeric_reproduces_all_of_gsm8ks_published_labels():
         if isinstance(model, dict)
     ]
     assert agreed == [True] * 5276
+
+
+def test_a_label_in_front_of_the_working_changes_nothing():
+    solutions = [row["answer"].rpartition("\n####")[0] for row in read_jsonl(shared("data/gsm8k/test.jsonl"))]
+    assert [it for it in solutions if given_number(f"Answer: {it}") != given_number(it)] == []
 
 
 @pytest.mark.parametrize(
@@ -230,6 +277,7 @@ def test_numeric_reproduces_all_of_gsm8ks_published_labels():
         ("So the area is 48 cm^2.", "48"),
         (r"\boxed{5 \text{ m}, 6\,\mathrm{m/s^2}}", "5, 6"),
         (r"\boxed{2 + abc}", "2 + abc"),
+        *((rf"\boxed{{5 {unit}}}", "5") for unit in ("apples", "days", "men", "mph", "kWh", "Hz")),
         (r"\boxed{0.1\overline{6}}", r"\frac{15}{90}"),
         ("The answer is correct.\n$5$", "5"),
         ("I cannot solve this one.", None),
@@ -264,6 +312,23 @@ CHOICES = {
         "B\n\nA capital is the seat of government.",
         "A) is wrong, and so is C, so B.",
         "The correct answer is:\n\n**B. Paris**",
+        "Answer: B\n\nIf the sign were reversed, the answer would be C.",
+        "Answer: B\n\nThe answer would be C if the coast mattered.",
+        "Answer: B\n\nA tempting answer is C, but…",
+        "Answer: B\n\nActually, many people think the answer is C.",
+        "B\n\nMany think the answer is A, but that is a myth.",
+        "B\n\nIf size mattered, the answer would be A.",
+        "If we go by the government, the answer would be B.",
+        "The answer is A.\n\nWait, that's wrong. The correct option is B.",
+        "At first I thought the answer is A, but on reflection I choose B.",
+        "Answer: C\n\nActually no.\n\n**B**",
+        "The capital of France is **B. Paris**. It has been since 987.",
+        "The capital of France is **B. Paris**. Option A lies on the Rhône.",
+        "The most accurate statement is:\n\n**B. Paris**\n\nExplanation: it is.",
+        "Option A is correct in part. Based on all of this, the answer would be B.",
+        "The answer is A. On second thought the answer is B.",
+        "We may conclude that the answer is B, and stop.",
+        *("Paris (B).", "I'm going with option B.", "Option B fits best."),
         '{"answer": "B"}',
         *("B (Paris)", "It is B, Paris.", "Selected option: B", "<b>B</b>", "A is wrong. C is wrong. B."),
     ],
@@ -298,6 +363,14 @@ CHOICES = {
         *("The answer is not B.", "The answer is E.", "Vitamin C helps.", "Answer: B12", "Let me check option B"),
         "The answer is B (Paris) or maybe C.",
         "A and B are both correct.",
+        "First, let's evaluate option A",
+        "Option A says Lyon. Option B says Paris. Option C says Nice. Now option D states that",
+        "Let's go through them.\nA. Lyon is a city in the",
+        "Let's go through them.\nA. Lyon is a large",
+        "A. Lyon is a large city, but not the capital. Next,",
+        "The options are:\nA. Lyon\nB. Paris",
+        "I can't determine the answer. Option A might be plausible.",
+        "Many think the answer is A, but that is a myth.",
         "The answer is A. Or B.",
         "A) Lyon\nB) Paris\nC) A small town",
     ],
@@ -326,7 +399,34 @@ def test_a_letter_is_that_option_whatever_the_options_say(texts, letter, form):
     assert chosen_options(form.format(letter), read_options(texts)) == ["ABCD".index(letter)]
 
 
+VITAMINS = ["Vitamin A", "Vitamin C", "Vitamin D"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "texts", "chosen"),
+    [
+        ("B. Vitamin C is the correct answer.", VITAMINS, [1]),
+        ("Vitamin C is the correct answer.", VITAMINS, [1]),
+        ("Yes, it is.", ["no", "yes"], [1]),
+        ("No, it does not.", ["no", "yes"], [0]),
+        ("No one knows.", ["no", "yes"], []),
+    ],
+)
+def test_an_options_own_words_choose_it(reply, texts, chosen):
+    assert chosen_options(reply, read_options(texts)) == chosen
+
+
+@pytest.mark.parametrize("form", ["{}. {} is the correct answer.", "The value is **{}. {}**. More text."])
+def test_a_letter_with_its_text_is_read_on_all_of_mmlu(form):
+    for row in read_jsonl(shared("data/mmlu/stem.jsonl")):
+        if row["choices"][row["answer"]] == "**":  # Python's operator cannot be told from Markdown's bold.
+            continue
+        reply = form.format("ABCD"[row["answer"]], row["choices"][row["answer"]])
+        assert chosen_options(reply, read_options(row["choices"])) == [row["answer"]], reply
+
+
 ARC = {"text": ["red", "green", "blue"], "label": ["1", "2", "3"]}
+SQUAD = {"text": ["x"], "answer_start": [1]}
 
 
 @pytest.mark.parametrize(
@@ -336,6 +436,24 @@ ARC = {"text": ["red", "green", "blue"], "label": ["1", "2", "3"]}
         ("numeric", {}, {"answer": [r"864 \mbox{ inches}^2", r"90^\circ", "x=5"]}, "864 or 90 or 5"),
         ("math", {}, {"answer": r"We add 1 and get $\boxed{\frac{1}{2}}$."}, r"\frac{1}{2}"),
         ("math", {}, {"answer": 1e-7}, r"1 \times 10^{-7}"),
+        (
+            "numeric",
+            {},
+            {"answer": ["She has 3 and buys 4, so she has 7 pens.", "3 + 5 = 8", "Half of 18 is 9"]},
+            "7 or 8 or 9",
+        ),
+        ("math", {}, {"answer": "1+xyz"}, "1+xyz"),
+        ("choice", {}, {"answer": "C", "choices": ["2c", "c", "0.8c", "0.5c"]}, "C (0.8c)"),
+        ("choice", {}, {"answer": "A", "choices": ["B", "A"]}, "A (B)"),
+        ("choice", {"answer_is": "text"}, {"answer": "A", "choices": ["B", "A"]}, "B (A)"),
+        *(
+            ("choice", {}, {"answer": "B", "choices": it}, "B (blue)")
+            for it in (
+                "['red', 'blue']",
+                "['red' 'blue']",
+                [{"label": "A", "text": "red"}, {"label": "B", "text": "blue"}],
+            )
+        ),
         ("choice", {}, {"answer": "(b)"}, "B"),
         ("choice", {}, {"answer": 0}, "A"),
         *(
@@ -370,7 +488,13 @@ def test_a_reward_says_what_it_expects(fn, args, row, expected):
         ("choice", {}, {"answer": "E", "choices": CITIES}, "none of the 4"),
         ("choice", {}, {"answer": "2", "choices": ["1", "2", "3"]}, "could mean"),
         ("choice", {}, {"answer": 2, "choices": [1, 2, 3]}, "could mean"),
-        ("choice", {}, {"answer": "A", "choices": ["B", "A"]}, "could mean"),
+        ("choice", {}, {"answer": "a", "choices": ["b", "a"]}, "could mean"),
+        ("choice", {"choices": "q.o"}, {"answer": "A", "q": {"o": CITIES}}, "taskset.choices"),
+        ("choice", {"choices": "o"}, {"answer": "A", "o": "[b'x', b'y']"}, "taskset.choices"),
+        *(
+            (fn, {"field": "answers"}, {"answers": SQUAD}, 'taskset.answer = "{{ answers.text }}"')
+            for fn in ("numeric", "math", "choice")
+        ),
         ("choice", {}, {"answer": 2, "choices": ARC}, "could mean"),
         ("choice", {"choices": "option"}, {"answer": "A", "options": CITIES}, "did you mean 'options'"),
         ("choice", {"choices": "o"}, {"answer": "A", "o": "Lyon, Paris"}, "give a list"),
@@ -424,6 +548,15 @@ def test_contains_takes_no_piece_of_a_word_or_a_number(answer, inside, outside):
         ("choice", [1, 2, 2, 1, 1], {"choices": ["1", "2", "3"]}, '"text"'),
         ("choice", [0, 1, 2] * 7, {"choices": CITIES}, None),
         ("numeric", [1, 2], {"choices": ["1", "2", "3"]}, None),
+        *((fn, [SQUAD], {}, 'taskset.answer = "{{ answer.text }}"') for fn in ("exact", "contains")),
+        ("exact", ['{"text": "x"}'], {}, "{{ (answer | parse).text }}"),
+        ("exact", ['["Rome"]'], {}, 'taskset.answer = "{{ answer | parse }}"'),
+        ("contains", ["['Paris','paris city']"], {}, 'taskset.answer = "{{ answer | parse }}"'),
+        ("exact", ["[1, 2]", ["Rome"]], {}, None),
+        ("choice", [0, 2], {"endings": CITIES}, 'args.choices = "endings"'),
+        ("choice", ["A", "B"], {"endings": CITIES}, None),
+        ("choice", ["O", "A", "AB"], {"choices": ["O", "A", "B", "AB"]}, 'args.answer_is = "text"'),
+        ("choice", ["A", "C", "D"], {"choices": ["O", "A", "B", "AB"]}, None),
         ("numeric", [1, 2], {"tags": CITIES}, None),
         ("exact", ["A", "7"], {}, None),
         ("contains", ["Paris", "1789"], {}, None),
@@ -432,6 +565,20 @@ def test_contains_takes_no_piece_of_a_word_or_a_number(answer, inside, outside):
 def test_a_reward_that_does_not_suit_the_answers_is_noticed(fn, answers, more, advice):
     warnings = unsuitable_rewards([WireTaskData(answer=answer, **more) for answer in answers], scoring(fn))
     assert [advice in warning for warning in warnings] == ([True] if advice else [])
+
+
+def test_regex_notices_a_table():
+    [warning] = unsuitable_rewards([WireTaskData(answers=SQUAD)], scoring("regex", pattern="x", field="answers"))
+    assert 'taskset.answer = "{{ answers.text }}" with args.field = "answer"' in warning
+
+
+@pytest.mark.parametrize(
+    ("column", "count", "is_noticed"), [("label", 20, True), ("label", 19, False), ("n", 20, False)]
+)
+def test_class_numbers_are_noticed(column, count, is_noticed):
+    sample = [WireTaskData(**{column: index % 2}) for index in range(count)]
+    warnings = unsuitable_rewards(sample, scoring("exact", field=column))
+    assert ["{{ ['no', 'yes'][label] }}" in warning for warning in warnings] == [True] * is_noticed
 
 
 def read_in_every_way(text):
@@ -471,7 +618,21 @@ def test_any_text_is_read_or_refused(text):
             assert repr(text.strip()[:60]) in str(error)
 
 
-@pytest.mark.parametrize("piece", [*PIECES, "1,", "1 ", "(1,", "A) x\n", "\\[", r"\boxed{1} ", "answer: 1 ", "a"])
+@pytest.mark.parametrize(
+    "piece",
+    [
+        *PIECES,
+        "1,",
+        "1 ",
+        "(1,",
+        "A) x\n",
+        "\\[",
+        r"\boxed{1} ",
+        "answer: 1 ",
+        "a",
+        *("```\n</think>\n", "```a\n<think></think>", "'<think>'", " 111", "A. Lyon ", "is (A). ", "Wait. "),
+    ],
+)
 def test_a_hostile_reply_is_read_quickly(piece):
     started = time.process_time()
     read_in_every_way("The answer is " + piece * (100_000 // len(piece)) + "1")

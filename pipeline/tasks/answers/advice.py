@@ -6,7 +6,8 @@ from typing import Any
 
 from ....configs.rewards import MetricConfig, ScoringConfig
 from ....schemas.task import WireTaskData
-from .columns import accepted_values, row_for
+from ..cells import parse_cell
+from .columns import accepted_values, answer_remedy, in_template, row_for, table_remedy
 from .marks import marks_in
 from .options import options_of, read_options, readings_of
 from .texts import as_text
@@ -17,10 +18,13 @@ Answers = list[tuple[Any, dict[str, Any]]]
 LONG_ANSWER = 200
 # With four options, the chance that none of this many answers is the first is about 1 in 300.
 ENOUGH_TO_MISS_AN_INDEX = 20
+ENOUGH_TO_SEE_CLASSES = 20
 
 _LETTER = re.compile(r"\(?[A-Za-z][.)]?")
 _SHORT_NUMBER = re.compile(r"-?\d{1,2}(?:\.\d)?")
 _INDEX = re.compile(r"\d{1,2}")
+_CLASS_NUMBER = re.compile(r"-1|\d{1,2}")  # Published sets give -1 to a row that has no class.
+_OPTIONS_COLUMN = re.compile(r"choice|option|ending|candidate|alternative|answers", re.IGNORECASE)
 _LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|text|left|begin|infty|circ|cdot|times|boxed)(?![a-z])|\^\{")
 
 
@@ -31,9 +35,28 @@ def unsuitable_rewards(sample: Sequence[WireTaskData], scoring: ScoringConfig) -
         if column := function.column:
             rows = [row_for(data, function) for data in sample]
             answers = [(value, row) for row in rows for value in accepted_values(row.get(column))]
-            if answers and (advice := _advice_for(function, answers)):
+            if answers and (advice := _advice_for_shape(function, column, answers) or _advice_for(function, answers)):
                 warnings.append(f"{key} ({function.fn}) may not suit the column {column!r}: {advice}")
     return warnings
+
+
+def _advice_for_shape(function: MetricConfig, column: str, answers: Answers) -> str | None:
+    """Notice a table, or a list that is stored as text, which a reply would have to repeat with all its brackets."""
+    if function.fn not in ("exact", "contains", "regex"):
+        return None
+    for value, _ in answers:
+        parsed, shown = parse_cell(value), as_text(value)[:40]
+        if isinstance(parsed, dict) and parsed:
+            return (
+                f"it has answers that are tables, such as {shown!r}, which a reply must repeat whole; "
+                f"to take one part, set {table_remedy(column, parsed, is_text=isinstance(value, str))}"
+            )
+        if isinstance(value, str) and isinstance(parsed, list) and {type(it) for it in parsed} == {str}:
+            return (
+                f"it has answers that spell a list, such as {shown!r}, which a reply must repeat whole; "
+                f"if each item is a right answer, set {answer_remedy(column, f'{in_template(column)} | parse')}"
+            )
+    return None
 
 
 def _advice_for(function: MetricConfig, answers: Answers) -> str | None:
@@ -50,6 +73,10 @@ def _advice_for(function: MetricConfig, answers: Answers) -> str | None:
         found = [text for text in texts if test(text)]
         return repr(found[0][:40]) if len(found) >= share * len(texts) else None
 
+    is_label = function.fn == "exact" and (function.column or "").lower() == "label"
+    if is_label and len(texts) >= ENOUGH_TO_SEE_CLASSES and example(_CLASS_NUMBER.fullmatch, 1):
+        remedy = answer_remedy("label", "['no', 'yes'][label]")
+        return f"its answers look like class numbers; if a reply names the class, give their names, as in {remedy}"
     if function.fn in ("contains", "math") and (found := example(_LETTER.fullmatch, 0.8)):
         return f'its answers are single letters, such as {found}, and a reply may mention several; use fn = "choice"'
     if function.fn not in ("exact", "contains"):
@@ -75,13 +102,16 @@ def _is_worked_solution(text: str) -> bool:
     return len(text.split()) > 5 and bool(marks_in(text))
 
 
+def _option_columns(answers: Answers) -> list[str]:
+    """Return the columns that look like lists of options, if every answer is a small number."""
+    if not all(_INDEX.fullmatch(as_text(value)) for value, _ in answers):
+        return []
+    return [name for name, value in answers[0][1].items() if _OPTIONS_COLUMN.search(name) and read_options(value)]
+
+
 def _indexed_column(answers: Answers) -> str | None:
     """Return the column of options that every answer is an index into, if there is one."""
-    if not all(_INDEX.fullmatch(as_text(value)) for value, _ in answers):
-        return None
-    for column in answers[0][1]:
-        if not re.search(r"choice|option|ending|candidate|alternative|answers", column, re.IGNORECASE):
-            continue
+    for column in _option_columns(answers):
         pairs = [(as_text(value), read_options(row.get(column))) for value, row in answers]
         is_index = all(options and int(text) <= len(options.labels) for text, options in pairs)
         if is_index and not all(options and options.find_text(text) for text, options in pairs):
@@ -90,15 +120,29 @@ def _indexed_column(answers: Answers) -> str | None:
 
 
 def _advice_for_choice(function: MetricConfig, answers: Answers) -> str | None:
-    if function.args.get("answer_is"):
-        return None
     try:
         pairs = [(value, options_of(row, function.args.get("choices"))) for value, row in answers]
     except ValueError:
         return None  # The task is refused for this, with its own message.
+    if not any(options.values for _, options in pairs) and (columns := _option_columns(answers)):
+        return (
+            "its answers are numbers, and no options were found, so a reply that gives an option's text scores 0; "
+            f'set args.choices = "{columns[0]}"'
+        )
+    if function.args.get("answer_is"):
+        return None
     ways = [readings_of(value, options) for value, options in pairs]
     indexes = [way["index"] for way in ways if "index" in way]
     is_always_text = all(options.find_text(as_text(value)) for value, options in pairs)
+    is_letter_elsewhere = any(
+        way.keys() == {"label"} and way["label"] not in options.find_text(as_text(value))
+        for way, (value, options) in zip(ways, pairs, strict=True)
+    )
+    if is_always_text and is_letter_elsewhere:
+        return (
+            "each answer is the text of an option, but a capital letter is read as a label; "
+            'set args.answer_is = "text", or else "label"'
+        )
     if indexes and len(answers) >= 5 and is_always_text and any(not way.keys() & {"text", "label"} for way in ways):
         return 'each answer is the text of an option, but numbers are read as indexes; set args.answer_is = "text"'
     if len(indexes) >= ENOUGH_TO_MISS_AN_INDEX and 0 not in indexes and len(set(indexes)) > 1:

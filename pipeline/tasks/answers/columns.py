@@ -12,6 +12,22 @@ def accepted_values(value: Any) -> list[Any]:
     return [item for item in (value if isinstance(value, list) else [value]) if item is not None]
 
 
+def table_remedy(column: str, table: dict[str, Any], is_text: bool = False) -> str:
+    """Return how to take the answer out of a table, such as SQuAD's, that the column holds or spells as text."""
+    key = "text" if "text" in table else str(next(iter(table), "text"))
+    source = f"({in_template(column)} | parse)" if is_text else in_template(column)
+    return answer_remedy(column, f"{source}.{key}" if key.isidentifier() else f"{source}[{key!r}]")
+
+
+def answer_remedy(column: str, expression: str) -> str:
+    """Return the settings that make a reward read this expression in place of the column."""
+    return f'taskset.answer = "{{{{ {expression} }}}}"' + ("" if column == "answer" else ' with args.field = "answer"')
+
+
+def in_template(column: str) -> str:
+    return column if column.isidentifier() else f"row[{column!r}]"
+
+
 def row_for(data: WireTaskData, function: MetricConfig) -> dict[str, Any]:
     """Return the task's row, with the answer and any options under the names that the reward has for them."""
     choices = function.args.get("choices", DEFAULT_COLUMN) if function.fn == "choice" else None

@@ -5,7 +5,7 @@ from typing import Any
 from ....configs.errors import suggest
 from ....configs.rewards import MetricConfig, ScoringConfig
 from ....schemas.task import WireTaskData
-from .columns import accepted_values, row_for
+from .columns import accepted_values, row_for, table_remedy
 from .expressions import expected_expression
 from .numbers import expected_number
 from .options import expected_options, options_of
@@ -44,11 +44,15 @@ def expected_answers(data: WireTaskData, scoring: ScoringConfig) -> dict[str, st
 
 
 def _understood(function: MetricConfig, answers: list[str], row: dict[str, Any]) -> list[str]:
+    column = function.args["field"]
+    tables = [value for value in accepted_values(row[column]) if isinstance(value, dict)]
+    if tables and function.fn in ("numeric", "math", "choice"):
+        raise ValueError(f"the answer is a table; take one part of it, as in {table_remedy(column, tables[0])}")
     if function.fn == "numeric":
         return [str(expected_number(answer)) for answer in answers]
     if function.fn == "math":
         return [expected_expression(answer) for answer in answers]
     if function.fn == "choice":
-        options, values = options_of(row, function.args.get("choices")), accepted_values(row[function.args["field"]])
+        options, values = options_of(row, function.args.get("choices")), accepted_values(row[column])
         return [options.describe(it) for it in expected_options(values, options, function.args.get("answer_is"))]
     return answers

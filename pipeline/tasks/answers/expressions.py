@@ -1,6 +1,7 @@
 """Finds the mathematical expression that a reply or a task's answer gives, as LaTeX. It does not parse it."""
 
 import re
+from string import ascii_lowercase
 
 from .lazy_pattern import lazy_pattern
 from .marks import LONGEST_ENCLOSED, UNSPACED, first_sentence, marks_in
@@ -13,11 +14,13 @@ _JOINER = lazy_pattern(r"\s*(?:,|,?\s*(?:and|or))\s*")
 _GROUP = lazy_pattern(r"\\(?:text[a-z]*|mbox|mathrm|operatorname|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+")
 _NAMES = r"(?:sqrt|pi|log|ln|exp|(?:arc)?(?:sin|cos|tan)|cot|sec|csc|inf|infinity|or|and)"
 _SHORT_WORDS = r"(?:[Ii][snft]|[Ss]o|[Ww]e|[Hh]e|to|of|be|by|as|at|on|my|no)"
-_UNIT = r"(?:cm|km|kg|mm|ft|in|units)\b(?:\^\d|[²³])?"
+_UNIT = r"(?:cm|km|kg|mm|ft|in|units|mph|km?ph|kWh|[kMG]?Hz|[kM]Pa|hrs|lbs|yds|rpm|ppm|tb?sp|pts)\b(?:\^\d|[²³])?"
 _WORD = lazy_pattern(
     rf"(?<![\w^{{]){_UNIT}|"
     rf"(?<![\w^{{])(?!{_NAMES}\b)(?:[^\W\d_]{{3,}}|{_SHORT_WORDS})(?:'[a-z]+)?(?![\w^}}(])|[{UNSPACED}。]+"
 )
+_LETTERS = lazy_pattern(rf"(?<![^\W\d])(?!{_UNIT})[a-zA-Z]{{3,}}(?![^\W\d])")
+_LETTER_UNIT = lazy_pattern(r"\A(-?[\d.,]+) [mgshL](?:/[sh])?(?:\^\d)?\Z")
 _VALUE = lazy_pattern(r"\d|π|∞|\\[a-zA-Z]")
 _PHRASE = lazy_pattern(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+){0,3}")
 _REMARK = lazy_pattern(r"(?i)\b(?:correct|wrong|incorrect|unclear|unknown|above|below|follows|not)\b")
@@ -40,7 +43,7 @@ _STEPS = [
         (r"(?<![\\a-zA-Z{])(pi|log|ln|exp|sin|cos|tan|cot)(?![a-zA-Z])", r"\\\1 "),
         (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]\+?(-?\d+)(?![\w.])", r"\1 \\times 10^{\2}"),
         (rf"(?:(?<=[\d}})])|(?<=pi)|(?<=circ))(?:{_GAP}{_UNIT_IN_TEXT}){{1,3}}(?=\s*(?:,|\Z))", ""),
-        (rf"\A(-?[\d.,]+)(?: [mgshL](?:/[sh])?(?:\^\d)?| ?{_UNIT})\Z", r"\1"),
+        (rf"\A(-?[\d.,]+) ?{_UNIT}\Z", r"\1"),
         (r"\s+", " "),
     )
 ]
@@ -70,6 +73,11 @@ def expected_expression(text: str) -> str:
     if braces.count("{") != braces.count("}"):
         raise ValueError(f"{text[:60]!r} has a brace without its partner; mend its LaTeX")
     return latex
+
+
+def without_letter_unit(latex: str) -> str:
+    """Return "2" for "2 m". Only the other side of a comparison shows whether such a letter is a unit or a variable."""
+    return _LETTER_UNIT.sub(r"\1", latex)
 
 
 def _marked(text: str, is_inner: bool = False) -> str | None:
@@ -132,8 +140,16 @@ def _last(text: str) -> str | None:
 
 
 def _masked(text: str) -> str:
-    """Return the text with its LaTeX commands overwritten, so that their names are not taken for words."""
-    return _GROUP.sub(lambda group: "\\" * len(group[0]), text)
+    """Return the text with its LaTeX commands and its products overwritten, so that they are not taken for words."""
+    text = _GROUP.sub(lambda group: "\\" * len(group[0]), text)
+    return _LETTERS.sub(lambda letters: "\\" * len(letters[0]) if _is_product(letters) else letters[0], text)
+
+
+def _is_product(found: re.Match[str]) -> bool:
+    """Return whether letters are variables: a term of a sum, or not spelt as a word is, like mgh, nRT or abc."""
+    letters, before = found[0], found.string[max(0, found.start() - 2) : found.start()]
+    is_run = "".join(sorted(letters.lower())) in ascii_lowercase
+    return "+" in before or is_run or not re.search("[aeiouyAEIOUY]", letters) or bool(re.search("[a-z][A-Z]", letters))
 
 
 def _trimmed(text: str) -> str:

@@ -2,7 +2,7 @@ r"""Finds the places where a text marks its answer, as `\boxed{18}` and "the ans
 
 import re
 from collections import deque
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from .lazy_pattern import lazy_pattern
 
@@ -11,6 +11,7 @@ SEARCHED_CHARACTERS = 2**20
 LONGEST_ENCLOSED = 4000
 LONGEST_LINE = 600
 MOST_MARKS = 20
+_LONGEST_LEAD_UP = 200
 
 UNSPACED = (
     "\u0e00-\u0eff\u0f00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -19,12 +20,17 @@ UNSPACED = (
 """The letters of the scripts that need no space around a word, such as Chinese and Thai, for a character class."""
 
 
+Trust = Literal["firm", "plain", "hedged"]
+"""A box, a tag, `####` or "final answer" is firm. "If it were night, the answer would be" is hedged."""
+
+
 class Mark(NamedTuple):
     kind: Literal["enclosed", "label", "phrase"]
     """A box or a tag says where the answer ends. A label ("Answer:") or a phrase ("the answer is") does not."""
     text: str
     """What the mark encloses, or the rest of its line."""
     start: int
+    trust: Trust = "firm"
 
 
 _BOX = lazy_pattern(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s{0,9}")
@@ -47,7 +53,19 @@ _WORDS = lazy_pattern(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_NOT_MEANT = lazy_pattern(r"\b(?:wrong|incorrect|(?:if|whether|unless|suppose|assume|assuming)(?: the| my| our)?) $")
+_CLAUSE_START = lazy_pattern(r"[.?!]\W*\s|[\n;。]|\b(?:but|however|so|therefore|thus|hence)\b")
+# These two are searched in the words that lead up to a statement.
+_DISOWNED = lazy_pattern(
+    r"""\b(?: wrong | incorrect | tempting | naive | if | whether | unless | suppose | assume | assuming
+      | (?:many|some|people|students|they|might|tempt\w+[ ]to) [ ] (?:\w+[ ])? (?:think|believe|say|guess)
+      | (?:i|we) [ ] (?:\w+[ ])? thought
+    ) (?:[ ]that)? (?:[ ](?:the|my|our))? (?:[ ](?:correct|right|best))? [ ]$""",
+    re.VERBOSE,
+)
+_HEDGED = lazy_pattern(
+    r"\b(?:if|unless|suppose|otherwise|at first|initially)\b|\b(?:an?|another|common|obvious) (?:\w+ )?$"
+)
+_SUPPOSES = lazy_pattern(r"\b(?:if|unless|suppose|otherwise|with|without|had|were|case)\b")
 _FINAL = lazy_pattern(r"(?:final[ _]|最终|最終)$")
 _HEADING = lazy_pattern(r"(?:\A|\n)[#* ]*(?:final )?$")
 _LEAD_IN = lazy_pattern(
@@ -57,7 +75,7 @@ _LEAD_IN = lazy_pattern(
     re.VERBOSE | re.IGNORECASE,
 )
 _LIST_ITEM = lazy_pattern(r"[*_]*\d+[.):][*_]* +\S")
-_HEADING_WORDS = lazy_pattern(r"(?<![\\\w])(?:[A-Z][a-z]|[^\W\d]{2,20} [^\W\d])|\A[*_]*[^\W\d]{2}")
+_HEADING_WORDS = lazy_pattern(r"(?<![\\\w{])[^\W\d_]{2}|\d ?=")
 _DISPLAY = lazy_pattern(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _SENTENCE_END = lazy_pattern(r"(?<!\\)[.?!][*_$]*(?:\s+(?=[^\sa-z])|$)|[。\n]")
 _CLAUSE_END = lazy_pattern(
@@ -68,19 +86,35 @@ _CLAUSE_END = lazy_pattern(
 def marks_in(text: str) -> list[Mark]:
     """Return the text's marks, the most trusted first.
 
-    Boxes, tags, `####` and "final answer" come before other phrases, and within each group a later mark comes first.
+    Firm marks come first, then plain ones, then hedged ones. Within each group a later mark comes first.
     """
     text = text[-SEARCHED_CHARACTERS:]
-    firm, others = [*_boxes(text), *_tags(text), *_hashes(text)], []
+    marks = [*_boxes(text), *_tags(text), *_hashes(text)]
     for found in deque(_WORDS.finditer(text), MOST_MARKS):
         before = text[max(0, found.start() - 30) : found.start()].lower()
         is_heading = found["label"] is not None and not found["label"].strip("*_ ")
-        if _NOT_MEANT.search(before) or (is_heading and not _HEADING.search(before)):
+        if not (trust := trust_in(found)) or (is_heading and not _HEADING.search(before)):
             continue
+        if _FINAL.search(before) and (trust == "plain" or "would" not in found[0]):
+            trust = "firm"
         if line := _line_from(text, found.end()):
-            mark = Mark("phrase" if found["label"] is None else "label", line, found.start())
-            (firm if _FINAL.search(before) else others).append(mark)
-    return [*sorted(firm, key=lambda mark: -mark.start), *reversed(others)]
+            marks.append(Mark("phrase" if found["label"] is None else "label", line, found.start(), trust))
+    return sorted(marks, key=lambda mark: (get_args(Trust).index(mark.trust), -mark.start))
+
+
+def trust_in(statement: re.Match[str]) -> Trust | None:
+    """Return how far the writer means words such as "answer is", or None for a view that the writer does not hold."""
+    text, (start, end) = statement.string, statement.span()
+    lead_up = _CLAUSE_START.split(text[max(0, start - _LONGEST_LEAD_UP) : start].lower())[-1]
+    if _DISOWNED.search(lead_up):
+        return None
+    # "Would be" is only polite, unless a condition stands before it or after it.
+    if "would" in statement[0]:
+        if _SUPPOSES.search(lead_up) or " if " in first_sentence(text[end : end + _LONGEST_LEAD_UP]):
+            return "hedged"
+    elif lead_up.lstrip("* ").startswith(("wait", "actually")):
+        return "plain"  # In "Wait, if we count the tax, the answer is", the writer takes the condition to hold.
+    return "hedged" if _HEDGED.search(lead_up) else "plain"
 
 
 def first_sentence(text: str) -> str:
@@ -144,7 +178,7 @@ def _tags(text: str) -> list[Mark]:
 
 
 def _hashes(text: str) -> list[Mark]:
-    """Return the lines that follow `####`, except Markdown headings, which have words and are followed by more text."""
+    """Return the lines that follow `####`, except headings, which have a word or a sum, and more text after them."""
     marks, end = [], len(text.rstrip())
     for hashes in deque(_HASHES.finditer(text), MOST_MARKS):
         line = text[hashes.end() : hashes.end() + LONGEST_LINE].partition("\n")[0].rstrip()

@@ -35,7 +35,7 @@ _STEPS = [
     (lazy_pattern(pattern), replacement)
     for pattern, replacement in (
         (r"(?<=\d)(?:\{,\}|,\\! ?|(?:\\[, ]|[\u2009\u202f\u00a0'\u2019])(?=\d{3}(?!\d)))", ","),
-        (r"(?<=\d) (?=0\d\d(?!\d))", ","),
+        (r"(?<![\w.,^/])\d{1,3}(?: \d{3}(?![\d/]))+", lambda number: number[0].replace(" ", ",")),
         (r"\^ ?\{? ?(?:\\circ|(?:\\text\{)?(?:st|nd|rd|th)\b\}?) ?\}?|\\degree", "°"),
         (rf"(?:\\(?:text|mathrm|mbox)\{{([^{{}}\d]+)\}}|(?<![A-Za-z\\])({_UNIT})){_POWER}", r" \1\2 "),
         (r"(?<= )([kcm]?m|s|h|L|kg|mol|K)-[1-3]\b", r"\1"),
@@ -106,6 +106,12 @@ _NAME = lazy_pattern(rf"(?<!\\)(?<!{_LETTER}){_LETTER}+\Z")
 _WORD = lazy_pattern(rf"(?<![\\\w]){_LETTER}{{4}}|[{UNSPACED}]")
 _EQUATION = lazy_pattern(r"[a-z][^=]{0,80}[-+][^=]{1,80}= ?0\Z")
 _DIGIT = lazy_pattern(r"\d")
+_GOES_ON_CALCULATING = lazy_pattern(r"\d(?: [a-z]+){0,2} (?:times|plus|minus|(?:multiplied|divided) by) ")
+_RUNS_ON = lazy_pattern(rf"\d%?(?: (?!(?:per|an?|each|in) ){_LETTER}+){{3}}")
+_LEADS_TO_RESULT = lazy_pattern(
+    r"\A(?:(?! and | or )[^,;])*= ?\Z|\. [A-Z]|(?:[^\W\d]+\W+){4}"
+    r"|\b(?:is|are|was|be|has|have|equals|gives|gets?|mak(?:es|ing)|leav(?:es|ing)|so|thus|therefore|total)\b"
+)
 _CONTEXT = 40
 _MOST_NUMBERS = 4
 
@@ -149,20 +155,41 @@ def expected_number(text: str) -> Decimal:
 
 
 def _is_ambiguous(answer: str) -> bool:
-    """Return whether an answer has several numbers, and is neither a worked solution nor a sum with its result."""
+    """Return whether an answer sets several numbers side by side, rather than working its way to the last one."""
     if "\n" in answer or len(answer) > LONGEST_LINE:
         return False
-    plain = _plain(answer)
-    is_sum = "=" in plain and not re.search(_LETTER, plain)
-    return len(_numbers(plain)) > 1 and not is_sum and not _WORD.search(plain)
+    if re.fullmatch(r"\d+(?: [1-9]\d*)+", answer):  # "100 200" may be a list.
+        return True
+    if len(_numbers(plain := _plain(answer))) < 2:
+        return False
+    *_, previous, last = _NUMBER.finditer(plain)
+    is_algebra = re.search(_VARIABLE + r"|\d[a-z]\b", plain) and not _WORD.search(plain)
+    return bool(is_algebra) or not _LEADS_TO_RESULT.search(plain[previous.end() : last.start()])
 
 
 def _marked(text: str) -> _Found | None:
-    marks = marks_in(text)
+    text = text[-SEARCHED_CHARACTERS:]
+    marks = [mark for mark in marks_in(text) if not _opens_working(mark, text)]
     for mark in marks:
         if found := _enclosed(mark.text) if mark.kind == "enclosed" else _leading(mark.text):
             return found
     return next(filter(None, (_in_sentence(mark, text) for mark in marks if mark.kind == "label")), None)
+
+
+def _opens_working(mark: Mark, text: str) -> bool:
+    """Return whether a weak mark is followed by a step of the working, as in "Answer: 16 eggs are laid. She..."."""
+    if mark.trust == "firm" or not (sentence := first_sentence(mark.text)):
+        return False
+    plain, later = _plain(sentence), text[mark.start :].partition(sentence)[2]
+    clause = first_clause(plain)
+    if (step := _GOES_ON_CALCULATING.search(clause)) and "=" not in clause:
+        return bool(_DIGIT.search(plain, step.end()) or _DIGIT.search(later))
+    if mark.kind != "label" or _DIGIT.search(text, 0, mark.start):
+        return "=" in later and bool(_RUNS_ON.search(clause))
+    # Many replies open with "Answer:" and then work the problem, so there it takes less to show more working.
+    if "=" in plain:
+        return "=" in later or bool(_DIGIT.search(later.partition("\n\n")[0]))
+    return bool(_DIGIT.search(later) and (_RUNS_ON.search(clause) or len(_numbers(clause)) > 1))
 
 
 def _enclosed(text: str) -> _Found:

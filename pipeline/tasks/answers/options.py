@@ -5,10 +5,11 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from ....configs.errors import suggest
-from ....schemas.encoding import decode
+from ..cells import parse_cell
 from .texts import as_text
 
 DEFAULT_COLUMN = "choices"
+OTHER_OPTIONS = "for options that are nested or in another form, make the column `choices` with taskset.choices"
 
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[.):]?")
 _LABELLED = re.compile(r"\s*\(?([A-Z])[.):]\s*(.*)", re.DOTALL)
@@ -55,26 +56,23 @@ def options_of(row: dict[str, Any], choices: str | list[str] | None) -> Options:
         return read_options(row.get(DEFAULT_COLUMN)) or UNKNOWN_OPTIONS
     for column in [choices] if isinstance(choices, str) else choices:
         if column not in row:
-            raise ValueError(f"there is no column {column!r} (its args.choices); {suggest(column, row)}")
+            raise ValueError(
+                f"there is no column {column!r} (its args.choices); {suggest(column, row)} ({OTHER_OPTIONS})"
+            )
     value = row[choices] if isinstance(choices, str) else [row[column] for column in choices]
     while isinstance(value, list) and value and value[-1] in (None, "") and not isinstance(choices, str):
         value = value[:-1]
     if not (options := read_options(value)):
         raise ValueError(
             f"args.choices gives {value!r:.60}, which is not 2 to 26 options; "
-            'give a list such as ["Paris", "Lyon"], or a table from letters to texts'
+            f'give a list such as ["Paris", "Lyon"], or a table from letters to texts; {OTHER_OPTIONS}'
         )
     return options
 
 
 def read_options(value: Any) -> Options | None:
     """Return the options in a column's value, or None if it has no form that options come in."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            value = decode(value)
-        except ValueError:
-            return None
-    labels = None
+    value, labels = parse_cell(value), None
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         labels, value = value.get("label"), value["text"]
     elif isinstance(value, dict):
@@ -83,7 +81,9 @@ def read_options(value: Any) -> Options | None:
         value = [value[label] for label in labels]
     elif isinstance(value, list) and all(isinstance(it, dict) and {"label", "text"} <= it.keys() for it in value):
         labels, value = [it["label"] for it in value], [it["text"] for it in value]
-    if not isinstance(value, list) or not 2 <= len(value) <= 26 or any(isinstance(it, list | dict) for it in value):
+    if not isinstance(value, list) or not 2 <= len(value) <= 26:
+        return None
+    if not all(isinstance(it, str | int | float | None) for it in value):
         return None
     return _lettered(value) if labels is None else _labelled(labels, value)
 
@@ -119,7 +119,7 @@ def _expected(value: Any, options: Options, answer_is: str | None) -> int:
     if not options.values:
         raise ValueError(
             f"{value!r:.60} is not a letter or an index from 0; if it is an option's text, "
-            "name the column of options in args.choices"
+            f"name the column of options in args.choices; {OTHER_OPTIONS}"
         )
     raise ValueError(
         f"{value!r:.60} names none of the {len(options.labels)} options; give a letter, an index from 0 or an option's "
@@ -130,6 +130,9 @@ def _expected(value: Any, options: Options, answer_is: str | None) -> int:
 def readings_of(value: Any, options: Options, answer_is: str | None = None) -> dict[str, int]:
     """Return the option that the answer names in each way of reading it, by the values of `answer_is`."""
     text, found = as_text(value).strip(), {}
+    # As in a reply, a capital letter is a label even if another option says "C" or "c".
+    if not answer_is and text.isalpha() and text in options.labels:
+        return {"label": options.labels.index(text)}
     if (label := _LABEL.fullmatch(text)) and (index := options.find_label(label[1])) is not None:
         found["label"] = index
     elif (both := _LABELLED.fullmatch(text)) and options.find_label(both[1]) in options.find_text(both[2]):

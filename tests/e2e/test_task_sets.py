@@ -236,7 +236,8 @@ print(len(Plan.load(sys.argv[1]).hashes), resource.getrusage(resource.RUSAGE_SEL
 @pytest.mark.parametrize(
     ("name", "write"),
     [
-        ("t.parquet", lambda rows: parquet(rows, compression="none")),
+        # A page is read whole, and by default one has 1,024 values, however long they are.
+        ("t.parquet", lambda rows: parquet(rows, compression="none", write_batch_size=16)),
         ("t.json", lambda rows: json.dumps({"a": rows}).encode()),
     ],
 )

@@ -292,6 +292,7 @@ CHOICES = {
     "B": [
         *("B", "b", "B.", "(B)", "**B**", "[B]", "B) Paris", "B. Paris", "B: it is the capital", "Paris", "paris."),
         *("The answer is B", "Answer: **B**", r"\boxed{B}", r"$\boxed{\text{(B) Paris}}$", "<answer>B</answer>"),
+        *("Lyon is too small. Ans: B", "Lyon is too small. <choice>B</choice>"),
         *("The correct option is (b)", "ANSWER: b", "Answer: Option B", "The answer is Paris.", "答案是B。", "#### B"),
         *(
             "I think B is correct.",

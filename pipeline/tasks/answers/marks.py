@@ -39,11 +39,13 @@ _UNBRACED = lazy_pattern(r"[^\s$]{1,100}")
 _BETWEEN_BOXES = lazy_pattern(
     r"(?:[\s$]|\\[][() ,;]|\\q?quad|\\text\{|\})*(?:,|\b(?:or|and)\b)(?:[^\w=]|\\\w+|or|and)*"
 )
-_TAG = lazy_pattern(r"[<\[](?:(/?)(?:final[_-]?)?answer|\|(?:begin|(end))_of_box\|)(?:>|\](?!\())", re.IGNORECASE)
+_TAG = lazy_pattern(
+    r"[<\[](?:(/?)(?:final[_-]?)?(?:answer|choice)|\|(?:begin|(end))_of_box\|)(?:>|\](?!\())", re.IGNORECASE
+)
 _HASHES = lazy_pattern(r"####(?<!#####)[ \t]*+(?!#)")
 _WORDS = lazy_pattern(
     r"""
-    (?: answer | antwort | respuesta | resposta | réponse | risposta | ответ | 答案 | 答え | 正解 | 정답 )
+    (?: answer | \bans(?=:) | antwort | respuesta | resposta | réponse | risposta | ответ | 答案 | 答え | 正解 | 정답 )
     (?:
         (?P<label> [*_"']{0,3} [ ]? [:=\uff1a] | (?<=answer) [*_]{0,3} [ ]{0,3} (?=\n) | [ ]-(?=[ ]) )
       | [*_]{0,3} (?: [ ]to[ ]th[\w ]{1,30}? | [ ](?:here|then|choice|option) )?

@@ -45,7 +45,7 @@ class Workers:
         """Pause the run, and wait until the workers know."""
         await set_paused(self.store, name, True)
         callers = filter(None, (worker.model_calls for worker in (*self.sessions, self.scorer)))
-        accounts = [account for calls in callers for account in calls._accounts.values()]
+        accounts = [account for calls in callers for account in calls._accounts.values() if account._run == name]
         await eventually(lambda: all(account.state.is_paused or account.state.stop for account in accounts))
 
     async def status(self, name="run"):

@@ -37,13 +37,14 @@ def _listed_ids(value: Any) -> Any:
     return [str(item) if type(item) is int else item for item in (value if isinstance(value, list) else [value])]
 
 
+NonEmpty = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 Ids = Annotated[list[str], BeforeValidator(_listed_ids)]
 WorkspacePath = Annotated[str, AfterValidator(check_workspace_path)]
 
 
 class VerifyConfig(Config):
-    command: Annotated[str, Field(min_length=1)]
+    command: NonEmpty
     """A shell command. It is never templated: row text reaches it through `files`."""
     files: dict[str, str] = {}
     """Templates for files, by path. They are written only after the agent has exited."""
@@ -91,7 +92,7 @@ class TasksetConfig(Config):
 
     Empty if a program submits the tasks.
     """
-    rows: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    rows: MayChange[Omitted[NonEmpty]] = None
     """The key of a JSON object that holds the rows."""
     columns: MayChange[Omitted[Annotated[list[str], AfterValidator(_check_columns)]]] = None
     """The names of the columns of a table that has no header."""
@@ -101,17 +102,17 @@ class TasksetConfig(Config):
     # The selection, in the order in which it applies.
     include: MayChange[Omitted[Annotated[Ids, Field(min_length=1)]]] = None
     exclude: MayChange[Omitted[Ids]] = None
-    where: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    where: MayChange[Omitted[NonEmpty]] = None
     """A Jinja expression over the row."""
     shuffle: MayChange[Omitted[int]] = None
     """A seed."""
     limit: MayChange[Omitted[PositiveInt]] = None
 
-    messages: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    messages: MayChange[Omitted[NonEmpty]] = None
     """The column that holds a conversation, or a Jinja expression that gives one."""
-    choices: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    choices: MayChange[Omitted[NonEmpty]] = None
     """A Jinja expression that makes the column `choices`."""
-    answer: MayChange[Omitted[Annotated[str, Field(min_length=1)]]] = None
+    answer: MayChange[Omitted[NonEmpty]] = None
     """A template that makes the column `answer`."""
     # Jinja templates over the row. Each defaults to the column of its name.
     id: MayChange[Omitted[str]] = None

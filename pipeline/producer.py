@@ -91,7 +91,7 @@ class Plan:
         return self.spec.total
 
     def continue_from(
-        self, earlier: RunSpec, task_hashes: Iterable[tuple[str, str]], where: str, has_scores: bool = True
+        self, earlier: RunSpec, task_hashes: Iterable[tuple[str, str]], where: str, has_scores: bool
     ) -> None:
         """Adopt an earlier run's uid, so that this plan resumes it.
 

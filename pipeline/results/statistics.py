@@ -86,7 +86,7 @@ class Tally:
         self._tasks: set[str] = set()
         # A flow may give each rollout other rewards, so each is held to its own full marks.
         self._passes: Counter[str] = Counter()
-        self._full_marks: dict[str, float] = {}
+        self._highest_marks = 0.0
         self._passing_has_meaning = True
 
     def add(self, task: str, status: Status, reward: float | None, full_marks: float) -> None:
@@ -97,7 +97,7 @@ class Tally:
         elif reward is not None:
             self.rewards.add(task, reward)
             self._passes[task] += reward >= full_marks * (1 - 1e-9)
-            self._full_marks[task] = max(full_marks, self._full_marks.get(task, 0.0))
+            self._highest_marks = max(self._highest_marks, full_marks)
             self._passing_has_meaning &= full_marks > 0 and reward <= full_marks * (1 + 1e-9)
 
     def summary(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class Tally:
         known = self.rewards.values
         if not known:
             return None
-        worst, best = min(0.0, *map(min, known.values())), max(*self._full_marks.values(), *map(max, known.values()))
+        worst, best = min(0.0, *map(min, known.values())), max(self._highest_marks, *map(max, known.values()))
         return [
             statistics.fmean(
                 statistics.fmean([*known.get(task, ()), *[filler] * self._unjudged[task]])

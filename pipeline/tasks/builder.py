@@ -104,17 +104,19 @@ class TaskBuilder:
 
     def task_id(self, row: Row) -> str | None:
         """Return the row's own id, or None if it has none."""
-        if self._config.id == "" or (self._config.id is None and "id" not in row):
+        if not self._has_own_id(row):
             return None
         if (task_id := self._field("id", row, seed="")) is None:
             raise ValueError('the id is empty; give every row an id, or set taskset.id = "" to number the rows')
         return task_id
 
-    def build(self, row: Row, default_id: str, folder: Path) -> Task:
-        """`folder` is where the row's relative paths start."""
+    def _has_own_id(self, row: Row) -> bool:
+        return "id" in row if self._config.id is None else self._config.id != ""
+
+    def build(self, row: Row, task_id: str, folder: Path) -> Task:
+        """`task_id` is the row's own id, if it has one. `folder` is where the row's relative paths start."""
         self._refuse_near_misses(row)
-        own_id = self.task_id(row)
-        task_id = own_id or default_id
+        own_id = task_id if self._has_own_id(row) else None
         row = row | {"choices": self._make_choices(row, task_id)} if self._choices else row
         row = row | {"answer": self._make_answer(row, task_id)} if self._answer else row
         left_out = ["id", "image"] if self._has_picture_as_image(row) else ["id"]

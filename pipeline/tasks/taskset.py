@@ -75,7 +75,9 @@ class TaskSet:
             raise ValueError(f"give a prompt, or a row of values that JSON can hold ({error})") from None
         if len(text) > MAX_ROW_CHARACTERS:
             raise ValueError("the row is over the limit of 8 MiB")
-        return self._builder.build(decode(text), hashlib.sha256(text).hexdigest()[:16], Path(self._config.path).parent)
+        row = decode(text)
+        task_id = self._builder.task_id(row) or hashlib.sha256(text).hexdigest()[:16]
+        return self._builder.build(row, task_id, Path(self._config.path).parent)
 
     def _candidates(self) -> Iterator[Candidate]:
         """Yield every row. One with no id of its own gets its position among all the rows, whichever are chosen."""

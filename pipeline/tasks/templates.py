@@ -50,12 +50,13 @@ class _Compiled:
             raise UsageError(f"{self.key}: the template is nested too deeply; simplify it") from None
 
     def _explain(self, error: Exception, row: Row) -> ValueError:
-        if isinstance(error, jinja2.UndefinedError) and "'str object' has no" in str(error):
-            return ValueError(f"{self.key}: {error.message}; if that text spells a table, write (column | parse).key")
-        if isinstance(error, jinja2.UndefinedError) and str(error).endswith("is undefined"):
-            return MissingColumn(f"{self.key}: {error.message}; the row's columns are: {list_names(row)}")
-        columns = f"; the row's columns are: {list_names(row)}" if isinstance(error, jinja2.UndefinedError) else ""
-        return ValueError(f"{self.key}: {error}{columns}")
+        problem = f"{self.key}: {error}"
+        if not isinstance(error, jinja2.UndefinedError):
+            return ValueError(problem)
+        if "'str object' has no" in problem:
+            return ValueError(f"{problem}; if that text spells a table, write (column | parse).key")
+        kind = MissingColumn if problem.endswith("is undefined") else ValueError
+        return kind(f"{problem}; the row's columns are: {list_names(row)}")
 
 
 class MissingColumn(ValueError):
@@ -71,7 +72,7 @@ class Template(_Compiled):
             self._compiled = _map(source, lambda text: _compile(jinja, text))
             _map(source, self._note_columns)
 
-    def render(self, row: Row, seed: str = "") -> Any:
+    def render(self, row: Row, seed: str) -> Any:
         """Raises ValueError."""
         try:
             context = self._context(row, seed)
@@ -97,7 +98,7 @@ class Expression(_Compiled):
             self._compiled = _TEXT.compile_expression(source, undefined_to_none=False)
             self._note_columns(f"{{{{ {source} }}}}")
 
-    def render(self, row: Row, seed: str = "") -> Any:
+    def render(self, row: Row, seed: str) -> Any:
         """Raises ValueError."""
         try:
             return plain_value(self._compiled(self._context(row, seed)))

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from .lazy_pattern import lazy_pattern
+from .lazy_pattern import Substitutions, lazy_pattern
 from .marks import (
     LONGEST_ENCLOSED,
     LONGEST_LINE,
@@ -23,20 +23,17 @@ from .options import Options
 # answers without choosing, as "A or B" does.
 Reading = list[int] | None
 
-_STEPS = [
-    (lazy_pattern(pattern), replacement)
-    for pattern, replacement in (
-        (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it|sf)|boxed) ?\{([^{}]*)\}", r"\1"),
-        (r"\\[][() ,;]|\\q?quad", " "),
-        (r"</?(?:b|strong|em)>", "**"),
-        (r"(\*\*|__|[*`\"'$]|\b_)([A-Z])\1", r"(\2)"),
-        (r"[*`$\"“”]|__|^[ #>✅✔👉→]+", ""),
-        (r"[\uff08\u3010\[{]", "("),
-        (r"[\uff09\u3011\]}]", ")"),
-        (r"  +", " "),
-        (r"\({1,3} ?(\w{1,2}) ?\){1,3}", r"(\1)"),
-    )
-]
+_STEPS = Substitutions(
+    (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it|sf)|boxed) ?\{([^{}]*)\}", r"\1"),
+    (r"\\[][() ,;]|\\q?quad", " "),
+    (r"</?(?:b|strong|em)>", "**"),
+    (r"(\*\*|__|[*`\"'$]|\b_)([A-Z])\1", r"(\2)"),
+    (r"[*`$\"“”]|__|^[ #>✅✔👉→]+", ""),
+    (r"[\uff08\u3010\[{]", "("),
+    (r"[\uff09\u3011\]}]", ")"),
+    (r"  +", " "),
+    (r"\({1,3} ?(\w{1,2}) ?\){1,3}", r"(\1)"),
+)
 _SEPARATORS = " .:,(-"
 _WIDE_LETTERS = {0xFF21 + index: 0x41 + index for index in range(26)}
 _NOUN = r"(?i:option|choice|letter|answer|选项)"
@@ -171,10 +168,7 @@ def _with_labels_only(text: str, options: Options) -> str:
 
 
 def _plain(text: str) -> str:
-    text = text.translate(_WIDE_LETTERS)
-    for pattern, replacement in _STEPS:
-        text = pattern.sub(replacement, text)
-    return text.strip()
+    return _STEPS.apply(text.translate(_WIDE_LETTERS)).strip()
 
 
 def _alone(text: str, options: Options) -> Reading:

@@ -3,7 +3,7 @@
 import re
 from string import ascii_lowercase
 
-from .lazy_pattern import lazy_pattern
+from .lazy_pattern import Substitutions, lazy_pattern
 from .marks import LONGEST_ENCLOSED, UNSPACED, first_sentence, marks_in
 from .numbers import SPREADSHEET_ERROR
 
@@ -33,20 +33,17 @@ _UNIT_IN_TEXT = r"\\(?:text|mbox|mathrm)\{(?! ?(?:or|and|[ei]|percent) ?\})(?:[^
 _GAP = r"(?:\s|\\[, ;]|~|/|\\cdot){0,4}"
 _REPEATING = lazy_pattern(r"(?<!\d)(\d{0,20})\.(\d{0,20})\\overline\{(\d{1,20})\}")
 # Each step turns a way of typing mathematics in plain text into LaTeX, or drops a unit.
-_STEPS = [
-    (lazy_pattern(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
-        (r"(?<!\\)(?:\$|\\[][()])|\*\*|`", ""),
-        (r"\^(\d{2,}|-\d+)", r"^{\1}"),
-        (r"√ ?(\d+(?:\.\d+)?|[a-z])|(?:√|\\?sqrt) ?\(([^()]*)\)", r"\\sqrt{\1\2}"),
-        (r"(?<![\\a-zA-Z{])(pi|log|ln|exp|sin|cos|tan|cot)(?![a-zA-Z])", r"\\\1 "),
-        (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]\+?(-?\d+)(?![\w.])", r"\1 \\times 10^{\2}"),
-        (rf"(?:(?<=[\d}})])|(?<=pi)|(?<=circ))(?:{_GAP}{_UNIT_IN_TEXT}){{1,3}}(?=\s*(?:,|\Z))", ""),
-        (rf"\A(-?[\d.,]+) ?{_UNIT}\Z", r"\1"),
-        (r"\s+", " "),
-    )
-]
+_STEPS = Substitutions(
+    (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
+    (r"(?<!\\)(?:\$|\\[][()])|\*\*|`", ""),
+    (r"\^(\d{2,}|-\d+)", r"^{\1}"),
+    (r"√ ?(\d+(?:\.\d+)?|[a-z])|(?:√|\\?sqrt) ?\(([^()]*)\)", r"\\sqrt{\1\2}"),
+    (r"(?<![\\a-zA-Z{])(pi|log|ln|exp|sin|cos|tan|cot)(?![a-zA-Z])", r"\\\1 "),
+    (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]\+?(-?\d+)(?![\w.])", r"\1 \\times 10^{\2}"),
+    (rf"(?:(?<=[\d}})])|(?<=pi)|(?<=circ))(?:{_GAP}{_UNIT_IN_TEXT}){{1,3}}(?=\s*(?:,|\Z))", ""),
+    (rf"\A(-?[\d.,]+) ?{_UNIT}\Z", r"\1"),
+    (r"\s+", " "),
+)
 
 
 def given_expression(text: str) -> str | None:
@@ -169,8 +166,6 @@ def _as_fraction(repeating: re.Match[str]) -> str:
 
 def _as_latex(text: str) -> str:
     text = _REPEATING.sub(_as_fraction, text.translate(_SYMBOLS))
-    for pattern, replacement in _STEPS:
-        text = pattern.sub(replacement, text)
-    text = text.strip().rstrip(".,")
+    text = _STEPS.apply(text).strip().rstrip(".,")
     # As mathematics, a word would be the product of its letters, and equal to any other with the same letters.
     return rf"\text{{{text}}}" if _PHRASE.fullmatch(text) and _WORD.search(text) else text

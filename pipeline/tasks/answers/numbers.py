@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-from .lazy_pattern import lazy_pattern
+from .lazy_pattern import Substitutions, lazy_pattern
 from .marks import (
     LONGEST_LINE,
     MOST_MARKS,
@@ -31,30 +31,27 @@ _CHARACTERS = str.maketrans(
 _UNIT = r"(?:[kcdmnµμ]?m|[mnµμ]?s|[km]?g|ft|in|yd|mi|hr?|L|K|(?!sin|cos|tan|log)[A-Za-z]{3,12})"
 _POWER = rf"(?:(?:\^|\*\*) ?(?:\{{ ?-?\d ?\}}|\(-?\d\)|-?\d)|[{_SUPERSCRIPTS}]+)"
 # Each step takes away notation that does not change a number's value.
-_STEPS = [
-    (lazy_pattern(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<=\d)(?:\{,\}|,\\! ?|(?:\\[, ]|[\u2009\u202f\u00a0'\u2019])(?=\d{3}(?!\d)))", ","),
-        (r"(?<![\w.,^/])\d{1,3}(?: \d{3}(?![\d/]))+", lambda number: number[0].replace(" ", ",")),
-        (r"\^ ?\{? ?(?:\\circ|(?:\\text\{)?(?:st|nd|rd|th)\b\}?) ?\}?|\\degree", "°"),
-        (rf"(?:\\(?:text|mathrm|mbox)\{{([^{{}}\d]+)\}}|(?<![A-Za-z\\])({_UNIT})){_POWER}", r" \1\2 "),
-        (r"(?<= )([kcm]?m|s|h|L|kg|mol|K)-[1-3]\b", r"\1"),
-        (r"(?<=\d) (?:over|divided by) (?=\d)", "/"),
-        (r"(?<=\d) times (?=\d|pi\b)", "*"),
-        (r" to the power (?:of )?", "^"),
-        (r"(?<=\w)\\?[$€£¥₹](?=\d)", " "),
-        (r"([-+*] ?[\d.]{1,20}), which (?:is|equals|gives) (?=-?\d)", r"\1 = "),
-        (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox|boxed|fbox|operatorname|bm) ?\{([^{}]*)\}", r" \1 "),
-        (r"\\(?:times|cdot|ast)(?![a-z])", "*"),
-        (r"\\(?:approx|simeq)", "="),
-        (r"\\?[$€£¥₹]|\\!|\\(?:left|right|displaystyle)(?![a-z])|\b(?:USD|EUR|GBP|INR|Rs\.?)(?=\d)", ""),
-        (r"\\[][() ,;:]|\\q?quad|[~&`\t\u00a0\u2009\u202f]", " "),
-        (r"(?<=[\d)])\*\*(?=[-(]?\d)|(?<=[\d)]) \*\* (?=[-(]?\d)", "^"),
-        (r"\*{2,}|\\(?=%)", ""),
-        (r"(?:\b[Nn]egative |[负負]|零下|マイナス)(?=\d)", " -"),
-        (r"  +", " "),
-    )
-]
+_STEPS = Substitutions(
+    (r"(?<=\d)(?:\{,\}|,\\! ?|(?:\\[, ]|[\u2009\u202f\u00a0'\u2019])(?=\d{3}(?!\d)))", ","),
+    (r"(?<![\w.,^/])\d{1,3}(?: \d{3}(?![\d/]))+", lambda number: number[0].replace(" ", ",")),
+    (r"\^ ?\{? ?(?:\\circ|(?:\\text\{)?(?:st|nd|rd|th)\b\}?) ?\}?|\\degree", "°"),
+    (rf"(?:\\(?:text|mathrm|mbox)\{{([^{{}}\d]+)\}}|(?<![A-Za-z\\])({_UNIT})){_POWER}", r" \1\2 "),
+    (r"(?<= )([kcm]?m|s|h|L|kg|mol|K)-[1-3]\b", r"\1"),
+    (r"(?<=\d) (?:over|divided by) (?=\d)", "/"),
+    (r"(?<=\d) times (?=\d|pi\b)", "*"),
+    (r" to the power (?:of )?", "^"),
+    (r"(?<=\w)\\?[$€£¥₹](?=\d)", " "),
+    (r"([-+*] ?[\d.]{1,20}), which (?:is|equals|gives) (?=-?\d)", r"\1 = "),
+    (r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox|boxed|fbox|operatorname|bm) ?\{([^{}]*)\}", r" \1 "),
+    (r"\\(?:times|cdot|ast)(?![a-z])", "*"),
+    (r"\\(?:approx|simeq)", "="),
+    (r"\\?[$€£¥₹]|\\!|\\(?:left|right|displaystyle)(?![a-z])|\b(?:USD|EUR|GBP|INR|Rs\.?)(?=\d)", ""),
+    (r"\\[][() ,;:]|\\q?quad|[~&`\t\u00a0\u2009\u202f]", " "),
+    (r"(?<=[\d)])\*\*(?=[-(]?\d)|(?<=[\d)]) \*\* (?=[-(]?\d)", "^"),
+    (r"\*{2,}|\\(?=%)", ""),
+    (r"(?:\b[Nn]egative |[负負]|零下|マイナス)(?=\d)", " -"),
+    (r"  +", " "),
+)
 _DIGITS = r"(?:\d{1,3}(?:(?:,\d\d)*,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _NUMBER = lazy_pattern(
     rf"""
@@ -255,10 +252,7 @@ def _last(text: str) -> _Found | None:
 
 
 def _plain(text: str) -> str:
-    text = text.translate(_CHARACTERS)
-    for pattern, replacement in _STEPS:
-        text = pattern.sub(replacement, text)
-    return text
+    return _STEPS.apply(text.translate(_CHARACTERS))
 
 
 def _numbers(plain: str, only_last: bool = False) -> list[_Found]:

@@ -1,7 +1,7 @@
 """The config of a task set: where the tasks come from, and what runs in the box before and after the agent."""
 
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
@@ -129,6 +129,8 @@ class TasksetConfig(Config):
 
     forward_env: MayChange[Omitted[list[VariableName]]] = None
     """The worker's environment variables that Harbor tasks may read."""
+    allow_host: MayChange[Omitted[list[Literal["files", "network", "privileges"]]]] = None
+    """What a Harbor task's compose file may ask of the worker's host."""
     mcp_servers: Omitted[dict[Name, McpServerConfig]] = None
     setup: Texts = []
     """Shell commands that run before the agent starts. They are never templated."""

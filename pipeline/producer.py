@@ -28,7 +28,7 @@ from .results.tracefile import TraceFile
 from .spend import Spend
 from .tasks.answers.advice import unsuitable_rewards
 from .tasks.checks import check_fit, check_image, name_the_image
-from .tasks.harbor import HarborTaskSet
+from .tasks.harbor.task_set import HarborTaskSet
 from .tasks.prompt_images import unsent_pictures
 from .tasks.task_index import TaskIndex
 from .tasks.taskset import TaskSet, group_of

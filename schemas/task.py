@@ -137,6 +137,8 @@ class HarborParts(Record):
     memory: float | None
     network: bool
     healthcheck: Healthcheck | None
+    warnings: list[str] = Field(default_factory=list, exclude=True)
+    """What the producer warns of. Each is worded the same for every task that it fits."""
 
 
 class Task(Record):

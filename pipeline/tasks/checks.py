@@ -8,7 +8,7 @@ from ...configs.run import RunConfig
 from ...configs.runtime import ContainerConfig
 from ...schemas.task import Task, Tree
 from . import packing
-from .harbor import task_folders
+from .harbor.task_set import task_folders
 from .selection import SELECTION_KEYS
 
 _ROW_TEMPLATES = (

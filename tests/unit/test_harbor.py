@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollstream.configs import UsageError
 from rollstream.pipeline.tasks import packing
 from rollstream.workers.failures import NotInstalled
-from rollstream.workers.rollout.harbor import resolve
+from rollstream.workers.rollout.harbor.tests import resolve
 from rollstream.workers.runtimes.dockerfile import Dockerfile
 
 from ..support.harbor import ORACLE, plan, task
@@ -26,7 +26,7 @@ def test_a_worker_without_a_variable_of_the_task_says_so(monkeypatch):
     [
         ({"environment/docker-compose.yaml": ""}, r"docker compose \(environment/docker-compose.yaml\)"),
         ({"settings": "[[steps]]\nname = 'one'"}, "multi-step"),
-        ({"settings": "environment = { gpus = 1, os = 'windows' }"}, "environment.os = 'windows', environment.gpus"),
+        ({"settings": "environment = { gpus = 1, os = 'windows' }"}, "environment.os = 'windows'.*environment.gpus"),
         ({"settings": "environment.network_mode = 'allowlist'"}, "allowlist"),
         ({"settings": "agent.network_mode = 'no-network'"}, "a separate agent.network_mode"),
         ({"settings": "verifier.environment_mode = 'separate'"}, "separate verifier"),

@@ -7,7 +7,7 @@ from ...configs.taskset import TasksetConfig
 from ...schemas.job import RunSpec
 from ...schemas.task import Task
 from ..runtimes.base import BoxPlan, Needs
-from .harbor import resolve
+from .harbor.tests import resolve
 
 
 def plan_box(spec: RunSpec, taskset: TasksetConfig, task: Task, needs: Needs, is_primary: bool) -> BoxPlan:

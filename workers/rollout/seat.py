@@ -29,9 +29,9 @@ from ..recording import Events
 from ..redaction import head
 from ..runtimes.base import Runtime
 from ..runtimes.borrowed import Borrowed
-from . import harbor
 from .access import Access
 from .agent import BaseAgent
+from .harbor import tests as harbor
 from .start_limiter import StartLimiter
 from .workspace import gather_evidence, set_up
 
@@ -170,6 +170,7 @@ class Seat:
             self.trace.info |= await gather_evidence(
                 self.box, self._task, self._taskset, self._agent.config.timeout.finalize, self.last_reply
             )
+            await self._record_usage()
         self.trace.stop_condition = self.spent or self.trace.stop_condition or "agent_completed"
 
     async def clean_up(self) -> None:
@@ -240,6 +241,10 @@ class Seat:
         access.correct_reply(transcript.turns[-1])
         access.end_turn(started, transcript.turns[-1].reply)
         return access.spent_budget() or (stop_reason if stop_reason in SPENT_BUDGETS else None)
+
+    async def _record_usage(self) -> None:
+        if usage := await self.box.usage():
+            self.trace.info["box"] = usage
 
     def _require_model_call(self) -> None:
         """Fail a preset that had a turn and never called the model. Its reply can only be the agent's own notice."""

@@ -9,7 +9,7 @@ from ..failures import NotInstalled, SetupError
 from ..host.process import describe_exit
 from ..redaction import tail
 from ..runtimes.base import Finished, Runtime
-from . import harbor
+from .harbor import tests as harbor
 from .reply_files import reply_files
 
 COMMAND_NOT_FOUND = 127

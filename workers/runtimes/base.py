@@ -51,6 +51,18 @@ class Service(Protocol):
         ...
 
 
+class Sidecar(Protocol):
+    """A compose service that runs beside the box. See `Runtime.sidecar`."""
+
+    async def run(self, argv: Sequence[str], timeout: float | None = None, user: str | None = None) -> Finished:
+        """Run a program in the service, as its own user unless `user` is given."""
+        ...
+
+    async def read_tree(self, path: str, exclude: Sequence[str], max_bytes: int) -> Entries:
+        """Like `Runtime.read_tree`."""
+        ...
+
+
 @dataclass(frozen=True)
 class Needs:
     """The files on the worker's host that programs in a box need. Combine two with `+`.
@@ -111,8 +123,20 @@ class BoxPlan:
     """The limit on CPU cores."""
     memory: float | None = None
     """The limit on memory, in GiB."""
+    disk: float | None = None
+    """The limit on the box's files, in GiB."""
+    gpus: int = 0
+    """The number of GPUs."""
     network: bool = False
-    """Whether the box may use the network."""
+    """Whether the box may use the network when it starts."""
+    network_changes: bool = False
+    """Whether `Runtime.set_network` will be called."""
+    compose: bool = False
+    """Whether `build` has a docker-compose.yaml, whose service `main` is the box."""
+    compose_variables: Mapping[str, str] = field(default_factory=dict)
+    """The only variables that the compose file can read."""
+    allow_host: Collection[str] = ()
+    """What the compose file may ask of the host: "files", "network" or "privileges"."""
     runs_entrypoint: bool = False
     """Whether to start the image's ENTRYPOINT in the background when the box starts."""
 
@@ -231,6 +255,29 @@ class Runtime(ABC):
     async def read_file(self, path: str, limit: int) -> bytes | None:
         """Return the last `limit` bytes of a file, or None if it does not exist. Raises OSError if it is unreadable."""
         raise Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")
+
+    async def read_tree(self, path: str, exclude: Sequence[str], max_bytes: int) -> Entries:
+        """Return a file, or a folder with all that it holds, by paths that start with the last part of `path`.
+
+        The result is empty if the path does not exist. `exclude` has patterns as for `tar --exclude`. Once the files
+        add up to `max_bytes`, each that does not fit is replaced by an entry of the mode `files.LEFT_OUT`.
+        """
+        raise Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")
+
+    async def set_network(self, connected: bool) -> None:
+        """Connect the running box to the network, or cut it off. Its sidecars follow, and still reach each other."""
+        raise Unsupported(f"the {self.config.type} runtime cannot change a box's network; use docker or podman")
+
+    def sidecar(self, service: str) -> Sidecar:
+        """Return another service of the box's compose project."""
+        raise Unsupported(f"the box has no service {service!r}; name one of the task's docker-compose.yaml")
+
+    async def usage(self) -> dict[str, Any]:
+        """Return what the box has used and the limits that it met, for `info.box`. It is called before `close`.
+
+        Raise BoxError if the box was harmed by something that it did not cause, such as a disk that another filled.
+        """
+        return {}
 
     async def run(
         self, argv: Sequence[str], timeout: float | None = None, env: Mapping[str, str] | None = None

@@ -7,11 +7,14 @@ import os
 import sys
 import uuid
 from pathlib import Path
+from typing import Any
 
 from ...configs.runtime import ContainerConfig, RuntimeConfig
 from ..failures import BoxError, NotInstalled, Unsupported
-from .engine import Image, find_engine
+from .engine import find_engine
 from .host_interpreters import LAUNCHERS, HostInterpreters, host_path
+from .images import Image, images_of
+from .limits.container import ContainerLimits
 from .mounts import Mount, in_place, masks, outermost
 from .proxies import proxies_in
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, Sandbox
@@ -37,18 +40,20 @@ class ContainerRuntime(Sandbox):
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
         self.id = f"rollstream-{uuid.uuid4().hex[:16]}"
+        self._limits = ContainerLimits(self.id, self._supervisor)
 
     def check_host(self) -> None:
         find_engine(self.config.type)
+        self._limits.check_host(self.config)
 
     async def prepare(self) -> None:
         config, plan = self.config, self.plan
         if not (name := plan.image or config.image):
             raise NotInstalled(f"the {config.type} runtime needs an image; set env.agent.runtime.image")
-        self._image = await find_engine(config.type).image(name, plan.build, plan.build_seconds)
+        self._image = await images_of(config.type).get(name, plan.build, plan.build_seconds)
         self.image_was_cached = self._image.was_cached
         self.workspace = config.workdir or plan.workdir or self._image.workdir or plan.last_workdir or DEFAULT_WORKDIR
-        resolved = {"cpu": config.cpu or plan.cpu, "memory": config.memory or plan.memory}
+        resolved = await self._limits.resolve(config, plan, name)
         resolved["network"] = plan.network if config.network is None else config.network
         self.config = config.model_copy(update={"image": name, "workdir": self.workspace, **resolved})
 
@@ -67,6 +72,9 @@ class ContainerRuntime(Sandbox):
             raise Unsupported(str(error)) from None
         self.home = await self._make_dirs(self._image.home or users_home)
 
+    async def usage(self) -> dict[str, Any]:
+        return await self._limits.usage() | await super().usage()
+
     def _interpreters(self) -> HostInterpreters:
         return HostInterpreters([sys.executable, *self.plan.needs.interpreters])
 
@@ -75,7 +83,8 @@ class ContainerRuntime(Sandbox):
             await self.prepare()
         engine, interpreters = find_engine(self.config.type), self._interpreters()
         python = interpreters.argv(sys.executable) if USES_HOST_INTERPRETERS else ["python3"]
-        options = [*engine.run_options(self._image), *self._limit_options(), *self._mount_options(root)]
+        options = [*engine.run_options(self._image.proxies), *self._limits.run_options(), *self._mount_options(root)]
+        options += [] if self.config.network else ["--network", "none"]
         # The supervisor runs as root, so that it can start programs as any user.
         options += ["--name", self.id, "--user", "0", "--workdir", "/", "--entrypoint", python[0]]
         supervisor = [*python[1:], *SUPERVISOR_OPTIONS, self.host_path(SUPERVISOR)]
@@ -83,6 +92,7 @@ class ContainerRuntime(Sandbox):
             [engine.program, "run", *options, "--", str(self.config.image), *supervisor], os.environ
         )
         await self._make_dirs("/tmp")
+        await self._limits.started()
         # The image, the engine's settings and the user's options can each set a proxy, so ask the container.
         with contextlib.suppress(Refused):
             environment = await self.read_file("/proc/self/environ", MAX_ENVIRONMENT_BYTES)
@@ -95,17 +105,6 @@ class ContainerRuntime(Sandbox):
             waiting = ["sh", "-c", "while sleep 3600; do :; done"]
             await self.open_process([*self._image.entrypoint, *waiting], {}, lambda _: None, lambda _: None)
         await self.become(self.plan.user)
-
-    def _limit_options(self) -> list[str]:
-        config = self.config
-        options = [] if config.network else ["--network", "none"]
-        if config.cpu:
-            # Docker refuses more cores than the host has.
-            options += ["--cpus", f"{min(config.cpu, os.cpu_count() or config.cpu):g}"]
-        if config.memory:
-            size = f"{round(config.memory * 1024)}m"
-            options += ["--memory", size, "--memory-swap", size]
-        return options
 
     def _mount_options(self, root: Path) -> list[str]:
         code = [SUPERVISOR, *self.plan.needs.code]
@@ -120,6 +119,7 @@ class ContainerRuntime(Sandbox):
         return [word for source, target in mounts for word in _mount(type="bind", src=source, dst=target, ro="true")]
 
     async def _after_close(self, exited_cleanly: bool) -> None:
+        await self._limits.close()
         if not exited_cleanly:
             # Ignore errors: usually the container no longer exists, for example after a failed start.
             with contextlib.suppress(BoxError):

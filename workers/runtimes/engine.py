@@ -1,52 +1,28 @@
-"""Wraps the docker and podman commands: checks that one works, and pulls or builds images."""
+"""Wraps the docker and podman commands: checks that one works, and calls it."""
 
-import asyncio
 import os
 import resource
 import shlex
 import shutil
 import subprocess
-import tempfile
-import time
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from ...schemas.encoding import decode
-from ...schemas.task import Tree, unpack
 from ..failures import BoxError, NotInstalled
-from ..host.cache import exclusively_async
 from ..host.cleanup import cleanup
 from ..host.process import Process, Tail, within
-from ..supervisor import files
-from .proxies import PROXY_VARIABLES, proxies_in
+from .proxies import PROXY_VARIABLES
 
 OPTIONS_VARIABLE = "ROLLSTREAM_CONTAINER_OPTIONS"
 LABEL = "rollstream.worker"
 COMMAND_SECONDS = 120
-# A failed build or pull is remembered this long, so that the other rollouts of a group do not each repeat it.
-FAILURE_KEPT_SECONDS = 60
-# An image is inspected again after this long, since a user may have removed it.
-IMAGE_KEPT_SECONDS = 60
 _ENGINE_VARIABLES = ("PATH", "HOME", "DOCKER_", "CONTAINER", "XDG_")
-
-
-@dataclass(frozen=True)
-class Image:
-    workdir: str
-    user: str
-    entrypoint: list[str]
-    home: str | None
-    was_cached: bool
-    proxies: dict[str, str]
-    """The proxy variables that the image itself sets."""
 
 
 class Engine:
     def __init__(self, name: str, program: str) -> None:
         self.name, self.program = name, program
-        self._images: dict[str, tuple[Image, float]] = {}
-        self._failures: dict[str, tuple[BoxError, float]] = {}
         self._label = f"{LABEL}={cleanup().scratch.name}"
         env = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_ENGINE_VARIABLES)]
         call = shlex.join(["env", *env, program])
@@ -54,7 +30,7 @@ class Engine:
             name, f'ids=$({call} ps -aq --filter label={self._label}) && [ "$ids" ] && {call} rm -f $ids'
         )
 
-    def run_options(self, image: Image) -> list[str]:
+    def run_options(self, image_proxies: Mapping[str, str]) -> list[str]:
         # Logging is off because the supervisor's stdout carries the agent's traffic, which must not be stored.
         options = ["--rm", "--interactive", "--label", self._label, "--log-driver", "none", "--stop-timeout", "0"]
         if self.name == "podman":
@@ -72,7 +48,7 @@ class Engine:
             options += ["--init=false"]
             # Docker sets each of these from `proxies` in its config.json, password included, unless an option sets it.
             for name in PROXY_VARIABLES:
-                options += ["--env", f"{name}={image.proxies.get(name, '')}"]
+                options += ["--env", f"{name}={image_proxies.get(name, '')}"]
         return options + shlex.split(os.environ.get(OPTIONS_VARIABLE, ""))
 
     async def call(self, *args: str, seconds: float = COMMAND_SECONDS) -> str:
@@ -88,52 +64,6 @@ class Engine:
             return str(stdout)
         finally:
             await process.close()
-
-    async def image(self, name: str, build: Tree | None, seconds: float) -> Image:
-        """Return the image, first pulling or building it if this host lacks it.
-
-        Only one of the host's workers does that, while the others wait.
-        """
-        if (known := self._images.get(name)) and time.monotonic() < known[1]:
-            return known[0]
-        async with exclusively_async(f"{self.name} {name}"):
-            if (failed := self._failures.get(name)) and time.monotonic() < failed[1]:
-                raise BoxError(str(failed[0]))
-            if (known := self._images.get(name)) and time.monotonic() < known[1]:
-                return known[0]
-            try:
-                image = await self._inspect(name)
-            except BoxError:
-                await self._fetch(name, build, seconds)
-                image = replace(await self._inspect(name), was_cached=False)
-            self._images[name] = replace(image, was_cached=True), time.monotonic() + IMAGE_KEPT_SECONDS
-            return image
-
-    async def _inspect(self, name: str) -> Image:
-        config = decode(await self.call("image", "inspect", "--format", "{{json .Config}}", "--", name)) or {}
-        home = next((item[5:] for item in config.get("Env") or () if item.startswith("HOME=/")), None)
-        workdir, user = config.get("WorkingDir") or "", config.get("User") or "0"
-        return Image(workdir, user, config.get("Entrypoint") or [], home, True, proxies_in(config.get("Env") or ()))
-
-    async def _fetch(self, name: str, build: Tree | None, seconds: float) -> None:
-        try:
-            if not build:
-                await self.call("pull", "--", _with_registry(name), seconds=seconds)
-                return
-            # Podman ignores the SHELL instruction unless it builds in Docker's format.
-            format_options = ["--format", "docker"] if self.name == "podman" else []
-            with tempfile.TemporaryDirectory(prefix="build-", dir=cleanup().scratch) as context:
-                await asyncio.to_thread(files.write, context, unpack(build))
-                await self.call("build", *format_options, "--force-rm", "--tag", name, context, seconds=seconds)
-        except BoxError as error:
-            self._failures[name] = error, time.monotonic() + FAILURE_KEPT_SECONDS
-            raise
-
-
-def _with_registry(name: str) -> str:
-    """Prefix an image name that has no registry with docker.io, since podman does not assume Docker Hub."""
-    first, slash, _ = name.partition("/")
-    return name if slash and (first == "localhost" or "." in first or ":" in first) else f"docker.io/{name}"
 
 
 @cache

@@ -4,6 +4,7 @@ A supervisor inside the box handles its processes and files, so the worker never
 """
 
 import asyncio
+import io
 import os
 import tempfile
 from abc import abstractmethod
@@ -18,6 +19,7 @@ from ..host.cleanup import cleanup
 from ..host.process import LiveProcess, Receiver
 from ..host.reaper import remove_tree
 from ..supervisor.files import Entries, text_entries
+from .archives import read_archive
 from .base import Runtime, Service
 from .proxies import with_direct_gateway
 from .supervisor_client import SupervisorClient
@@ -85,6 +87,9 @@ class Sandbox(Runtime):
     async def read_file(self, path: str, limit: int) -> bytes | None:
         found = await self._supervisor.call("read", path, limit)
         return found[1:] if found else None
+
+    async def read_tree(self, path: str, exclude: Sequence[str], max_bytes: int) -> Entries:
+        return read_archive(io.BytesIO(await self._supervisor.call("archive", path, list(exclude), max_bytes)))
 
     async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
         return decode(await self._supervisor.call("collect", self.workspace, list(globs), max_bytes, list(exclude)))

@@ -12,6 +12,7 @@ from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task
 from ..gateway.server import Gateway
+from ..host import disk
 from ..redaction import Redactor
 from ..rollout.agent import warnings_of
 from ..rollout.rollout import Rollout
@@ -79,7 +80,7 @@ class SessionWorker(Worker[SessionClient]):
         free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
         # While agents are waiting to start here, take no jobs. Other workers can have them, or this one takes a batch
         # later.
-        if not take_more or free <= 0 or self._start_limiter.waiting:
+        if not take_more or free <= 0 or self._start_limiter.waiting or not disk.has_room():
             return False
         jobs, suspect = await self.client.take(free, suspect=self._isolation.is_free(self._attempts))
         self._isolation.begin(suspect)

@@ -77,6 +77,9 @@ class Box:
         """Return b"+" and the end of the file, or b"" if it does not exist. The prefix marks an empty file as found."""
         return b"+" + files.read(path, limit) if os.path.lexists(path) else b""
 
+    def archive(self, path: str, exclude: "list[str]", max_bytes: int) -> bytes:
+        return __import__("trees").archive(path, exclude, max_bytes)
+
     def collect(self, root: str, globs: "list[str]", max_bytes: int, exclude: "list[str]") -> bytes:
         import json
         from pathlib import Path

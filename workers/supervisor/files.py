@@ -11,6 +11,8 @@ Entries = dict[str, tuple[int, bytes]]
 
 The mode says whether the entry is a file, a folder or a symlink. The data is a file's content or a symlink's target.
 """
+LEFT_OUT = 0
+"""The mode of an entry that was not read, because it did not fit a limit."""
 
 
 def text_entries(files: "dict[str, str]") -> Entries:

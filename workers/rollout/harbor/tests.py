@@ -13,12 +13,12 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...schemas.encoding import decode
-from ...schemas.task import VARIABLE, HarborParts, Healthcheck, unpack
-from ..failures import SetupError
-from ..harnesses.base import Solution
-from ..redaction import head, read_variable, tail
-from ..runtimes.base import OUTPUT_TAIL_BYTES, Finished, Runtime, in_bash
+from ....schemas.encoding import decode
+from ....schemas.task import VARIABLE, HarborParts, Healthcheck, unpack
+from ...failures import SetupError
+from ...harnesses.base import Solution
+from ...redaction import head, read_variable, tail
+from ...runtimes.base import OUTPUT_TAIL_BYTES, Finished, Runtime, in_bash
 
 LOGS = "/logs"
 VERDICTS = f"{LOGS}/verifier"

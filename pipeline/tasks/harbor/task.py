@@ -1,76 +1,49 @@
-"""Turns Harbor task folders into tasks."""
+"""Turns one Harbor task's folder into a task."""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
-from ...configs.errors import UsageError, describe, list_names, suggest
-from ...configs.loading import read_text, read_toml
-from ...configs.run import RunConfig
-from ...schemas.task import VARIABLE, HarborParts, Task, TaskInfo, Tree, WireTaskData
-from . import packing
-from .answers.expected import check_columns
-from .harbor_settings import Settings
-from .rows.hub import splits_among
-from .selection import Candidate, Selection
+from ....configs.errors import UsageError, describe
+from ....configs.loading import read_text, read_toml
+from ....configs.run import RunConfig
+from ....schemas.task import VARIABLE, HarborParts, Task, TaskInfo, Tree, WireTaskData
+from .. import packing
+from ..answers.expected import check_columns
+from .settings import Settings
 
 _CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))*(?:[ \t]*\n)*", re.IGNORECASE)
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
-_SIGNS_OF_A_TASK = ("task.toml", "instruction.md", "tests/test.sh")
 
 
-def _is_task(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _SIGNS_OF_A_TASK)
+class UnsupportedTask(UsageError):
+    """A valid task that cannot be run the way Harbor would run it, or not with this config."""
+
+    def __init__(self, folder: Path, causes: list[str]) -> None:
+        super().__init__(f"{folder}: {'; '.join(causes)}")
+        self.causes = causes
+        """Each is a phrase with its remedy, if it has one. It is worded the same for every task that it fits."""
 
 
-def task_folders(root: Path) -> list[Path]:
-    children = [child for child in sorted(root.iterdir()) if not child.name.startswith((".", "__"))]
-    if folders := [root] if _is_task(root) else [child for child in children if child.is_dir() and _is_task(child)]:
-        return folders
-    files = splits_among(str(path.relative_to(root)) for path in (*children, *root.glob("*/*")))
-    remedy = f". To read the task files in it, add a name or a glob to the path: {list_names(files)}" if files else ""
-    raise UsageError(f"{root} has no Harbor tasks; each is a folder with task.toml and instruction.md{remedy}")
+def read_task(folder: Path, config: RunConfig) -> Task:
+    """Raises UnsupportedTask, or UsageError if the folder is not a valid task."""
+    return _Reader(config)._read(folder)
 
 
-class HarborTaskSet:
-    """The tasks in a folder of Harbor tasks.
-
-    Each iteration reads the folders again. A task that cannot be run the way Harbor would run it raises UsageError.
-    """
-
+class _Reader:
     def __init__(self, config: RunConfig) -> None:
-        self._config, self._selection = config, Selection(config.taskset)
-
-    def __iter__(self) -> Iterator[Task]:
-        candidates = (Candidate(folder.name, self._row(folder), folder) for folder in self._folders())
-        return (self._read(chosen.place) for chosen in self._selection.choose(candidates))
-
-    def from_memory(self, task: object) -> Task:
-        """Return the task whose folder has that name. Raises ValueError if there is none."""
-        by_name = {folder.name: folder for folder in self._folders()}
-        if not isinstance(task, str) or task not in by_name:
-            raise ValueError(f"name a Harbor task by its folder; {suggest(str(task), by_name)[:500]}")
-        return self._read(by_name[task])
-
-    def _folders(self) -> list[Path]:
-        return task_folders(Path(self._config.taskset.path))
-
-    def _row(self, folder: Path) -> dict[str, Any]:
-        """Return what `taskset.where` sees of a task: its id and its metadata."""
-        has_settings = self._selection.where and (folder / "task.toml").exists()
-        metadata = read_toml(folder / "task.toml").get("metadata") if has_settings else None
-        return (metadata if isinstance(metadata, dict) else {}) | {"id": folder.name}
+        self._config = config
 
     def _read(self, folder: Path) -> Task:
         try:
             return self._build(folder)
         except ValidationError as error:
             raise UsageError(f"{folder / 'task.toml'}:\n  {describe(error.errors())}") from None
+        except UnsupportedTask:
+            raise
         except (ValueError, OSError) as error:
             raise UsageError(f"{folder}: {error}") from None
 
@@ -151,7 +124,7 @@ def _refuse_unsupported(folder: Path, settings: Settings) -> None:
     ]
     found += ["earlier context (trajectory.json)"] if (folder / "trajectory.json").exists() else []
     if found:
-        raise ValueError(f"rollstream does not support {', '.join(found)}; move this task out of the folder")
+        raise UnsupportedTask(folder, [f"{it} is not supported" for it in found])
 
 
 def _pack_with_script(task: Path, folder: str, script: str) -> Tree:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ...schemas.task import Healthcheck
+from ....schemas.task import Healthcheck
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NetworkMode = Literal["public", "no-network", "allowlist"]

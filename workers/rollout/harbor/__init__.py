@@ -1,0 +1,1 @@
+"""Runs a Harbor task in a box."""

@@ -1,0 +1,43 @@
+"""Reads a tar archive that came from a box, and so is not trusted."""
+
+import os
+import stat
+import sys
+import tarfile
+from collections.abc import Sequence
+from typing import IO
+
+from ..failures import BoxError
+from ..supervisor.files import LEFT_OUT, Entries
+from ..supervisor.trees import MAX_ENTRIES, is_excluded
+
+
+def read_archive(archive: IO[bytes], exclude: Sequence[str] = (), max_bytes: int = sys.maxsize) -> Entries:
+    """Return the archive's files, folders and symlinks, as `Runtime.read_tree` does. Raises BoxError."""
+    entries: Entries = {}
+    try:
+        with tarfile.open(fileobj=archive, mode="r|") as members:
+            for member in members:
+                parts = [part for part in member.name.split("/") if part not in ("", ".")]
+                if not parts or ".." in parts or is_excluded(name := "/".join(parts), exclude):
+                    continue
+                if len(entries) >= MAX_ENTRIES:
+                    return entries | {name: (LEFT_OUT, b"")}
+                mode = member.mode & 0o777
+                if member.isdir():
+                    entries[name] = stat.S_IFDIR | mode, b""
+                elif member.issym():
+                    entries[name] = stat.S_IFLNK, os.fsencode(member.linkname)
+                elif member.isfifo() and member.pax_headers.get("comment") == "left out":
+                    entries[name] = LEFT_OUT, b""
+                elif member.islnk() or member.isfile():
+                    linked = entries.get(member.linkname.lstrip("/"), (LEFT_OUT, b"")) if member.islnk() else None
+                    if (size := len(linked[1]) if linked else member.size) > max_bytes:
+                        entries[name] = LEFT_OUT, b""
+                        continue
+                    max_bytes -= size
+                    content = None if linked else members.extractfile(member)
+                    entries[name] = linked or (stat.S_IFREG | mode, content.read() if content else b"")
+    except tarfile.TarError as error:
+        raise BoxError(f"the box sent a broken archive: {error}") from None
+    return entries

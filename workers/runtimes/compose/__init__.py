@@ -1,0 +1,1 @@
+"""Runs a box as the main service of a compose project."""

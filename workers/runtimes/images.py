@@ -1,0 +1,90 @@
+"""Pulls and builds container images."""
+
+import asyncio
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ...schemas.encoding import decode
+from ...schemas.task import Tree, unpack
+from ..failures import BoxError
+from ..host.cache import exclusively_async
+from ..host.cleanup import cleanup
+from ..supervisor import files
+from .engine import Engine, find_engine
+from .proxies import proxies_in
+
+# A failed build or pull is remembered this long, so that the other rollouts of a group do not each repeat it.
+FAILURE_KEPT_SECONDS = 60
+# An image is inspected again after this long, since a user may have removed it.
+IMAGE_KEPT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Image:
+    workdir: str
+    user: str
+    entrypoint: list[str]
+    home: str | None
+    was_cached: bool
+    proxies: dict[str, str]
+    """The proxy variables that the image itself sets."""
+
+
+class Images:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._images: dict[str, tuple[Image, float]] = {}
+        self._failures: dict[str, tuple[BoxError, float]] = {}
+
+    async def get(self, name: str, build: Tree | None, seconds: float) -> Image:
+        """Return the image, first pulling or building it if this host lacks it.
+
+        Only one of the host's workers does that, while the others wait.
+        """
+        if (known := self._images.get(name)) and time.monotonic() < known[1]:
+            return known[0]
+        async with exclusively_async(f"{self._engine.name} {name}"):
+            if (failed := self._failures.get(name)) and time.monotonic() < failed[1]:
+                raise BoxError(str(failed[0]))
+            if (known := self._images.get(name)) and time.monotonic() < known[1]:
+                return known[0]
+            try:
+                image = await self._inspect(name)
+            except BoxError:
+                await self._fetch(name, build, seconds)
+                image = replace(await self._inspect(name), was_cached=False)
+            self._images[name] = replace(image, was_cached=True), time.monotonic() + IMAGE_KEPT_SECONDS
+            return image
+
+    async def _inspect(self, name: str) -> Image:
+        config = decode(await self._engine.call("image", "inspect", "--format", "{{json .Config}}", "--", name)) or {}
+        home = next((item[5:] for item in config.get("Env") or () if item.startswith("HOME=/")), None)
+        workdir, user = config.get("WorkingDir") or "", config.get("User") or "0"
+        return Image(workdir, user, config.get("Entrypoint") or [], home, True, proxies_in(config.get("Env") or ()))
+
+    async def _fetch(self, name: str, build: Tree | None, seconds: float) -> None:
+        try:
+            if not build:
+                await self._engine.call("pull", "--", _with_registry(name), seconds=seconds)
+                return
+            # Podman ignores the SHELL instruction unless it builds in Docker's format.
+            format_options = ["--format", "docker"] if self._engine.name == "podman" else []
+            with tempfile.TemporaryDirectory(prefix="build-", dir=cleanup().scratch) as context:
+                await asyncio.to_thread(files.write, context, unpack(build))
+                await self._engine.call("build", *format_options, "--force-rm", "--tag", name, context, seconds=seconds)
+        except BoxError as error:
+            self._failures[name] = error, time.monotonic() + FAILURE_KEPT_SECONDS
+            raise
+
+
+def _with_registry(name: str) -> str:
+    """Prefix an image name that has no registry with docker.io, since podman does not assume Docker Hub."""
+    first, slash, _ = name.partition("/")
+    return name if slash and (first == "localhost" or "." in first or ":" in first) else f"docker.io/{name}"
+
+
+@cache
+def images_of(engine: str) -> Images:
+    return Images(find_engine(engine))

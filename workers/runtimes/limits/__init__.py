@@ -1,0 +1,1 @@
+"""Limits what a box may use of its host, and measures what it used."""

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 import shutil
@@ -16,8 +17,11 @@ from rollstream.pipeline.redis.store import Store
 from rollstream.workers.gateway.server import Gateway
 from rollstream.workers.presets.base import default_preset
 from rollstream.workers.redaction import Redactor
+from rollstream.workers.runtimes.engine import find_engine
+from rollstream.workers.runtimes.images import images_of
 from rollstream.workers.session.events import EventBuffer
 
+from .support.engines import OwnEngine
 from .support.fork_server import ForkServer
 from .support.images import base_image
 from .support.model import KEY, Model
@@ -48,6 +52,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "image" in item.fixturenames or "[podman" in item.name:
             item.add_marker(pytest.mark.xdist_group("podman"))
+        elif "engine" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("docker"))
 
 
 @pytest.fixture(scope="session")
@@ -148,6 +154,37 @@ def image(scratch):
         yield name
 
 
+@pytest.fixture(scope="session")
+def own_engines():
+    """Gives the engine of a name, started when a test first needs it."""
+    with contextlib.ExitStack() as started:
+        yield functools.cache(lambda name: started.enter_context(OwnEngine(name)))
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in ("podman", "docker")])
+def engine(request, own_engines, monkeypatch):
+    """An engine of the tests' own, which this process and its children use. `engine.runtime` is a runtime's config."""
+
+    def forget_engines():
+        find_engine.cache_clear()
+        images_of.cache_clear()
+
+    engine = own_engines(request.param)
+    for name, value in engine.env.items():
+        monkeypatch.setenv(name, value)
+    forget_engines()
+    yield engine
+    forget_engines()
+    try:
+        wait_for(lambda: not engine.leftovers(), seconds=15)
+    except AssertionError:
+        left = engine.leftovers()
+        for kind in (["rm", "--force"], ["network", "rm"], ["volume", "rm"]):
+            for name in left:
+                engine.run(*kind, name)
+        pytest.fail(f"left on {engine.name}: {left}")
+
+
 @pytest.fixture(params=["bwrap", pytest.param("podman", marks=pytest.mark.slow)])
 def isolated(request):
     """The config of a runtime whose boxes have a root of their own."""
@@ -165,7 +202,14 @@ def stock_url(project):
 
 
 @pytest.fixture
-def project(tmp_path, fork_server):
+def engine_first(request):
+    """A project copies the environment, so the engine must have set its variables by then."""
+    if "engine" in request.fixturenames:
+        request.getfixturevalue("engine")
+
+
+@pytest.fixture
+def project(tmp_path, fork_server, engine_first):
     with contextlib.closing(Project(tmp_path, fork_server)) as project:
         yield project
 
@@ -179,7 +223,7 @@ def start_redis():
 
 
 @pytest.fixture
-def fleet(tmp_path, start_redis, fork_server):
+def fleet(tmp_path, start_redis, fork_server, engine_first):
     with contextlib.closing(Fleet(tmp_path, start_redis(*DURABLE), fork_server)) as fleet:
         yield fleet
         for command in fleet.commands:

@@ -22,8 +22,7 @@ def our_containers(scratch_name):
     return podman("ps", "--all", "--quiet", "--filter", f"label=rollstream.worker={scratch_name}").split()
 
 
-@contextlib.contextmanager
-def base_image(name=BASE, bash=None):
+def base_archive(bash=None):
     busybox, archive = program("busybox"), io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
         tar.add(busybox, "bin/busybox")
@@ -37,8 +36,13 @@ def base_image(name=BASE, bash=None):
             member = tarfile.TarInfo(path)
             member.size = len(text)
             tar.addfile(member, io.BytesIO(text.encode()))
+    return archive.getvalue()
+
+
+@contextlib.contextmanager
+def base_image(name=BASE, bash=None):
     before = set(podman("images", "--quiet", "localhost/rollstream").split())
-    podman("import", "-", name, input=archive.getvalue())
+    podman("import", "-", name, input=base_archive(bash))
     try:
         yield name
     finally:

@@ -1,11 +1,12 @@
 """`rollstream debug`"""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..configs.env import WireEnvConfig
-from ..configs.errors import UsageError, suggest
-from ..configs.loading import find_config
+from ..configs.errors import UsageError
+from ..configs.loading import find_config, load_source
 from ..pipeline.producer import Plan
 from ..pipeline.results.folder import RunFolder
 from ..schemas.job import RunSpec
@@ -21,17 +22,19 @@ from .logs import set_up_logging
 from .startup import run_with_children
 from .terminal import say
 
+log = logging.getLogger(__name__)
+
 # In effect no time limit, since a person is working in the box.
 DEBUG_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, command: Sequence[str]) -> int:
     set_up_logging()
-    plan = Plan.load(config, overrides)
-    if task_id not in plan.hashes:
-        raise UsageError(f"there is no task {task_id!r}; {suggest(task_id, list(plan.hashes)[:1000])[:500]}")
-    task = next(task for task in plan.tasks if task.info.key == task_id)
-    spec, task = _without_the_agent(plan.spec, task)
+    plan = Plan(*load_source(config, overrides), only=task_id)
+    assert plan.first
+    for warning in plan.first.harbor.warnings if plan.first.harbor else ():
+        log.warning("%s", warning)
+    spec, task = _without_the_agent(plan.spec, plan.first)
     agent = make_agent(spec.config.env.agent)
     agent.harness = DebugHarness(agent.harness, command)
     check_variables(spec)
@@ -62,7 +65,7 @@ def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, co
 
 
 def _without_the_agent(spec: RunSpec, task: Task) -> tuple[RunSpec, Task]:
-    """Return copies of the spec and task for a single turn with no model, no MCP servers and a week's time limit."""
+    """Return copies of the spec and task with no follow-ups, no model, no MCP servers and a week's time limit."""
     spec, task = spec.model_copy(deep=True, update={"tasks": 1}), task.model_copy(deep=True)
     config, seat = spec.config, spec.config.env.agent
     config.name, config.rollouts, config.taskset.mcp_servers = f"{config.name[:94]}-debug", 1, None
@@ -70,7 +73,9 @@ def _without_the_agent(spec: RunSpec, task: Task) -> tuple[RunSpec, Task]:
     config.env = WireEnvConfig(agent=seat)
     task.info.data.followups = []
     if task.harbor:
-        task.harbor.agent_seconds = None
+        task.harbor.mcp_servers = []
+        for step in task.harbor.steps:
+            step.agent.seconds = None
     return spec, task
 
 

@@ -18,7 +18,8 @@ MAX_TEXT_CHARACTERS = 4000
 
 def check_and_show(plan: Plan) -> int:
     run_with_children(check_rewards(plan.spec, scored_here=False))
-    show(json.dumps(plan.spec.config.model_dump(), indent=2))
+    resolved = plan.spec.config.model_dump() | {"taskset": plan.config.taskset.model_dump()}
+    show(json.dumps(resolved, indent=2))
     if plan.first:
         say(f"The first task is {plan.first.info.key}.")
         for heading, parts in (("The agent gets:", _given), ("It is judged by:", _judged_by)):

@@ -15,6 +15,7 @@ from .base import Config
 from .endpoint import EndpointConfig
 from .env import WireEnvConfig
 from .errors import UsageError, describe, dotted_key, suggest
+from .git_url import parse_git_url
 from .paths import is_harbor_folder, is_url
 from .rewards import ScoringConfig
 from .run import RunConfig
@@ -81,10 +82,13 @@ def _load(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> Ru
 
     taskset = table["taskset"] if isinstance(table.get("taskset"), dict) else {}
     tasks = overrides.get("taskset.path", taskset.get("path"))
-    if tasks and isinstance(tasks, str) and is_harbor_folder(locate("taskset.path", tasks)):
+    tasks = tasks if isinstance(tasks, str) else ""
+    git_url = parse_git_url(tasks.replace(CONFIG_DIR, str(path.parent)))
+    is_harbor = not git_url.names_files if git_url else tasks and is_harbor_folder(locate("taskset.path", tasks))
+    if is_harbor:
         table = _with_harbor_defaults(table, taskset, overrides)
     config = _validate(RunConfig, table, overrides, path)
-    if config.taskset.path and not is_url(config.taskset.path):
+    if config.taskset.path and not git_url and not is_url(config.taskset.path):
         config.taskset.path = str(locate("taskset.path", config.taskset.path))
     if isinstance(runtime := config.env.agent.runtime, ContainerConfig) and runtime.dockerfile:
         runtime.image = str(locate("env.agent.runtime.image", runtime.dockerfile))

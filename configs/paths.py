@@ -1,5 +1,6 @@
 """Tells apart the kinds of path that a user may give. It imports no model, so that light commands start quickly."""
 
+import os
 import re
 from pathlib import Path
 
@@ -29,3 +30,13 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def is_harbor_folder(path: Path) -> bool:
     return path.is_dir() and not is_saved_dataset(path)
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollstream")
+    return Path(os.environ.get("ROLLSTREAM_CACHE") or default).resolve()
+
+
+def git_cache() -> Path:
+    """Return the folder with the files of the task sets that come from git. No box may see it."""
+    return cache_folder() / "git"

@@ -15,18 +15,36 @@ class RuntimeConfig(Config):
 
 
 class SubprocessConfig(RuntimeConfig):
+    misplaced: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("cpu", "memory", "disk", "processes", "shared_memory"),
+        "the subprocess runtime sets no limits; remove this key, or use bwrap, docker or podman",
+    )
+
     type: str = "subprocess"
 
 
 AbsolutePath = Annotated[str, Field(pattern="^/")]
-Amount = Annotated[float, Field(gt=0)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class BwrapConfig(RuntimeConfig):
-    misplaced: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("image", "cpu", "memory"),
-        "bwrap uses the host's programs and sets no resource limits; remove this key, or use docker or podman",
-    )
+class SandboxConfig(RuntimeConfig):
+    """The limits that every sandboxed runtime takes. One that is unset takes the task's value, if the task has one."""
+
+    cpu: Omitted[Annotated[Amount, Field(ge=0.01)]] = None
+    memory: Omitted[Amount] = None
+    """The memory limit, in GiB."""
+    disk: Omitted[Annotated[Amount, Field(ge=0.001)]] = None
+    """The limit on the box's own files, in GiB."""
+    processes: Omitted[Annotated[int, Field(ge=16, le=2**22)]] = None
+    """The limit on processes and threads together."""
+    shared_memory: Omitted[Amount] = None
+    """The size of /dev/shm, in GiB."""
+
+
+class BwrapConfig(SandboxConfig):
+    misplaced: ClassVar[dict[str, str]] = {
+        "image": "bwrap uses the host's programs; remove this key, or use docker or podman"
+    }
 
     type: str = "bwrap"
     workdir: Omitted[AbsolutePath] = None
@@ -34,16 +52,13 @@ class BwrapConfig(RuntimeConfig):
     """Whether the box shares the host's network, including its loopback interface."""
 
 
-class ContainerConfig(RuntimeConfig):
+class ContainerConfig(SandboxConfig):
     """The config of docker and podman. A key that is unset takes the task's value, if the task has one."""
 
     type: str = "docker"
     image: Omitted[Annotated[str, Field(min_length=1)]] = None
     """An image's name, or the path of a Dockerfile. A value that starts with "/" or "." is a path."""
     workdir: Omitted[AbsolutePath] = None
-    cpu: Omitted[Amount] = None
-    memory: Omitted[Amount] = None
-    """The memory limit, in GiB."""
     network: Omitted[bool] = None
 
     # `network` is serialized as `allow`, because verifiers uses that name and refuses a record with an unknown key.

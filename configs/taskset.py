@@ -88,7 +88,7 @@ class TasksetConfig(Config):
     """The keys that produce tasks may change on a resume, because the producer compares the tasks themselves."""
 
     path: MayChange[str] = ""
-    """A task file, a glob, a saved data set, an hf:// path or a folder of Harbor tasks.
+    """A task file, a glob, a saved data set, an hf:// path, a git URL or a folder of Harbor tasks.
 
     Empty if a program submits the tasks.
     """
@@ -107,6 +107,8 @@ class TasksetConfig(Config):
     shuffle: MayChange[Omitted[int]] = None
     """A seed."""
     limit: MayChange[Omitted[PositiveInt]] = None
+    skip_unsupported: MayChange[Omitted[bool]] = None
+    """Whether to leave out those of the chosen Harbor tasks that are valid but cannot be run."""
 
     messages: MayChange[Omitted[NonEmpty]] = None
     """The column that holds a conversation, or a Jinja expression that gives one."""

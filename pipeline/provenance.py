@@ -20,7 +20,11 @@ _REDIRECTION = re.compile(r"""(?:>|\btee (?:-a )?)\s*(?:"[^"]*"|'[^']*'|\S+)""")
 
 
 def record_provenance(
-    config: RunConfig, config_dir: Path, task_files: Collection[Path] = (), revision: str | None = None
+    config: RunConfig,
+    config_dir: Path,
+    task_files: Collection[Path] = (),
+    revision: str | None = None,
+    skipped_tasks: dict[str, list[str]] | None = None,
 ) -> Provenance:
     commands = [getattr(seat.harness, "command", None) for seat in config.env.seats().values()]
     commands += [server.command for server in (config.taskset.mcp_servers or {}).values()]
@@ -29,6 +33,7 @@ def record_provenance(
         version=version("rollstream"),
         task_files={str(path): _digest(path) for path in task_files},
         revision=revision,
+        skipped_tasks=skipped_tasks or None,
         agent_files={_portable(path, config_dir): _digest(path) for path in sorted(named.difference(task_files))},
     )
 

@@ -16,8 +16,9 @@ from .messages import Error
 from .provenance import Provenance
 from .record import Record
 from .score_settings import describe_changes, score_settings
-from .task import Task, Tree
+from .task import Task
 from .trace import AgentInfo, RolloutInfo, RuntimeInfo, WireTrace
+from .tree import Tree
 
 Remedy = Literal["retry", "rerun", "none", "stop"]
 """What to do after a failed attempt. `Failure.remedy` describes each."""
@@ -44,6 +45,11 @@ class RunSpec(Record):
     def total(self) -> int:
         """The number of rollouts in the run."""
         return self.tasks * self.config.rollouts
+
+    @property
+    def skipped_tasks(self) -> dict[str, list[str]]:
+        """The ids of the tasks that were left out as unsupported, by cause."""
+        return (self.provenance and self.provenance.skipped_tasks) or {}
 
     @cached_property
     def strict_seats(self) -> dict[str, AgentConfig]:

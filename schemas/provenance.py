@@ -10,7 +10,9 @@ class Provenance(Record):
     task_files: dict[str, str] = {}
     """The SHA-256 of each task file that was read, by path."""
     revision: Omitted[str] = None
-    """The commit of the Hugging Face repository that the task files come from."""
+    """The commit of the git or Hugging Face repository that the tasks come from."""
+    skipped_tasks: Omitted[dict[str, list[str]]] = None
+    """The ids of the tasks that `taskset.skip_unsupported` left out, by cause. A task may have several causes."""
     agent_files: dict[str, str] = {}
     """The SHA-256 of each file that a `command` names, by path. `{config_dir}` stands for the config's folder."""
     earlier: list["Provenance"] = []
@@ -32,4 +34,7 @@ class Provenance(Record):
             self.model_copy(update={"agent_files": files, "earlier": []}),
             before.model_copy(update={"earlier": []}),
         )
-        return now.model_copy(update={"earlier": before.earlier + ([] if last == now else [last])})
+        # Only the latest list of skipped tasks is true of the results, and such a list can be long.
+        is_same = last.model_copy(update={"skipped_tasks": now.skipped_tasks}) == now
+        last.skipped_tasks = None
+        return now.model_copy(update={"earlier": before.earlier + ([] if is_same else [last])})

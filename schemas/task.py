@@ -1,8 +1,6 @@
 """A task as the trace records it, and as a session worker receives it."""
 
-import base64
 import re
-import zlib
 from functools import lru_cache
 from operator import not_
 from typing import Any
@@ -11,7 +9,9 @@ from pydantic import Field
 
 from ..configs.base import Omitted
 from ..configs.errors import suggest
+from .harbor import HarborParts
 from .record import Record
+from .tree import Tree
 
 # verifiers requires these keys of `task.data` to have particular types, and refuses a record where they do not. A
 # column with such a name is moved to `columns`, unless it is text and the key is one of _TEXT_KEYS.
@@ -89,56 +89,6 @@ class TaskInfo(Record):
     """The task's id."""
     hash: str = ""
     data: WireTaskData = Field(default_factory=WireTaskData)
-
-
-Tree = dict[str, tuple[int, str]]
-"""A packed folder. It maps each path to its file mode and its content, which is compressed and then base64-encoded."""
-
-
-def unpack(tree: Tree) -> dict[str, tuple[int, bytes]]:
-    """Return the mode and the decoded content of each path."""
-    return {
-        name: (mode, zlib.decompress(base64.b64decode(text)) if text else b"") for name, (mode, text) in tree.items()
-    }
-
-
-VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}", re.DOTALL)
-"""Matches `${NAME}` or `${NAME:-default}`, with which a Harbor task's `env` refers to a variable of the worker."""
-
-
-class Healthcheck(Record):
-    command: str
-    interval_sec: float = 5
-    timeout_sec: float = 30
-    start_period_sec: float = 0
-    start_interval_sec: float = 5
-    retries: int = 3
-
-
-class HarborParts(Record):
-    """The parts of a Harbor task other than its prompt and image. Where a timeout is None, the seat's applies."""
-
-    folder: str
-    """The task folder's resolved path on the producer's host, so that a box on that host can hide it from the agent."""
-    tests: Tree
-    solution: Tree
-    workspace: Tree
-    """The files of the task's `environment` folder. Empty if that folder has a Dockerfile."""
-    agent_seconds: float | None
-    verifier_seconds: float | None
-    build_seconds: float
-    agent_user: str | None
-    verifier_user: str | None
-    env: dict[str, str]
-    verifier_env: dict[str, str]
-    solution_env: dict[str, str]
-    workdir: str | None
-    cpu: float | None
-    memory: float | None
-    network: bool
-    healthcheck: Healthcheck | None
-    warnings: list[str] = Field(default_factory=list, exclude=True)
-    """What the producer warns of. Each is worded the same for every task that it fits."""
 
 
 class Task(Record):

@@ -6,9 +6,10 @@ from ...configs.env import PRIMARY
 from ...configs.errors import UsageError
 from ...configs.run import RunConfig
 from ...configs.runtime import ContainerConfig
-from ...schemas.task import Task, Tree
+from ...schemas.task import Task
+from ...schemas.tree import Tree
 from . import packing
-from .harbor.task_set import task_folders
+from .harbor.folders import require_tasks
 from .selection import SELECTION_KEYS
 
 _ROW_TEMPLATES = (
@@ -22,6 +23,11 @@ def check_fit(config: RunConfig, is_harbor: bool, fed: bool) -> None:
     seat, taskset = config.env.agent, config.taskset
     for key in (key for key in SELECTION_KEYS if fed and getattr(taskset, key) is not None):
         raise UsageError(f"taskset.{key} chooses among stored tasks, and here a program submits them; remove it")
+    if fed and taskset.skip_unsupported:
+        raise UsageError(
+            "taskset.skip_unsupported leaves out stored tasks, and here a program submits them; "
+            "remove it, and catch the UsageError that submitting an unsupported task raises"
+        )
     if taskset.path:
         refuse_mounting(config, Path(taskset.path), "the tasks")
     for role, other in config.env.seats().items():
@@ -31,12 +37,14 @@ def check_fit(config: RunConfig, is_harbor: bool, fed: bool) -> None:
         needs_harbor = {
             "the oracle harness": seat.harness.id == "oracle",
             "taskset.forward_env": taskset.forward_env,
+            "taskset.allow_host": taskset.allow_host,
+            "taskset.skip_unsupported": taskset.skip_unsupported,
             "the verify reward's args.key": any(it.fn == "verify" and it.args for it in config.functions().values()),
         }
         for what in (what for what, used in needs_harbor.items() if used):
             raise UsageError(f"{what} is for Harbor tasks; point taskset.path at a folder of them, or remove it")
         return
-    task_folders(Path(taskset.path))
+    require_tasks(Path(taskset.path))
     for key in (key for key in _FILE_SETTINGS if getattr(taskset, key) is not None):
         raise UsageError(f"taskset.{key} is for a task file, and {taskset.path} is a folder of Harbor tasks; remove it")
     templates = [key for key in _ROW_TEMPLATES if getattr(taskset, key) is not None]
@@ -52,17 +60,17 @@ def check_fit(config: RunConfig, is_harbor: bool, fed: bool) -> None:
 
 
 def refuse_mounting(config: RunConfig, path: Path, what: str) -> None:
-    """Raise UsageError if `path`, a folder that the agent must not see, is one of `harness.mounts`.
+    """Raise UsageError if `path`, a folder that no agent may see, is one of any seat's `harness.mounts`.
 
     A box can hide a folder inside a mount, but not the mount itself.
     """
-    seat = config.env.agent
-    if (
-        seat.runtime.type != "subprocess"
-        and path.is_dir()
-        and path.resolve() in {Path(it).resolve() for it in seat.harness.mounts}
-    ):
-        raise UsageError(f"harness.mounts would show {what} in {path} to the agent; give them a folder of their own")
+    if not path.is_dir():
+        return
+    for role, seat in config.env.seats().items():
+        if seat.runtime.type != "subprocess" and path.resolve() in {Path(it).resolve() for it in seat.harness.mounts}:
+            raise UsageError(
+                f"env.{role}.harness.mounts would show {what} in {path} to the agent; give them a folder of their own"
+            )
 
 
 def name_the_image(config: RunConfig) -> tuple[RunConfig, Tree | None]:
@@ -89,7 +97,15 @@ def name_the_image(config: RunConfig) -> tuple[RunConfig, Tree | None]:
     return config, build
 
 
-def check_image(task: Task, config: RunConfig) -> None:
+def missing_image(task: Task, config: RunConfig) -> str | None:
+    """If the runtime needs an image and the task has none, say so in words that follow the task's name."""
     runtime = config.env.agent.runtime
-    if isinstance(runtime, ContainerConfig) and not (task.info.data.image or runtime.image):
-        raise UsageError(f"task {task.info.key!r} has no image for {runtime.type}; set env.agent.runtime.image")
+    is_composed = task.harbor and task.harbor.environment.compose_defines_main
+    if isinstance(runtime, ContainerConfig) and not (task.info.data.image or runtime.image or is_composed):
+        return f"has no image for {runtime.type}; set env.agent.runtime.image"
+    return None
+
+
+def check_image(task: Task, config: RunConfig) -> None:
+    if problem := missing_image(task, config):
+        raise UsageError(f"task {task.info.key!r} {problem}")

@@ -6,25 +6,25 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ...schemas.encoding import encode
-from ...schemas.task import Tree, unpack
+from ...schemas.tree import Tree, unpack
 
 MAX_BYTES = 64 * 2**20
 MAX_ENTRIES = 10_000
 BUILT_IMAGES = "localhost/rollstream"
 
 
-def pack(folder: Path, within: Path | None = None) -> Tree:
+def pack(folder: Path, within: Path | None = None, is_ignored: Callable[[Path], bool] = lambda _: False) -> Tree:
     """Pack a folder. Raises ValueError and OSError.
 
     A symlink that points outside the folder is replaced by its target, which must be inside `within`.
     """
     folder = folder.resolve()
     listed, size = [], 0
-    for name, path in _walk(folder, "", folder, (within or folder).resolve()):
+    for name, path in _walk(folder, "", folder, (within or folder).resolve(), is_ignored):
         listed.append((name, path, status := path.lstat()))
         size += status.st_size if stat.S_ISREG(status.st_mode) else 0
         if size > MAX_BYTES or len(listed) > MAX_ENTRIES:
@@ -34,8 +34,12 @@ def pack(folder: Path, within: Path | None = None) -> Tree:
     return {name: _entry(path, status.st_mode) for name, path, status in listed}
 
 
-def _walk(folder: Path, prefix: str, top: Path, within: Path) -> Iterator[tuple[str, Path]]:
+def _walk(
+    folder: Path, prefix: str, top: Path, within: Path, is_ignored: Callable[[Path], bool]
+) -> Iterator[tuple[str, Path]]:
     for path in sorted(folder.iterdir()):
+        if is_ignored(path):
+            continue
         name, target = prefix + path.name, Path(os.path.realpath(path))
         if not target.is_relative_to(within):
             raise ValueError(f"{path} is a link that leaves {within}; put the file itself there")
@@ -45,7 +49,7 @@ def _walk(folder: Path, prefix: str, top: Path, within: Path) -> Iterator[tuple[
             path = target
         yield name, path
         if path.is_dir() and not path.is_symlink():
-            yield from _walk(path, f"{name}/", top, within)
+            yield from _walk(path, f"{name}/", top, within, is_ignored)
 
 
 def _entry(path: Path, mode: int) -> tuple[int, str]:
@@ -64,6 +68,10 @@ def _entry(path: Path, mode: int) -> tuple[int, str]:
 
 def file_entry(path: Path, executable: bool = False) -> tuple[int, str]:
     return stat.S_IFREG | (0o755 if executable else 0o644), _text(path.read_bytes())
+
+
+def text_entry(text: str) -> tuple[int, str]:
+    return stat.S_IFREG | 0o644, _text(text.encode())
 
 
 def _text(data: bytes) -> str:

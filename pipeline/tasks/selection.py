@@ -74,8 +74,13 @@ class Selection:
         self._config = config
         self.where = Expression("where", config.where) if config.where else None
 
-    def choose(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-        """Yield the chosen tasks, reading no further than is needed. Raises UsageError."""
+    def choose(
+        self, candidates: Iterable[Candidate], row_of: Callable[[Candidate], Row | None] = operator.attrgetter("row")
+    ) -> Iterator[Candidate]:
+        """Yield the chosen tasks, reading no further than is needed. Raises UsageError.
+
+        `row_of` is called only for the tasks that `where` has to judge. If it gives None, the task is not chosen.
+        """
         config, rest = self._config, iter(candidates)
         include = IdPatterns(config.include or (), "taskset.include")
         exclude = IdPatterns(config.exclude or (), "taskset.exclude")
@@ -86,7 +91,9 @@ class Selection:
             any_read, included, excluded = True, include.matches(candidate.id), exclude.matches(candidate.id)
             return (included or not config.include) and not excluded
 
-        chosen = filter(self._meets_condition, filter(is_named, rest))
+        chosen = filter(is_named, rest)
+        if where := self.where:
+            chosen = (it for it in chosen if (row := row_of(it)) is not None and _meets(where, it, row))
         if config.shuffle is not None:
             chosen = _shuffled(chosen, config.shuffle, config.limit)
         for candidate in itertools.islice(chosen, config.limit):
@@ -102,15 +109,12 @@ class Selection:
             keys = " and ".join(f"taskset.{key}" for key in ("include", "exclude", "where") if getattr(config, key))
             raise UsageError(f"no task of {config.path} is left after {keys}; choose at least one")
 
-    def _meets_condition(self, candidate: Candidate) -> bool:
-        if not self.where:
-            return True
-        try:
-            return bool(
-                _Cell.of(self.where.render({name: _Cell.of(it) for name, it in candidate.row.items()}, candidate.id))
-            )
-        except ValueError as error:
-            raise UsageError(f"{candidate.place}: {error}") from None
+
+def _meets(condition: Expression, candidate: Candidate, row: Row) -> bool:
+    try:
+        return bool(_Cell.of(condition.render({name: _Cell.of(it) for name, it in row.items()}, candidate.id)))
+    except ValueError as error:
+        raise UsageError(f"{candidate.place}: {error}") from None
 
 
 def _shuffled(candidates: Iterable[Candidate], seed: int, limit: int | None) -> Iterator[Candidate]:

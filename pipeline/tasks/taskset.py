@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...configs.errors import UsageError
+from ...configs.errors import UsageError, suggest
 from ...configs.rewards import ScoringConfig
 from ...configs.taskset import TasksetConfig
 from ...schemas.encoding import decode, encode
@@ -18,6 +18,8 @@ from .rows.sources import Source, find_source
 from .selection import Candidate, Selection
 from .task_index import TaskIndex
 from .templates import MissingColumn
+
+MAX_SUGGESTED = 1000
 
 
 def group_of(task_id: str) -> str:
@@ -50,11 +52,8 @@ class TaskSet:
 
     def __iter__(self) -> Iterator[Task]:
         places = TaskIndex[str]()
-        for task_id, row, place in self._selection.choose(self._candidates()):
-            try:
-                task = self._builder.build(row, task_id, place.file.parent)
-            except ValueError as error:
-                raise self._bad_row(place, error) from None
+        for candidate in self._selection.choose(self._candidates()):
+            task, task_id, place = self._build(candidate), candidate.id, candidate.place
             if task_id in places:
                 earlier = places[task_id].removeprefix(f"{place.file}, ")
                 raise UsageError(
@@ -66,6 +65,15 @@ class TaskSet:
             yield task
         if not places:
             raise UsageError(f"{self._config.path} has no tasks")
+
+    def find(self, task_id: str) -> Task:
+        """Return the task with that id, whether it is chosen or not, reading no further. Raises UsageError."""
+        others: list[str] = []
+        for candidate in self._candidates():
+            if candidate.id == task_id:
+                return self._build(candidate)
+            others += [candidate.id] if len(others) < MAX_SUGGESTED else []
+        raise UsageError(f"there is no task {task_id!r}; {suggest(task_id, others)[:500]}")
 
     def from_memory(self, task: str | Mapping[str, Any]) -> Task:
         """Build a task from a prompt or a row. If it has no id, a hash of its content is used. Raises ValueError."""
@@ -92,6 +100,12 @@ class TaskSet:
                     raise self._bad_row(place, error) from None
                 yield Candidate(task_id or str(position), row, place)
                 position += 1
+
+    def _build(self, candidate: Candidate) -> Task:
+        try:
+            return self._builder.build(candidate.row, candidate.id, candidate.place.file.parent)
+        except ValueError as error:
+            raise self._bad_row(candidate.place, error) from None
 
     def _bad_row(self, place: Place, error: ValueError) -> UsageError:
         if isinstance(error, MissingColumn) and is_table(place.file) and not self._config.columns:

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from rollstream.configs import UsageError
 from rollstream.pipeline.tasks import packing
+from rollstream.pipeline.tasks.dockerfile import Dockerfile
 from rollstream.workers.failures import NotInstalled
-from rollstream.workers.rollout.harbor.tests import resolve
-from rollstream.workers.runtimes.dockerfile import Dockerfile
+from rollstream.workers.rollout.harbor.variables import resolve
 
 from ..support.harbor import ORACLE, plan, task
 

@@ -33,6 +33,8 @@ ALLOWED = {
     "taskset.limit": 1,
     "taskset.files": {"a": "b"},
     "taskset.forward_env": ["KEY"],
+    "taskset.allow_host": ["files"],
+    "taskset.skip_unsupported": True,
     "taskset.mcp_servers.stock.url": "http://b/mcp",
     "taskset.mcp_servers.stock.api_key_var": "KEY",
     "env.agent.client": {"base_url": "http://b/v1", "api_key_var": "KEY"},

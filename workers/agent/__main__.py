@@ -22,7 +22,7 @@ SYSTEM_PROMPT = (
     "You work in a folder on a computer. Use the bash tool when it helps. "
     "When you are done, reply without calling it; your last message is your answer."
 )
-CAPABILITIES = {"promptCapabilities": {"image": True}, "mcpCapabilities": {"http": True}}
+CAPABILITIES = {"promptCapabilities": {"image": True}, "mcpCapabilities": {"http": True, "sse": True}}
 STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 
 

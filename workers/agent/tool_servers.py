@@ -1,4 +1,4 @@
-"""A small MCP client for tools, over stdio and streamable HTTP. The official SDK would take a second to import."""
+"""A small MCP client for tools, over stdio, streamable HTTP and SSE. The official SDK takes a second to import."""
 
 import json
 import os
@@ -46,6 +46,7 @@ class Server:
         self._headers = {item["name"]: item["value"] for item in spec.get("headers", [])}
         self._headers["Accept"] = "application/json, text/event-stream"
         self._process = None if "url" in spec else self._start()
+        self._url, self._events = self._open_events() if spec.get("type") == "sse" else (spec.get("url", ""), None)
         self._is_stateless = False
         self._mirrored: dict[str, Mirrored] = {}
         # `initialize` goes first, because every server must answer it, and an older one may ignore `server/discover`.
@@ -119,6 +120,13 @@ class Server:
         argv = [self._spec["command"], *self._spec.get("args", [])]
         return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
 
+    def _open_events(self) -> tuple[str, Iterator[bytes]]:
+        """Open the stream on which an SSE server sends all its messages. The first says where to send ours."""
+        from urllib.parse import urljoin
+
+        events = Response(self._client, self._spec["url"], self._headers, None, self._timeout).events()
+        return urljoin(self._spec["url"], next(events, b"").decode(errors="replace")), events
+
     def _request(self, method: str, /, **params: Any) -> Json:
         self._next_id += 1
         refused = f"the MCP server {self._spec['name']!r} refused {method}"
@@ -145,10 +153,10 @@ class Server:
             headers = dict(self._headers)
             if self._is_stateless and (params := message.get("params")):
                 headers |= request_headers(message["method"], params, self._mirrored.get(params.get("name"), {}))
-            response = Response(self._client, self._spec["url"], headers, body, self._timeout)
+            response = Response(self._client, self._url, headers, body, self._timeout)
             if session := response.headers.get("mcp-session-id"):
                 self._headers["Mcp-Session-Id"] = session
-            return response.events()
+            return self._events or response.events()
         assert self._process.stdin and self._process.stdout
         self._process.stdin.write(body + b"\n")
         self._process.stdin.flush()

@@ -255,12 +255,20 @@ class Route:
             problem = f"the time ran out, with {lost:.1f} s lost to the provider's silence"
             self.outcome.fail(ProviderUnavailable(problem), offered_tools=True)
 
+    def start_over(self) -> None:
+        """End the calls of an agent that has been stopped, so that none of them fails the next agent's turn."""
+        self._end_calls()
+        self.outcome, self.silence_at_timeout = TurnOutcome(), 0.0
+
     def close(self) -> None:
+        self._end_calls()
+        self.caller.close()
+
+    def _end_calls(self) -> None:
         for call in list(self._under_way):
             self.abandon(call)
             if call.handler:
                 call.handler.cancel()
-        self.caller.close()
 
     @contextlib.contextmanager
     def _within_size_limit(self) -> Iterator[None]:

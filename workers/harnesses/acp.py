@@ -101,7 +101,10 @@ class AcpSession(HarnessSession):
         if self.context.images and not dig(offers, "promptCapabilities", "image"):
             raise Unsupported("the task has images, but the agent does not accept images; remove taskset.prompt_images")
         takes_http = dig(offers, "mcpCapabilities", "http") or self._dialect.unadvertised_http_mcp
-        if not takes_http and any("url" in server for server in self.context.mcp_servers):
+        transports = {server.get("type") for server in self.context.mcp_servers}
+        if "sse" in transports and not dig(offers, "mcpCapabilities", "sse"):
+            raise Unsupported("the task has an MCP server of the transport sse, which the agent does not support")
+        if "http" in transports and not takes_http:
             raise Unsupported("the agent does not support HTTP MCP servers; give the server a `command`, not a `url`")
 
     async def _result(self, method: str, response: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
@@ -109,7 +112,7 @@ class AcpSession(HarnessSession):
         return await self._connection.result(method, response)
 
     async def answer(self, prompt: str) -> str:
-        first = len(self._transcript.turns) == 1
+        first = len(self._transcript.turns) == self.context.first_turn + 1
         system_prompt = self.context.system_prompt if first else None
         # ACP has no system prompt, so it is sent at the start of the first prompt.
         texts = [f"{system_prompt}\n\n", prompt] if system_prompt else [prompt]

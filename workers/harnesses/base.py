@@ -46,10 +46,12 @@ class SessionContext:
     """Set only for the oracle harness, on a Harbor task."""
     earlier_messages: Sequence[dict[str, str]] = ()
     """The turns that come before the first prompt. Each has a `role`, "user" or "assistant", and a `content`."""
+    first_turn: int = 0
+    """How many of the transcript's turns are from earlier sessions. Each step of a Harbor task has its own session."""
 
 
 class HarnessSession(ABC):
-    """One agent's conversation, for all the turns of a rollout.
+    """One agent's conversation, for all the turns of a rollout or of one step.
 
     A subclass implements `answer` and `shut_down`. The seat calls `turn` and `close`, which call those two methods and
     also open and close each turn in the transcript.
@@ -109,6 +111,8 @@ class Harness(ABC, Generic[ConfigT]):
     """Whether the agent gets `SessionContext.earlier_messages`. If not, a task that has some is refused."""
     takes_mcp_servers: ClassVar[bool] = False
     """Whether the agent gets `SessionContext.mcp_servers`. If not, a task with servers fails as Unsupported."""
+    skills_folder: ClassVar[str | None] = None
+    """Where under HOME the agent looks for skills. If None, a task's skills are listed in the system prompt."""
     executes_code: ClassVar[bool] = True
     """Whether the agent runs commands. If so, using it with the subprocess runtime gives a warning."""
     only_relays: ClassVar[bool] = False

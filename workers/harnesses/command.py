@@ -36,6 +36,7 @@ class CommandSession(HarnessSession):
 
         await box.write_files(box.home, {CONVERSATION_FILE: self._conversation()})
         env = self.context.env | {"ROLLSTREAM_CONVERSATION": f"{box.home}/{CONVERSATION_FILE}"}
+        env |= {"ROLLSTREAM_MCP_SERVERS": encode(servers).decode()} if (servers := self.context.mcp_servers) else {}
         process = self._process = await box.open_process(self._argv, env, on_stdout, transcript.stderr)
         process.write(prompt.encode())
         process.close_stdin()
@@ -56,7 +57,7 @@ class CommandSession(HarnessSession):
         context = self.context
         messages: list[tuple[str, Any]] = [("system", context.system_prompt)] if context.system_prompt else []
         messages += [(message["role"], message["content"]) for message in context.earlier_messages]
-        for index, turn in enumerate(context.transcript.turns):
+        for index, turn in enumerate(context.transcript.turns[context.first_turn :]):
             messages += [("user", with_images(turn.prompt, () if index else context.images)), ("assistant", turn.reply)]
         return encode([{"role": role, "content": content} for role, content in messages[:-1]]).decode()
 

@@ -5,6 +5,7 @@ import asyncio
 from ...configs.harness import OracleHarnessConfig
 from ..failures import Unsupported
 from ..host.process import LiveProcess, Tail, describe_exit
+from ..redaction import tail
 from ..runtimes.base import in_bash
 from .base import Harness, HarnessSession, SessionContext
 
@@ -24,6 +25,8 @@ class OracleSession(HarnessSession):
         status = await asyncio.shield(self._process.exited)
         text = f"{output}\n[solve.sh {describe_exit(status)}]".lstrip()
         context.transcript.add_text(text)
+        if status:
+            context.transcript.reports.setdefault("oracle", {"exit_code": status, "output": tail(str(output), 2000)})
         return "end_turn"
 
     async def shut_down(self) -> None:

@@ -1,18 +1,13 @@
-"""The cache folder and its locks. Downloads and builds are done once per host and shared by a user's workers."""
+"""Locks in the cache folder. Downloads and builds are done once per host and shared by a user's workers."""
 
 import asyncio
 import contextlib
 import fcntl
 import hashlib
-import os
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
 from typing import IO
 
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollstream")
-    return Path(os.environ.get("ROLLSTREAM_CACHE") or default).resolve()
+from ...configs.paths import cache_folder
 
 
 def _open_lock(name: str) -> IO[str]:
@@ -33,12 +28,17 @@ def exclusively(name: str) -> Iterator[int]:
 
 
 @contextlib.asynccontextmanager
-async def exclusively_async(name: str) -> AsyncIterator[None]:
-    """Like `exclusively`, but wait without blocking the event loop."""
-    with _open_lock(name) as file:
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
+async def exclusively_async(*names: str) -> AsyncIterator[None]:
+    """Like `exclusively`, but wait without blocking the event loop. Of several names, the first free one is held."""
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(_open_lock(name)) for name in names]
+        while not any(map(_try_lock, files)):  # Another process cannot wake this one.
             await asyncio.sleep(0.1)
         yield
+
+
+def _try_lock(file: IO[str]) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 from ...configs.presets import PresetConfig
 from ...configs.registry import PRESETS
-from ..failures import NotInstalled
+from ..failures import NotInstalled, Unsupported
 from ..harnesses.acp import PLAIN, AcpSession, Dialect
 from ..harnesses.base import Harness, HarnessSession, SessionContext
 from ..runtimes.base import Needs
@@ -48,6 +48,8 @@ class LaunchContext:
 
     def mcp_table(self) -> dict[str, dict[str, Any]]:
         """Return the task's MCP servers by name, in the form that most agents' config files use."""
+        if any(server.get("type") == "sse" or server.get("headers") for server in self.context.mcp_servers):
+            raise Unsupported("this agent is given no MCP server that has headers or the transport sse; use another")
         return {
             server["name"]: {"url": server["url"]}
             if "url" in server

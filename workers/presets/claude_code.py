@@ -12,6 +12,7 @@ _TOOLS = ["Bash", "Edit", "Write", "NotebookEdit", "Read", "Glob", "Grep", "WebF
 class ClaudeCode(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "claude-agent-acp"
+    skills_folder = ".claude/skills"
     needs_bash = True
     packages = Npm("claude-code", "0.101.0", ["@agentclientprotocol/claude-agent-acp@0.101.0"], as_of="2026-12-25")
 

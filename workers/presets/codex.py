@@ -11,6 +11,7 @@ from .packages import Npm
 class Codex(Preset[PresetConfig]):
     config_type = PresetConfig
     program = "codex-acp"
+    skills_folder = ".agents/skills"
     packages = Npm("codex", "2.13.0", ["@agentclientprotocol/codex-acp@2.13.0"], as_of="2026-12-25")
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:

@@ -19,6 +19,7 @@ _ALWAYS_ASK = [
 class GeminiCli(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "gemini"
+    skills_folder = ".gemini/skills"
     needs_bash = True
     packages = Npm("gemini-cli", "0.72.0", ["@google/gemini-cli@0.72.0"], as_of="2026-12-25")
 

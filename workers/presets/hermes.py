@@ -25,6 +25,7 @@ websockets==15.0.1
 class Hermes(Preset[PresetConfig]):
     config_type = PresetConfig
     program = "hermes-acp"
+    skills_folder = ".hermes/skills"
     needs_bash = True
     packages = PyPi("hermes", "0.19.0", ["hermes-agent[acp,mcp]==0.19.0"], pins=_PINS.split())
 

@@ -37,6 +37,7 @@ class _Session(AcpSession):
 class OpenClaw(Preset[PiConfig]):
     config_type = PiConfig
     program = "openclaw"
+    skills_folder = ".openclaw/skills"
     packages = Npm("openclaw", "2026.9.6", ["openclaw@2026.9.6"], as_of="2026-12-25", node=(24, 16))
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:

@@ -13,6 +13,7 @@ _SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"
 class OpenCode(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "opencode"
+    skills_folder = ".config/opencode/skills"
     packages = Npm("opencode", "1.19.5", ["opencode-ai@1.19.5"], as_of="2026-12-25")
 
     def argv(self, launch: LaunchContext, program: str) -> list[str]:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...configs.errors import UsageError
-from ..host.cache import cache_folder, exclusively
+from ...configs.paths import cache_folder
+from ..host.cache import exclusively
 from ..host.reaper import remove_tree
 from ..redaction import tail
 

@@ -19,6 +19,7 @@ def models_file(launch: LaunchContext, config: PiConfig, key: str) -> dict[str, 
 class Pi(Preset[PiConfig]):
     config_type = PiConfig
     program = "pi-acp"
+    skills_folder = ".agents/skills"
     packages = Npm("pi", "1.10.0", ["pi-acp@0.0.34", "@earendil-works/pi-coding-agent@1.10.0"], as_of="2026-12-25")
     tested = "run in CI"
 

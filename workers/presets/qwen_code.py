@@ -11,6 +11,7 @@ _TOOLS = ["Bash", "Edit", "Read", "WebFetch"]
 class QwenCode(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "qwen"
+    skills_folder = ".qwen/skills"
     needs_bash = True
     packages = Npm("qwen-code", "0.24.4", ["@qwen-code/qwen-code@0.24.4"], as_of="2026-12-25")
 

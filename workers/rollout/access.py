@@ -89,6 +89,13 @@ class Access:
         if self.route:
             self.route.end_turn(started, reply)
 
+    def start_over(self) -> str | None:
+        """Get ready for a new agent, which shares the last one's budgets. Return one that is used up, if any."""
+        if not self.route:
+            return None
+        self.route.start_over()
+        return self.route.budget.spent if self.route.budget.refusal() else None
+
     def time_out(self, budget: float) -> None:
         if self.route:
             self.route.time_out(budget)

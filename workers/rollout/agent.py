@@ -64,6 +64,10 @@ class BaseAgent:
             )
         if taskset.mcp_servers and not self.harness.takes_mcp_servers:
             raise Unsupported(f"the {self.config.harness.id} harness takes no MCP servers; remove taskset.mcp_servers")
+        # The oracle needs no tools, and a `command` agent is told of a Harbor task's servers by a variable.
+        is_told = self.harness.takes_mcp_servers or self.config.harness.id in ("oracle", "command")
+        if task.harbor and task.harbor.mcp_servers and not is_told:
+            raise Unsupported(f"the task has MCP servers, and the {self.config.harness.id} harness takes none")
 
     def forwarded_env(self) -> dict[str, str]:
         """Return the worker's variables that `forward_env` names. Raises NotInstalled if one is not set."""

@@ -15,8 +15,11 @@ _SCORE = re.compile(r"^\W*SCORE\W*?:[\s*_`]*(0(?:\.\d+)?|1(?:\.0+)?)[\s*_`.]*\Z"
 
 
 async def _give_prompts(rollout: Rollout, seat: Seat) -> None:
-    """Give the seat the task's prompt and then each follow-up, until one of its budgets runs out."""
+    """Give the seat the task's prompt and then each follow-up or step, as far as its budgets go."""
     for prompt in (rollout.task.prompt, *rollout.task.followups):
+        if not seat.spent:
+            await seat.turn(prompt)
+    while (prompt := await seat.next_step()) is not None:
         if not seat.spent:
             await seat.turn(prompt)
 

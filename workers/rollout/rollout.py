@@ -183,9 +183,10 @@ class Rollout:
     def _sanitize(self, trace: WireTrace) -> WireTrace:
         """Return the trace ready to commit: secrets redacted, and texts shortened if a size limit was exceeded."""
         trace.rollout.seats = len(self.traces)
-        for artifact in trace.info.get("artifacts", {}).values():
-            if "base64" in artifact:
-                artifact["base64"] = self._redactor.base64(artifact["base64"])
+        for part in (trace.info, *trace.info.get("steps", ())):
+            for file in (*part.get("artifacts", {}).values(), *part.get("verify", {}).get("files", {}).values()):
+                if "base64" in file:
+                    file["base64"] = self._redactor.base64(file["base64"])
         if self._overflowed:
             trace.drop_tokens("it passed a size limit")
             trace = _with_text_changed(trace, lambda text: head(text, OVERFLOW_CHARACTERS))

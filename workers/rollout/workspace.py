@@ -9,19 +9,16 @@ from ..failures import NotInstalled, SetupError
 from ..host.process import describe_exit
 from ..redaction import tail
 from ..runtimes.base import Finished, Runtime
-from .harbor import tests as harbor
 from .reply_files import reply_files
 
 COMMAND_NOT_FOUND = 127
 
 
-async def set_up(box: Runtime, task: Task, config: TasksetConfig) -> None:
-    if task.harbor:
-        await harbor.set_up(box, task.harbor)
+async def set_up(box: Runtime, task: Task, config: TasksetConfig, env: dict[str, str]) -> None:
     if files := task.info.data.files:
         await box.write_files(box.workspace, files)
     for command in config.setup:
-        result = await box.run(["sh", "-c", command])
+        result = await box.run(["sh", "-c", command], env=env)
         if result.exit_code:
             output = tail(result.stdout + result.stderr, 2000).strip()
             raise SetupError(f"the setup command {command!r} {describe_exit(result.exit_code)}:\n{output}")
@@ -32,21 +29,30 @@ async def gather_evidence(
 ) -> dict[str, Any]:
     """Run the verify command and collect the artifacts. Return `verify` and `artifacts` for the trace's `info`."""
     evidence: dict[str, Any] = {}
-    if not (config.verify and config.verify.keep_processes):
-        await box.end_processes()
-    if config.verify and (files := reply_files(config.verify, reply)):
-        await box.write_files(box.workspace, files)
-    if config.verify and task.harbor:
-        result = await harbor.run_tests(box, task.harbor, config.verify.command, timeout, config.forward_env or ())
-        evidence["verify"] = _record(result) | await harbor.read_verdict(box)
-    elif config.verify:
+    await end_agent_processes(box, config)
+    if config.verify:
+        if files := reply_files(config.verify, reply):
+            await box.write_files(box.workspace, files)
         await box.write_files(box.workspace, task.hidden_files)
         evidence["verify"] = await _verify(box, config.verify, timeout)
     if config.artifacts:
-        # End all processes first, so that none can replace a file with a symlink while we read it.
-        await box.end_processes()
-        evidence["artifacts"] = await box.collect(config.artifacts, config.artifact_max_bytes, task.hidden_files)
+        evidence["artifacts"] = await collect_artifacts(box, task, config)
     return evidence
+
+
+async def end_agent_processes(box: Runtime, config: TasksetConfig) -> None:
+    """End what the agent left running, unless the config keeps that, and make sure that the tests can start."""
+    if not (config.verify and config.verify.keep_processes):
+        await box.end_processes()
+    await box.make_room()
+
+
+async def collect_artifacts(box: Runtime, task: Task, config: TasksetConfig) -> dict[str, Any]:
+    if not config.artifacts:
+        return {}
+    # End all processes first, so that none can replace a file with a symlink while we read it.
+    await box.end_processes()
+    return await box.collect(config.artifacts, config.artifact_max_bytes, task.hidden_files)
 
 
 async def _verify(box: Runtime, config: VerifyConfig, timeout: float) -> dict[str, Any]:
@@ -54,10 +60,10 @@ async def _verify(box: Runtime, config: VerifyConfig, timeout: float) -> dict[st
     # Fail if the verify command's program is missing. Otherwise every agent would score zero on this worker.
     if result.exit_code == COMMAND_NOT_FOUND and (program := _missing_program(config.command, result.stderr)):
         raise NotInstalled(f"the verify command needs {program!r}, which this worker lacks; install it")
-    return _record(result)
+    return describe_result(result)
 
 
-def _record(result: Finished) -> dict[str, Any]:
+def describe_result(result: Finished) -> dict[str, Any]:
     timed_out = result.exit_code is None
     return {"exit_code": result.exit_code, "timed_out": timed_out, "stdout": result.stdout, "stderr": result.stderr}
 

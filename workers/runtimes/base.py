@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol
 
 from ...configs.paths import INTERPRETER, SYSTEM_PATH
 from ...configs.runtime import RuntimeConfig
-from ...schemas.task import Tree
+from ...schemas.tree import Tree
 from ..failures import Unsupported
 from ..host.process import KILL_SECONDS, LiveProcess, Receiver, Tail, within
 from ..supervisor.files import Entries
@@ -96,6 +96,18 @@ class Needs:
 
 
 @dataclass(frozen=True)
+class Compose:
+    """Says that `BoxPlan.build` has a docker-compose.yaml, whose service `main` is the box."""
+
+    folder: str
+    """Where the file lies on the producer's host."""
+    variables: Mapping[str, str]
+    """The only variables of the task or the worker that the file can read."""
+    allow_host: Collection[str]
+    """What the file may ask of the host: "files", "network" or "privileges"."""
+
+
+@dataclass(frozen=True)
 class BoxPlan:
     """What the task and the agent ask of a box. A runtime reads it from `Runtime.plan`.
 
@@ -131,12 +143,8 @@ class BoxPlan:
     """Whether the box may use the network when it starts."""
     network_changes: bool = False
     """Whether `Runtime.set_network` will be called."""
-    compose: bool = False
-    """Whether `build` has a docker-compose.yaml, whose service `main` is the box."""
-    compose_variables: Mapping[str, str] = field(default_factory=dict)
-    """The only variables that the compose file can read."""
-    allow_host: Collection[str] = ()
-    """What the compose file may ask of the host: "files", "network" or "privileges"."""
+    compose: Compose | None = None
+    """Set if the box is the main service of a compose project."""
     runs_entrypoint: bool = False
     """Whether to start the image's ENTRYPOINT in the background when the box starts."""
 
@@ -164,6 +172,8 @@ class Runtime(ABC):
     """What the task and the agent ask of this box. The caller sets it before `prepare`."""
     image_was_cached: bool | None = None
     """Whether the host already had the image, or None if there is no image. Recorded as `info.image_cached`."""
+    extra_start_seconds: float = 0
+    """What `start` may take beyond `timeout.setup`, such as the time to wait for other services. `prepare` sets it."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config
@@ -248,13 +258,17 @@ class Runtime(ABC):
     async def write_entries(self, folder: str, entries: Entries, emptied: bool = False) -> None:
         """Like `write_files`, but anywhere in the box, and for binary files, folders and symlinks too.
 
-        With `emptied`, first remove everything in `folder`. Only Harbor tasks need this method and `read_file`.
+        With `emptied`, first remove everything in `folder`. Only Harbor tasks need this and the next five methods.
         """
-        raise Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")
+        raise self._not_for_harbor()
+
+    async def make_folder(self, path: str) -> str:
+        """Create the folder if it is missing, and return its path without symlinks."""
+        raise self._not_for_harbor()
 
     async def read_file(self, path: str, limit: int) -> bytes | None:
         """Return the last `limit` bytes of a file, or None if it does not exist. Raises OSError if it is unreadable."""
-        raise Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")
+        raise self._not_for_harbor()
 
     async def read_tree(self, path: str, exclude: Sequence[str], max_bytes: int) -> Entries:
         """Return a file, or a folder with all that it holds, by paths that start with the last part of `path`.
@@ -262,7 +276,7 @@ class Runtime(ABC):
         The result is empty if the path does not exist. `exclude` has patterns as for `tar --exclude`. Once the files
         add up to `max_bytes`, each that does not fit is replaced by an entry of the mode `files.LEFT_OUT`.
         """
-        raise Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")
+        raise self._not_for_harbor()
 
     async def set_network(self, connected: bool) -> None:
         """Connect the running box to the network, or cut it off. Its sidecars follow, and still reach each other."""
@@ -275,9 +289,13 @@ class Runtime(ABC):
     async def usage(self) -> dict[str, Any]:
         """Return what the box has used and the limits that it met, for `info.box`. It is called before `close`.
 
-        Raise BoxError if the box was harmed by something that it did not cause, such as a disk that another filled.
+        If something that the box did not cause has harmed it, such as a disk that another filled, the key `harm` says
+        what. The attempt then fails with BoxError, unless its tests passed.
         """
         return {}
+
+    async def make_room(self) -> None:
+        """Before the tests, free what they need in order to start in a box that the agent has filled."""
 
     async def run(
         self, argv: Sequence[str], timeout: float | None = None, env: Mapping[str, str] | None = None
@@ -291,3 +309,6 @@ class Runtime(ABC):
             await within(KILL_SECONDS, process.exited)
         self.raise_if_lost()
         return Finished(process.exited.result() if in_time else None, str(stdout), str(stderr))
+
+    def _not_for_harbor(self) -> Unsupported:
+        return Unsupported(f"the {self.config.type} runtime cannot run Harbor tasks; use docker, podman or bwrap")

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..host.process import LiveProcess, Receiver
-from .base import Runtime, Service
+from ..supervisor.files import Entries
+from .base import Runtime, Service, Sidecar
 
 
 class Borrowed(Runtime):
@@ -32,6 +33,30 @@ class Borrowed(Runtime):
 
     async def write_files(self, folder: str, files: Mapping[str, str]) -> None:
         await self._box.write_files(folder, files)
+
+    async def write_entries(self, folder: str, entries: Entries, emptied: bool = False) -> None:
+        await self._box.write_entries(folder, entries, emptied)
+
+    async def make_folder(self, path: str) -> str:
+        return await self._box.make_folder(path)
+
+    async def read_file(self, path: str, limit: int) -> bytes | None:
+        return await self._box.read_file(path, limit)
+
+    async def read_tree(self, path: str, exclude: Sequence[str], max_bytes: int) -> Entries:
+        return await self._box.read_tree(path, exclude, max_bytes)
+
+    async def become(self, user: str | None) -> None:
+        await self._box.become(user)
+
+    async def set_network(self, connected: bool) -> None:
+        await self._box.set_network(connected)
+
+    def sidecar(self, service: str) -> Sidecar:
+        return self._box.sidecar(service)
+
+    async def usage(self) -> dict[str, Any]:
+        return await self._box.usage()
 
     async def collect(self, globs: Sequence[str], max_bytes: int, exclude: Collection[str]) -> dict[str, Any]:
         return await self._box.collect(globs, max_bytes, exclude)

@@ -7,10 +7,14 @@ from functools import cache
 from pathlib import Path
 
 from ...configs.runtime import BwrapConfig
+from ...pipeline.tasks.dockerfile import Dockerfile
 from ..failures import Unsupported
 from .base import Needs
-from .bwrap_base import HOME, SUPERVISOR_PROGRAM, base_command, find_bwrap
-from .dockerfile import Dockerfile
+from .bwrap_base import HOME, SUPERVISOR_PROGRAM, base_command, find_bwrap, tmpfs
+from .limits import bwrap as bwrap_limits
+from .limits import disk_image
+from .limits.cgroups import ControlGroup
+from .limits.chosen import DEFAULT_SHARED_MEMORY, Obstacles, in_bytes
 from .mounts import SYSTEM, Mount, in_place, installation_of, is_under, masks, outermost
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR_OPTIONS, Sandbox
 from .supervisor_client import Refused
@@ -24,23 +28,36 @@ _USR_SRC = Path("/usr/src")
 class BwrapRuntime(Sandbox):
     config_type = BwrapConfig
     config: BwrapConfig  # pyright: ignore[reportIncompatibleVariableOverride]
+    _group: ControlGroup | None = None
 
     def check_host(self) -> None:
         find_bwrap()
+        bwrap_limits.choose(self.config, self.plan)
+
+    def obstacles(self) -> Obstacles:
+        return bwrap_limits.obstacles()
+
+    async def set_network(self, connected: bool) -> None:
+        """Only the config gives this box a network, since that is the host's own, with its loopback interface."""
 
     async def _boot(self, root: Path) -> None:
         dockerfile = Dockerfile.of(self.plan.build) if self.plan.build else Dockerfile()
-        self.id, self.home = root.name, HOME
+        if dockerfile.refusals:
+            raise Unsupported(dockerfile.refusals[0])
+        self.id, self.home, self._limits = root.name, HOME, bwrap_limits.choose(self.config, self.plan)
         self.workspace = self.config.workdir or self.plan.workdir or dockerfile.workdir or DEFAULT_WORKDIR
         self._env = dockerfile.environment({"PATH": PATH})
-        self.config = self.config.model_copy(update={"workdir": self.workspace})
-        (root / ".src").mkdir()
-        command = base_command(root, self.config.network)
-        command += ["--bind", str(root / ".src"), str(_USR_SRC)] if _USR_SRC.is_dir() else []
+        self.config = self.config.model_copy(update={"workdir": self.workspace, **self._limits.recorded()})
+        self._group = ControlGroup(self.id)
+        command = [*self._group.create(self._limits), *self._bwrap_command(root)]
+        command += tmpfs("/dev/shm", in_bytes(self._limits.shared_memory or DEFAULT_SHARED_MEMORY))
+        command += ["--remount-ro", "/dev"]
         mounts, options = _mounts_for(self.plan.needs)
         command += options
         for mask in masks(mounts, self.plan.hidden):
-            command += [*(["--tmpfs"] if mask.source.is_dir() else ["--ro-bind", os.devnull]), str(mask.target)]
+            command += (
+                tmpfs(str(mask.target), 4096) if mask.source.is_dir() else ["--ro-bind", os.devnull, str(mask.target)]
+            )
         await self._supervisor.open(
             [*command, os.path.realpath(sys.executable), *SUPERVISOR_OPTIONS, SUPERVISOR_PROGRAM], {}
         )
@@ -50,6 +67,27 @@ class BwrapRuntime(Sandbox):
                 await self._supervisor.call("copy", *copy)
         except Refused as error:
             raise Unsupported(f"{error}; on bwrap the host's folders are read-only, so use docker or podman") from None
+        self._group.find_scope(self._supervisor.launcher_pid)
+
+    def _bwrap_command(self, folder: Path) -> list[str]:
+        """Return the command as far as the box's writable root: a folder, a disk image, or else memory."""
+        size, before, root = self._limits.disk_bytes, [], folder
+        if size and not disk_image.can_mount():
+            command = base_command(tmpfs("/", size), self.config.network)
+            return command + (tmpfs(str(_USR_SRC), size) if _USR_SRC.is_dir() else [])
+        if size:
+            before, root = disk_image.mount_command(folder, size), folder / "root"
+        else:
+            (root / ".src").mkdir()
+        command = [*before, *base_command(["--bind", str(root), "/"], self.config.network)]
+        return command + (["--bind", str(root / ".src"), str(_USR_SRC)] if _USR_SRC.is_dir() else [])
+
+    async def _read_control_group(self) -> dict[str, str]:
+        return self._group.read() if self._group else {}
+
+    async def _after_close(self, exited_cleanly: bool) -> None:
+        if self._group:
+            await self._group.remove()
 
 
 @cache

@@ -24,6 +24,8 @@ SUPERVISOR_PROGRAM = f"{SHARED}/supervisor/__main__.pyc"
 
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1", "--hostname", "box")
 _DEVICES = ("--proc", "/proc", "--dev", "/dev")
+MAX_ETC_BYTES = 64 * 2**20
+_APPARMOR_PROFILE = "abi <abi/4.0>,\\nprofile bwrap {} flags=(unconfined) {{\\n  userns,\\n}}\\n"
 # A box gets only part of /etc, because under a root worker it could read the secrets there. Each mount adds a
 # millisecond to a box's start, so most entries are copied once instead.
 _MOUNTED = ("alternatives", "ssl/certs", "pki/ca-trust", "pki/tls/certs")
@@ -57,11 +59,39 @@ def find_bwrap() -> str:
     command = [program, *_ISOLATION, *_system_options(), "/bin/sh", "-c", ":"]
     probe = subprocess.run(command, capture_output=True, text=True, check=False)
     if probe.returncode:
+        remedy = namespace_remedy(os.path.realpath(program), Path("/proc/sys"))
         raise NotInstalled(
-            f"bwrap cannot make a sandbox on this host ({probe.stderr.strip()}); allow unprivileged user namespaces "
-            "(on Ubuntu, with an AppArmor profile for bwrap; in a container, with --privileged), or use another runtime"
+            f"bwrap cannot make a sandbox on this host ({probe.stderr.strip()}); use another runtime, or {remedy}"
         )
     return program
+
+
+def namespace_remedy(program: str, settings: Path) -> str:
+    """Say how to allow user namespaces, given the folder of the kernel's settings."""
+
+    def is_set(name: str, value: str) -> bool:
+        return (settings / name).exists() and (settings / name).read_text().strip() == value
+
+    if is_set("kernel/apparmor_restrict_unprivileged_userns", "1"):
+        return (
+            f"let AppArmor allow it user namespaces: printf '{_APPARMOR_PROFILE.format(program)}' "
+            "| sudo tee /etc/apparmor.d/bwrap && sudo apparmor_parser -r /etc/apparmor.d/bwrap"
+        )
+    for name, wanted in (("kernel/unprivileged_userns_clone", 1), ("user/max_user_namespaces", 15000)):
+        if is_set(name, "0"):
+            return f"allow user namespaces: sudo sysctl {name.replace('/', '.')}={wanted}"
+    return "allow unprivileged user namespaces; in a container, that takes --privileged"
+
+
+@cache
+def can_size_tmpfs() -> bool:
+    command = [find_bwrap(), *_ISOLATION, *_system_options(), "--size", "4096", "--tmpfs", "/tmp", "/bin/sh", "-c", ":"]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+def tmpfs(path: str, size: int) -> list[str]:
+    """Return the options for a folder that is held in memory, and so needs a size."""
+    return [*(["--size", str(size)] if can_size_tmpfs() else []), "--tmpfs", path]
 
 
 @cache
@@ -91,15 +121,15 @@ def _shared_folder() -> tuple[Path, list[str]]:
     return folder, [*own, *names]
 
 
-def base_command(root: Path, network: bool) -> list[str]:
-    return [find_bwrap(), *_ISOLATION, "--bind", str(root), "/", *_base_options(network)]
+def base_command(root_options: list[str], network: bool) -> list[str]:
+    return [find_bwrap(), *_ISOLATION, *root_options, *_base_options(network)]
 
 
 @cache
 def _base_options(network: bool) -> tuple[str, ...]:
     folder, names = _shared_folder()
     mounted = [name for name in (*_MOUNTED, *(_NETWORK_FILES if network else ())) if Path("/etc", name).exists()]
-    options = [*_system_options(), "--ro-bind", str(folder), SHARED, "--tmpfs", "/etc"]
+    options = [*_system_options(), "--ro-bind", str(folder), SHARED, *tmpfs("/etc", MAX_ETC_BYTES)]
     for name in names:
         options += [] if name in mounted else ["--symlink", f"{SHARED}/{name}", f"/etc/{name}"]
     for name in mounted:

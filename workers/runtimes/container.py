@@ -1,20 +1,26 @@
 """The docker and podman runtimes."""
 
+import asyncio
 import contextlib
-import csv
-import io
 import os
 import sys
 import uuid
 from pathlib import Path
-from typing import Any
 
 from ...configs.runtime import ContainerConfig, RuntimeConfig
+from ...pipeline.tasks.packing import BUILT_IMAGES
 from ..failures import BoxError, NotInstalled, Unsupported
-from .engine import find_engine
+from ..host.cleanup import cleanup
+from .base import Sidecar
+from .compose.project import Project
+from .compose.services import Main
+from .engine import Engine, find_engine
+from .engine_files import check_engine_sees, mount_options, raise_if_unseen
 from .host_interpreters import LAUNCHERS, HostInterpreters, host_path
-from .images import Image, images_of
-from .limits.container import ContainerLimits
+from .images import Build, Image, images_of
+from .limits import container as container_limits
+from .limits.chosen import Limits, Obstacles, refuse_unenforced
+from .limits.counters import FILES
 from .mounts import Mount, in_place, masks, outermost
 from .proxies import proxies_in
 from .sandbox import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, Sandbox
@@ -23,12 +29,8 @@ from .supervisor_client import Refused
 # Only a Linux host's programs can run in a Linux container. On other hosts the image must have its own Python and Node.
 USES_HOST_INTERPRETERS = sys.platform == "linux"
 MAX_ENVIRONMENT_BYTES = 2**21
-
-
-def _mount(**fields: object) -> list[str]:
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(f"{key}={value}" for key, value in fields.items())
-    return ["--mount", line.getvalue()]
+_WAITING = ["sh", "-c", "while sleep 3600; do :; done"]
+_COUNTERS = [*FILES[2], *(f"{name.partition('.')[0]}/{name}" for name in FILES[1])]
 
 
 class ContainerRuntime(Sandbox):
@@ -36,26 +38,43 @@ class ContainerRuntime(Sandbox):
     config: ContainerConfig  # pyright: ignore[reportIncompatibleVariableOverride]
     close_seconds = 30
     _image: Image
+    _project: Project | None = None
 
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
         self.id = f"rollstream-{uuid.uuid4().hex[:16]}"
-        self._limits = ContainerLimits(self.id, self._supervisor)
+
+    @property
+    def _engine(self) -> Engine:
+        return find_engine(self.config.type)
+
+    def obstacles(self) -> Obstacles:
+        return container_limits.obstacles(self._engine)
 
     def check_host(self) -> None:
-        find_engine(self.config.type)
-        self._limits.check_host(self.config)
+        refuse_unenforced(self.config, self.obstacles())
+        interpreters = self._interpreters().mounts() if USES_HOST_INTERPRETERS else []
+        check_engine_sees(self._engine, [cleanup().scratch, Path(SUPERVISOR), *(it.source for it in interpreters)])
 
     async def prepare(self) -> None:
         config, plan = self.config, self.plan
-        if not (name := plan.image or config.image):
+        self._limits = Limits.choose(config, plan, self.obstacles())
+        self._other_disks = list(filter(None, [self._engine.storage]))
+        name = plan.image or config.image
+        build = Build(plan.build) if plan.build and name and name.startswith(f"{BUILT_IMAGES}:") else None
+        if plan.compose:
+            self._project = Project(self._engine, self.id, plan, config, self._limits)
+            self.extra_start_seconds = plan.build_seconds
+            name, build = await self._project.prepare(name, build)
+        if not name:
             raise NotInstalled(f"the {config.type} runtime needs an image; set env.agent.runtime.image")
-        self._image = await images_of(config.type).get(name, plan.build, plan.build_seconds)
+        self._image = await images_of(config.type).get(name, build, plan.build_seconds)
+        self._image = self._project.as_main(self._image) if self._project else self._image
         self.image_was_cached = self._image.was_cached
         self.workspace = config.workdir or plan.workdir or self._image.workdir or plan.last_workdir or DEFAULT_WORKDIR
-        resolved = await self._limits.resolve(config, plan, name)
+        resolved = {"image": name, "workdir": self.workspace, **self._limits.recorded()}
         resolved["network"] = plan.network if config.network is None else config.network
-        self.config = config.model_copy(update={"image": name, "workdir": self.workspace, **resolved})
+        self.config = config.model_copy(update=resolved)
 
     def host_path(self, path: str) -> str:
         return host_path(path)
@@ -72,8 +91,15 @@ class ContainerRuntime(Sandbox):
             raise Unsupported(str(error)) from None
         self.home = await self._make_dirs(self._image.home or users_home)
 
-    async def usage(self) -> dict[str, Any]:
-        return await self._limits.usage() | await super().usage()
+    async def set_network(self, connected: bool) -> None:
+        if self._project:
+            await self._project.set_network(connected)
+            return
+        default = (self._engine.is_podman and "podman") or "bridge"
+        await self._engine.call("network", "connect" if connected else "disconnect", default, self.id)
+
+    def sidecar(self, service: str) -> Sidecar:
+        return self._project.sidecar(service) if self._project else super().sidecar(service)
 
     def _interpreters(self) -> HostInterpreters:
         return HostInterpreters([sys.executable, *self.plan.needs.interpreters])
@@ -81,32 +107,64 @@ class ContainerRuntime(Sandbox):
     async def _boot(self, root: Path) -> None:
         if not hasattr(self, "_image"):
             await self.prepare()
-        engine, interpreters = find_engine(self.config.type), self._interpreters()
-        python = interpreters.argv(sys.executable) if USES_HOST_INTERPRETERS else ["python3"]
-        options = [*engine.run_options(self._image.proxies), *self._limits.run_options(), *self._mount_options(root)]
-        options += [] if self.config.network else ["--network", "none"]
+        python = self._interpreters().argv(sys.executable) if USES_HOST_INTERPRETERS else ["python3"]
+        supervisor, mounts = [*python, *SUPERVISOR_OPTIONS, self.host_path(SUPERVISOR)], self._mounts(root)
+        try:
+            if self._project:
+                main = Main(str(self.config.image), self._image.proxies, supervisor, mounts)
+                await self._project.start(root, main, bool(self.config.network), self._attach)
+            else:
+                await self._run(supervisor, mounts)
+        except BoxError as error:
+            images_of(self.config.type).forget(str(self.config.image))
+            raise_if_unseen(self._engine, str(error))
+            if self.plan.gpus and ("gpu" in str(error).lower() or "nvidia" in str(error)):
+                remedy = "install NVIDIA's Container Toolkit on a host that has them, or exclude the task"
+                raise NotInstalled(
+                    f"the task needs GPUs, and {self.config.type} gives none ({error}); {remedy}"
+                ) from None
+            raise
+
+    async def _run(self, supervisor: list[str], mounts: list[Mount]) -> None:
+        engine, plan = self._engine, self.plan
+        options = [*container_limits.run_options(self._limits), *engine.run_options(self._image.proxies)]
+        options += [*engine.gpu_options(plan.gpus), *mount_options(mounts)]
+        # A container that starts with no network can never be given one.
+        options += (
+            ["--network", "bridge"] if plan.network_changes else [] if self.config.network else ["--network", "none"]
+        )
         # The supervisor runs as root, so that it can start programs as any user.
-        options += ["--name", self.id, "--user", "0", "--workdir", "/", "--entrypoint", python[0]]
-        supervisor = [*python[1:], *SUPERVISOR_OPTIONS, self.host_path(SUPERVISOR)]
+        options += ["--name", self.id, "--user", "0", "--workdir", "/", "--entrypoint", supervisor[0]]
         await self._supervisor.open(
-            [engine.program, "run", *options, "--", str(self.config.image), *supervisor], os.environ
+            [engine.program, "run", *options, "--", str(self.config.image), *supervisor[1:]], os.environ
         )
         await self._make_dirs("/tmp")
-        await self._limits.started()
+        if plan.network_changes and not self.config.network:
+            await self.set_network(False)
+        await self._set_up(self._image.entrypoint and [*self._image.entrypoint, *_WAITING])
+
+    async def _attach(self, command: list[str] | None) -> None:
+        """Connect to the supervisor of the main service, which compose has started, and run the service's command."""
+        keys = ["--detach-keys="] if self._engine.is_podman else []
+        await self._supervisor.open([self._engine.program, "attach", "--sig-proxy=false", *keys, self.id], os.environ)
+        await self._make_dirs("/tmp")
+        entrypoint = self._image.entrypoint
+        await self._set_up([*entrypoint, *command] if command is not None else entrypoint and [*entrypoint, *_WAITING])
+
+    async def _set_up(self, background: list[str]) -> None:
         # The image, the engine's settings and the user's options can each set a proxy, so ask the container.
         with contextlib.suppress(Refused):
             environment = await self.read_file("/proc/self/environ", MAX_ENVIRONMENT_BYTES)
             self._inherited = proxies_in(os.fsdecode(environment or b"").split("\0"))
         if USES_HOST_INTERPRETERS and self.plan.needs.code:
-            await self._supervisor.call("link", interpreters.missing_links())
+            await self._supervisor.call("link", self._interpreters().missing_links())
         await self.become(None)
         self.workspace = await self._make_dirs(self.workspace)
-        if self.plan.runs_entrypoint and self._image.entrypoint:
-            waiting = ["sh", "-c", "while sleep 3600; do :; done"]
-            await self.open_process([*self._image.entrypoint, *waiting], {}, lambda _: None, lambda _: None)
+        if self.plan.runs_entrypoint and background:
+            await self.open_process(background, {}, lambda _: None, lambda _: None)
         await self.become(self.plan.user)
 
-    def _mount_options(self, root: Path) -> list[str]:
+    def _mounts(self, root: Path) -> list[Mount]:
         code = [SUPERVISOR, *self.plan.needs.code]
         mounts = [Mount(Path(path).resolve(), Path(self.host_path(path))) for path in code]
         if USES_HOST_INTERPRETERS:
@@ -116,11 +174,27 @@ class ContainerRuntime(Sandbox):
         (root / "nothing").mkdir()
         for mask in masks(mounts, self.plan.hidden):
             mounts.append(Mount(root / "nothing" if mask.source.is_dir() else Path(os.devnull), mask.target))
-        return [word for source, target in mounts for word in _mount(type="bind", src=source, dst=target, ro="true")]
+        return mounts
+
+    async def _read_control_group(self) -> dict[str, str]:
+        """The engine shows a container its own group, of either version, under /sys/fs/cgroup."""
+        if not self._supervisor.is_open:
+            return {}
+        reads = (self.read_file(f"/sys/fs/cgroup/{name}", 2**16) for name in _COUNTERS)
+        found = zip(_COUNTERS, await asyncio.gather(*reads, return_exceptions=True), strict=True)
+        return {Path(name).name: text.decode(errors="replace") for name, text in found if isinstance(text, bytes)}
+
+    async def _measure_files(self) -> int:
+        with contextlib.suppress(BoxError, ValueError):
+            return int(await self._engine.call("container", "inspect", "--size", "--format", "{{.SizeRw}}", self.id))
+        return 0
+
+    async def _before_close(self) -> None:
+        if self._project:
+            await self._project.close()
 
     async def _after_close(self, exited_cleanly: bool) -> None:
-        await self._limits.close()
-        if not exited_cleanly:
+        if not exited_cleanly and not self._project:
             # Ignore errors: usually the container no longer exists, for example after a failed start.
             with contextlib.suppress(BoxError):
-                await find_engine(self.config.type).call("rm", "--force", self.id)
+                await self._engine.call("rm", "--force", self.id)

@@ -6,8 +6,9 @@ import time
 from dataclasses import dataclass, replace
 from functools import cache
 
+from ...pipeline.tasks import packing
 from ...schemas.encoding import decode
-from ...schemas.task import Tree, unpack
+from ...schemas.tree import Tree, unpack
 from ..failures import BoxError
 from ..host.cache import exclusively_async
 from ..host.cleanup import cleanup
@@ -19,6 +20,25 @@ from .proxies import proxies_in
 FAILURE_KEPT_SECONDS = 60
 # An image is inspected again after this long, since a user may have removed it.
 IMAGE_KEPT_SECONDS = 60
+FETCHES_AT_ONCE = 4
+"""The most pulls and builds that a user's workers on one host run together."""
+
+
+@dataclass(frozen=True)
+class Build:
+    files: Tree
+    context: str = "."
+    """The folder of `files` that the Dockerfile can copy from."""
+    dockerfile: str = "Dockerfile"
+    options: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The image's name, which changes with anything that the image is made from."""
+        choices = self.context, self.dockerfile, self.options
+        if self == Build(self.files):
+            return packing.image_name(self.files)
+        return packing.image_name(self.files | {"/choices": packing.text_entry(repr(choices))})
 
 
 @dataclass(frozen=True)
@@ -38,7 +58,7 @@ class Images:
         self._images: dict[str, tuple[Image, float]] = {}
         self._failures: dict[str, tuple[BoxError, float]] = {}
 
-    async def get(self, name: str, build: Tree | None, seconds: float) -> Image:
+    async def get(self, name: str, build: Build | None, seconds: float) -> Image:
         """Return the image, first pulling or building it if this host lacks it.
 
         Only one of the host's workers does that, while the others wait.
@@ -53,10 +73,26 @@ class Images:
             try:
                 image = await self._inspect(name)
             except BoxError:
-                await self._fetch(name, build, seconds)
+                async with exclusively_async(*(f"fetch {slot}" for slot in range(FETCHES_AT_ONCE))):
+                    await self._fetch(name, build, seconds)
                 image = replace(await self._inspect(name), was_cached=False)
             self._images[name] = replace(image, was_cached=True), time.monotonic() + IMAGE_KEPT_SECONDS
             return image
+
+    async def built(self) -> dict[str, str]:
+        """Return the size, as the engine words it, of each image that rollstream has built on this host."""
+        listed = await self._engine.call("images", "--format", "{{.Repository}}:{{.Tag}} {{.Size}}")
+        lines = (line.partition(" ") for line in listed.splitlines())
+        return {name: size for name, _, size in lines if name.startswith(f"{packing.BUILT_IMAGES}:")}
+
+    async def remove(self, name: str) -> None:
+        """Raises BoxError, for example if a container uses the image."""
+        async with exclusively_async(f"{self._engine.name} {name}"):
+            await self._engine.call("rmi", "--", name)
+
+    def forget(self, name: str) -> None:
+        """Inspect the image again at its next use."""
+        self._images.pop(name, None)
 
     async def _inspect(self, name: str) -> Image:
         config = decode(await self._engine.call("image", "inspect", "--format", "{{json .Config}}", "--", name)) or {}
@@ -64,16 +100,17 @@ class Images:
         workdir, user = config.get("WorkingDir") or "", config.get("User") or "0"
         return Image(workdir, user, config.get("Entrypoint") or [], home, True, proxies_in(config.get("Env") or ()))
 
-    async def _fetch(self, name: str, build: Tree | None, seconds: float) -> None:
+    async def _fetch(self, name: str, build: Build | None, seconds: float) -> None:
         try:
             if not build:
                 await self._engine.call("pull", "--", _with_registry(name), seconds=seconds)
                 return
             # Podman ignores the SHELL instruction unless it builds in Docker's format.
-            format_options = ["--format", "docker"] if self._engine.name == "podman" else []
-            with tempfile.TemporaryDirectory(prefix="build-", dir=cleanup().scratch) as context:
-                await asyncio.to_thread(files.write, context, unpack(build))
-                await self._engine.call("build", *format_options, "--force-rm", "--tag", name, context, seconds=seconds)
+            format_options = ["--format", "docker"] if self._engine.is_podman else []
+            with tempfile.TemporaryDirectory(prefix="build-", dir=cleanup().scratch) as folder:
+                await asyncio.to_thread(files.write, folder, unpack(build.files))
+                options = [*format_options, *build.options, "--force-rm", f"--file={folder}/{build.dockerfile}"]
+                await self._engine.call("build", *options, "--tag", name, f"{folder}/{build.context}", seconds=seconds)
         except BoxError as error:
             self._failures[name] = error, time.monotonic() + FAILURE_KEPT_SECONDS
             raise

@@ -8,12 +8,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...configs.runtime import RuntimeConfig, SubprocessConfig
 from ..failures import NotInstalled
 from ..host.cleanup import cleanup
+from ..host.disk import DiskWatch, bytes_in
 from ..host.process import Process, Receiver
 from ..host.reaper import kill_escaped_processes, remove_tree
 from ..supervisor import artifacts
@@ -30,6 +32,7 @@ class SubprocessRuntime(Runtime):
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
         self._root: Path | None = None
+        self._disk: DiskWatch | None = None
         self._namespace: Namespace | None = None
         self._processes: list[Process] = []
         # This lock makes concurrent starts share one namespace, and keeps `end_processes` from missing a process that
@@ -37,6 +40,7 @@ class SubprocessRuntime(Runtime):
         self._processes_lock = asyncio.Lock()
 
     async def start(self) -> None:
+        self._disk = DiskWatch()
         self._root = root = Path(tempfile.mkdtemp(prefix="box-", dir=cleanup().scratch))
         for name in ("workspace", "home", "tmp"):
             (root / name).mkdir()
@@ -88,7 +92,12 @@ class SubprocessRuntime(Runtime):
                 await process.close()
             self._processes.clear()
 
+    async def usage(self) -> dict[str, Any]:
+        return await self._disk.usage(partial(bytes_in, self._root)) if self._disk and self._root else {}
+
     async def close(self) -> None:
+        if self._disk:
+            self._disk.close()
         await self.end_processes()
         if root := self._root:
             self._root = None

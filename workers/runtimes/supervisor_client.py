@@ -40,6 +40,14 @@ class SupervisorClient:
         self._process = await Process.spawn(argv, env, "/", self._receive, self._stderr)
         self._process.exited.add_done_callback(lambda exited: self._mark_lost(describe_exit(exited.result())))
 
+    @property
+    def is_open(self) -> bool:
+        return hasattr(self, "_process") and not self._lost_reason
+
+    @property
+    def launcher_pid(self) -> int:
+        return self._process.pid
+
     async def close(self, patience: float) -> bool:
         """Stop the supervisor. Return whether its launcher (bwrap, docker or podman) exited in time with status 0."""
         if not hasattr(self, "_process"):
@@ -179,6 +187,8 @@ class _Connection(asyncio.Protocol):
     def receive(self, kind: int, payload: bytes) -> None:
         if not self._transport:
             self._early.append((kind, payload))
+        elif kind in (frames.FULL, frames.DRAINED):
+            (self._transport.pause_reading if kind == frames.FULL else self._transport.resume_reading)()
         elif kind != frames.DATA or self._transport.get_write_buffer_size() > frames.MAX_BACKLOG_BYTES:
             self._transport.abort()
         elif not self._transport.is_closing():

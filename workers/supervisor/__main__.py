@@ -34,13 +34,44 @@ class Writer:
         os.set_blocking(descriptor, False)
         self.descriptor = descriptor
         self.backlog = bytearray()
+        self.is_full = False
         self.ending = False
         """Whether to close the descriptor once the backlog has been written."""
 
 
-class Supervisor:
+class Forker:
+    """Forks processes that the kernel kills first when memory runs out, so that the supervisor and the worker live."""
+
     def __init__(self) -> None:
-        self._box = Box()
+        # A process that is not dumpable cannot open this file, so it is opened beforehand, and a child inherits the
+        # value instead of setting it.
+        try:
+            self._score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._own = os.read(self._score, 16)
+        except OSError:
+            self._own = b""
+
+    def fork(self) -> int:
+        self._set(b"1000")
+        pid = -1
+        try:
+            pid = os.fork()
+        finally:
+            if pid:
+                self._set(self._own)
+        return pid
+
+    def _set(self, score: bytes) -> None:
+        try:
+            if self._own:
+                os.pwrite(self._score, score, 0)
+        except OSError:
+            pass
+
+
+class Supervisor:
+    def __init__(self, forker: Forker) -> None:
+        self._box, self._forker = Box(), forker
         self._unpacker = frames.Unpacker()
         self._sources: dict[int, tuple[int, int]] = {}
         """Maps each descriptor that is read to the frame kind and the channel on which its data is sent."""
@@ -123,7 +154,7 @@ class Supervisor:
         if not (program := next((path for path in places if os.path.isfile(path) and os.access(path, os.X_OK)), None)):
             return b""
         (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
-        if not (pid := os.fork()):
+        if not (pid := self._forker.fork()):
             self._exec_program(program, argv, env, cwd, (stdin, stdout, stderr))
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
@@ -202,9 +233,15 @@ class Supervisor:
             while writer.backlog:
                 del writer.backlog[: os.write(writer.descriptor, writer.backlog)]
         except BlockingIOError:
+            if channel % 2 and not writer.is_full and len(writer.backlog) > frames.FULL_BYTES:
+                writer.is_full = True
+                self._send(frames.FULL, channel)
             return
         except OSError:
             writer.ending = True
+        if writer.is_full:
+            writer.is_full = False
+            self._send(frames.DRAINED, channel)
         if writer.ending:
             os.close(self._writers.pop(channel).descriptor)
             if channel % 2:
@@ -273,6 +310,7 @@ if __name__ == "__main__":
     # Outside its own PID namespace, `end_processes` would kill all of the user's processes.
     if os.getpid() != 1:
         sys.exit("the supervisor must be the first process of its own PID namespace")
+    forker = Forker()
     _block_proc_access()
-    Supervisor().serve()
+    Supervisor(forker).serve()
     os._exit(0)

@@ -15,6 +15,20 @@ class Box:
     def __init__(self) -> None:
         self.owner: tuple[int, int, list[int]] | None = None
         """The uid, gid and supplementary groups that programs run as, or None to run them as the supervisor's user."""
+        self._reserve: int | None = None
+
+    def reserve(self, size: int) -> bytes:
+        """Hold back that much of the disk, in a file that has no name. A size of 0 gives it back."""
+        if self._reserve is not None:
+            os.close(self._reserve)
+        self._reserve = os.open("/tmp", os.O_TMPFILE | os.O_WRONLY, 0o600) if size else None
+        if self._reserve is not None:
+            os.posix_fallocate(self._reserve, 0, size)
+        return b""
+
+    def is_disk_full(self) -> bytes:
+        disk = os.statvfs("/")
+        return b"full" if disk.f_bavail * disk.f_frsize < 2**19 or (disk.f_files and not disk.f_favail) else b""
 
     def become(self, user: str) -> bytes:
         """Set the user that later programs run as, given as for `docker run --user`. Return that user's home."""

@@ -6,6 +6,9 @@ the box never is, because unmarshalling untrusted data is unsafe.
 """
 
 CALL, DONE, FAILED, DATA, STDERR, END, EXITED, SIGNAL, DROP, CONNECTED = range(10)
+FULL, DRAINED = 10, 11
+"""These tell the worker to stop sending on a connection whose program reads slowly, and to go on."""
+FULL_BYTES = 2**20
 HEADER_BYTES = 9
 MAX_PAYLOAD_BYTES = 256 * 2**20
 MAX_BACKLOG_BYTES = 128 * 2**20
@@ -29,7 +32,7 @@ class Unpacker:
         unread += data
         while len(unread) - start >= HEADER_BYTES:
             size = int.from_bytes(unread[start + 5 : start + 9], "big")
-            if unread[start] > CONNECTED or size > MAX_PAYLOAD_BYTES:
+            if unread[start] > DRAINED or size > MAX_PAYLOAD_BYTES:
                 raise ValueError(bytes(unread[start : start + 200]))
             if (end := start + HEADER_BYTES + size) > len(unread):
                 break

@@ -18,9 +18,9 @@ def is_excluded(name: str, patterns: Sequence[str]) -> bool:
 
 
 def archive(path: str, exclude: Sequence[str], max_bytes: int) -> bytes:
-    """Only `path` itself may be a symlink that is followed. Sockets, pipes and devices are not packed."""
+    """No symlink below `path` is followed. Sockets, pipes and devices are not packed."""
     packed, count = io.BytesIO(), 0
-    waiting = [(os.path.basename(os.path.normpath(path)) or "root", os.path.realpath(path))]
+    waiting = [(os.path.basename(path) or "root", os.path.realpath(path) if os.path.isdir(path) else path)]
     with tarfile.open(fileobj=packed, mode="w") as tar:
         while waiting and count <= MAX_ENTRIES:
             name, source = waiting.pop()

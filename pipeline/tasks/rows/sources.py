@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ....configs.errors import UsageError
+from ....configs.git_url import without_secrets
 from ....configs.paths import is_saved_dataset, is_url
 from . import hub
 
@@ -23,7 +24,8 @@ def find_source(path: str) -> Source:
         return Source(_matching(snapshot, pattern, path), revision=snapshot.name)
     if is_url(path):
         raise UsageError(
-            f"taskset.path: cannot read {path}; download the file and give its path, "
+            f"taskset.path: cannot read {without_secrets(path)}; download the file and give its path, "
+            "name a git repository as git+URL@REVISION#PATH, "
             f"or name a Hugging Face repository as {hub.PREFIX}datasets/OWNER/NAME/FILE"
         )
     local = Path(path)

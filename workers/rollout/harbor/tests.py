@@ -1,84 +1,72 @@
-"""Sets up a Harbor task in the box, runs its tests after the agent, and reads their verdict.
+"""Runs the tests of a Harbor task's step, and reads what they leave in /logs/verifier.
 
-`read_verdict` reads the verdict from reward.json or reward.txt in /logs/verifier. It is stored in the trace's
-`info.verify`, and `scorer/rewards.py` turns it into the reward.
+The result is stored in the trace's `info.verify`, and `scorer/rewards.py` turns its verdict into the reward.
 """
 
-import asyncio
 import contextlib
 import math
-import stat
-import time
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ....schemas.encoding import decode
-from ....schemas.task import VARIABLE, HarborParts, Healthcheck, unpack
-from ...failures import SetupError
-from ...harnesses.base import Solution
-from ...redaction import head, read_variable, tail
-from ...runtimes.base import OUTPUT_TAIL_BYTES, Finished, Runtime, in_bash
+from ....schemas.tree import Tree, unpack
+from ...redaction import head, tail
+from ...runtimes.base import OUTPUT_TAIL_BYTES, Runtime
+from ...supervisor.files import Entries
+from ..workspace import describe_result
+from . import ctrf
+from .task_box import LOGS, TaskBox
 
-LOGS = "/logs"
+TESTS = "/tests"
 VERDICTS = f"{LOGS}/verifier"
-TEST_OUTPUT = f"{VERDICTS}/test-stdout.txt"
+OUTPUT_FILE = "test-stdout.txt"
 MAX_VERDICT_BYTES = 2**20
-_OPEN_FOLDER = (stat.S_IFDIR | 0o777, b"")
+MAX_REPORT_BYTES = 16 * 2**20
+# What a shell or Python says when a script under /tests calls a program that is not installed.
+_MISSING_RUNNER = re.compile(
+    r"^(?:/tests/\S+|(?:ba)?sh): (?:line )?(?:\d+: )?(?:exec: )?(?:[^\s/]+|/(?:usr/|opt/|s?bin/|root/\.)\S+): "
+    r"(?:(?:command )?not found|No such file or directory|cannot execute: required file not found)$"
+    r"|^\S*python[\d.]*: No module named \S+$|^.*/tests/test\.sh: .*(?:bad interpreter|not found).*$",
+    re.MULTILINE,
+)
 
 
-def resolve(env: Mapping[str, str], allowed: Container[str]) -> dict[str, str]:
-    """Return `env` with each value of the form `${NAME}` or `${NAME:-default}` filled in.
-
-    The worker's variable is used only if its name is in `allowed`, the config's `taskset.forward_env`.
-    """
-    resolved = dict(env)
-    for key, value in env.items():
-        if wanted := VARIABLE.fullmatch(value):
-            name, default = wanted.group("name", "default")
-            resolved[key] = read_variable(name, "taskset.forward_env") if name in allowed else default
-    return resolved
-
-
-def solution(task: HarborParts | None, allowed: Container[str]) -> Solution | None:
-    return Solution(unpack(task.solution), resolve(task.solution_env, allowed)) if task and task.solution else None
-
-
-async def set_up(box: Runtime, task: HarborParts) -> None:
-    await box.write_entries(LOGS, dict.fromkeys(("agent", "verifier", "artifacts"), _OPEN_FOLDER))
-    if task.workspace:
-        await box.write_entries(box.workspace, unpack(task.workspace))
-    if task.healthcheck:
-        await _wait_until_healthy(box, task.healthcheck)
-
-
-async def _wait_until_healthy(box: Runtime, check: Healthcheck) -> None:
-    start_period_end, failures = time.monotonic() + check.start_period_sec, 0
-    while (result := await box.run(in_bash(check.command), check.timeout_sec)).exit_code != 0:
-        starting = time.monotonic() < start_period_end
-        if not starting and (failures := failures + 1) >= check.retries:
-            raise SetupError(f"the task's healthcheck never passed:\n{tail(result.stdout + result.stderr, 2000)}")
-        await asyncio.sleep(check.start_interval_sec if starting else check.interval_sec)
-
-
-async def run_tests(box: Runtime, task: HarborParts, command: str, seconds: float, allowed: Container[str]) -> Finished:
-    """Copy the tests into the box, run them, and return the result with the end of their output.
+async def run_tests(
+    box: TaskBox, tests: Tree | None, command: str, seconds: float, env: Mapping[str, str]
+) -> dict[str, Any]:
+    """Copy the tests into the box, unless its image has them, and run them. Return the keys of `info.verify`.
 
     The test and verdict folders are emptied first, so that no file the agent left is taken for a test or a verdict.
     """
-    await box.become(task.verifier_user)
-    await box.write_entries("/tests", unpack(task.tests), emptied=True)
-    await box.write_entries(LOGS, {"verifier": _OPEN_FOLDER})
-    await box.write_entries(VERDICTS, {}, emptied=True)
-    argv = in_bash(f"exec >{TEST_OUTPUT} 2>&1\n{command}")
-    result = await box.run(argv, task.verifier_seconds or seconds, resolve(task.verifier_env, allowed))
-    output = b""
+    if tests is None:
+        command = f"[ -x {TESTS}/test.sh ] || chmod +x {TESTS}/test.sh\n{command}"
+    else:
+        await box.box.write_entries(TESTS, unpack(tests), emptied=True)
+    await box.empty(VERDICTS)
+    result, output = await box.run(f"exec >{VERDICTS}/{OUTPUT_FILE} 2>&1\n{command}", seconds, env), b""
     with contextlib.suppress(OSError):
-        output = await box.read_file(TEST_OUTPUT, OUTPUT_TAIL_BYTES + 4) or b""
-    return replace(result, stdout=tail(output.decode(errors="replace"), OUTPUT_TAIL_BYTES))
+        output = await box.box.read_file(f"{VERDICTS}/{OUTPUT_FILE}", OUTPUT_TAIL_BYTES + 4) or b""
+    result = replace(result, stdout=tail(output.decode(errors="replace"), OUTPUT_TAIL_BYTES))
+    verify = describe_result(result) | await _read_verdict(box.box)
+    with contextlib.suppress(OSError):
+        verify |= ctrf.read_report(await box.box.read_file(f"{VERDICTS}/ctrf.json", MAX_REPORT_BYTES) or b"")
+    has_nothing = not verify.get("tests") and not any(verify.get("verdict", {}).values())
+    if has_nothing and (missing := _MISSING_RUNNER.findall(result.stdout)):
+        verify["not_started"] = head(missing[-1], 300)
+    return verify
 
 
-async def read_verdict(box: Runtime) -> dict[str, Any]:
+async def read_files(box: Runtime, room: int) -> Entries:
+    """Return the files that the tests wrote, without their output if `info.verify.stdout` has all of that."""
+    entries = await box.read_tree(VERDICTS, (), room)
+    files = {name.partition("/")[2]: entry for name, entry in entries.items()}
+    mode, output = files.pop(OUTPUT_FILE, (1, b""))
+    return files | ({OUTPUT_FILE: (mode, output)} if not mode or len(output) > OUTPUT_TAIL_BYTES else {})
+
+
+async def _read_verdict(box: Runtime) -> dict[str, Any]:
     """Read the verdict that the tests wrote, from reward.json or, if that is missing, reward.txt.
 
     Return the keys to add to `info.verify`: `verdict` with the scores by name, or `no_verdict` with the reason.

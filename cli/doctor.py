@@ -1,7 +1,7 @@
 """`rollstream doctor`"""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import NamedTuple
 
 from ..configs.agent import AgentConfig
@@ -20,7 +20,9 @@ from ..workers.local.solo import make_agent
 from ..workers.presets.base import default_preset
 from ..workers.rollout.agent import agents_of
 from ..workers.rollout.flow_loading import find_flow
+from ..workers.runtimes.limits.chosen import KEYS
 from ..workers.runtimes.namespace import unshare_command
+from ..workers.runtimes.sandbox import Sandbox
 from .exits import Exit
 from .logs import set_up_logging
 from .startup import run_with_children
@@ -75,11 +77,15 @@ async def _host() -> AsyncIterator[Check]:
     """Check every built-in runtime and preset. Without a config none is required, so a missing one is not a failure."""
     for name in BUILT_IN["runtime"]:
         try:
-            make_agent({"harness": {"id": "oracle"}, "runtime": {"type": name}}).new_box().check_host()
+            box = make_agent({"harness": {"id": "oracle"}, "runtime": {"type": name}}).new_box()
+            box.check_host()
             no_namespaces = name == "subprocess" and not unshare_command()
             yield Check(
                 OK, name, "works, but with no PID namespaces; see the manual's clean-up" if no_namespaces else "works"
             )
+            if isinstance(box, Sandbox):
+                for check in _limits(box):
+                    yield check
         except Failure as problem:
             yield Check(ABSENT, name, str(problem))
     for name in PRESETS:
@@ -89,6 +95,13 @@ async def _host() -> AsyncIterator[Check]:
         except Failure as problem:
             yield Check(ABSENT, name, str(problem))
     yield Check(ABSENT, "model", "to check an endpoint, tasks and an agent too, run `rollstream doctor CONFIG`")
+
+
+def _limits(box: Sandbox) -> Iterator[Check]:
+    what, obstacles = f"{box.config.type} limits", box.obstacles()
+    if enforced := [key for key in KEYS if key not in obstacles]:
+        yield Check(OK, what, f"enforces {', '.join(enforced)}")
+    yield from (Check(ABSENT, what, f"cannot enforce {key}: {reason}") for key, reason in obstacles.items())
 
 
 async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Check]:
@@ -110,6 +123,9 @@ async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Ch
             problem, protocol = str(failure), None
         started = f"{agent.config.harness.id} starts in a {agent.config.runtime.type} box"
         yield Check(FAILED if problem else OK, role, problem or started)
+        if not problem and isinstance(box := agent.new_box(), Sandbox):
+            for check in _limits(box):
+                yield check
         if protocol and protocol.messages:
             yield Check(WARNING if protocol.departures else OK, f"{role}'s ACP", "\n".join(protocol.lines()))
         has_tools = agent.config.harness.id != "chat" or bool(plan.spec.config.taskset.mcp_servers)

@@ -316,6 +316,15 @@ def doctor(**options: Any) -> int:
 
 
 @cli.command()
+@click.option("--remove", is_flag=True, help="Remove them, except those that a container is using.")
+def images(**options: Any) -> int:
+    """List the container images that rollstream has built or pulled on this host."""
+    from .images import images
+
+    return images(**options)
+
+
+@cli.command()
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.option("--config", metavar="FILE", help="Take the rewards and metrics from this file.")
 @click.option("--out", type=FOLDER, required=True, metavar="DIR", help="The new run goes in DIR/RUN.")

@@ -7,7 +7,9 @@ from typing import Any
 
 from ..configs.errors import UsageError
 from ..pipeline.results.folder import RunFolder
+from ..pipeline.results.notices import NOTICES
 from ..pipeline.results.report import UNSPENT, Report, compare
+from ..pipeline.tasks.causes import count_tasks, tasks_counted
 from .exits import Exit
 from .terminal import dollars, one_line, show, table
 
@@ -64,6 +66,13 @@ def headline(figures: Figures) -> str:
         for key, count in figures["scored_without_answer"].items()
         if count
     ]
+    lines += [
+        f"Caution: in {it['count']} scored rollouts {NOTICES[it['kind']]}, as in {it['rollout']}: "
+        + one_line(it["example"], 300)
+        for it in figures["notices"]
+    ]
+    if count := count_tasks(figures["skipped_tasks"]):
+        lines.append(f"Skipped as unsupported, and not in these figures: {tasks_counted(count)}")
     if spent := figures["stop_conditions"].keys() - UNSPENT:
         counts = ", ".join(f"{figures['stop_conditions'][stop]} x {stop}" for stop in sorted(spent))
         lines.append(f"Stopped early, and scored on what they left: {counts}")

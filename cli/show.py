@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ..configs.errors import UsageError
 from ..pipeline.results.folder import RunFolder, read_seats
@@ -94,13 +95,27 @@ class _Transcript:
         for turn, namespace, value in trace_view.metadata_timeline(trace):
             when = f"in turn {turn}" if turn else "outside the turns"
             yield self._block(f"metadata {namespace}, {when}", trace_view.as_text(value, None))
-        if verify := info.get("verify"):
-            ending = "timed out" if verify["timed_out"] else f"exited with {verify['exit_code']}"
-            yield self._block(f"verify {ending}", verify["stdout"] + verify["stderr"])
+        for step in trace_view.verified_steps(info):
+            yield from self._verify(step)
+        if usage := info.get("box"):
+            yield self._block("box", trace_view.as_text(usage, None))
         for key, exchange in info.get("judges", {}).items():
             yield self._block(f"judge of {key}", exchange.get("answer", ""))
         if "stderr" in info and not (trace.errors and trace.errors[-1].message.endswith(info["stderr"].strip())):
             yield self._block("stderr", info["stderr"])
+
+    def _verify(self, step: dict[str, Any]) -> Iterator[str]:
+        verify, of_step = step["verify"], f" of {step['name']}" if step["name"] else ""
+        ending = "timed out" if verify["timed_out"] else f"exited with {verify['exit_code']}"
+        yield self._block(f"verify{of_step} {ending}", verify["stdout"] + verify["stderr"])
+        if tests := verify.get("tests"):
+            lines = (f"{it['status']} {it['name']}" + (f": {it['message']}" if "message" in it else "") for it in tests)
+            listed = "\n".join(terminal.one_line(line, 1000) for line in lines)
+            yield self._block(f"tests{of_step}, {trace_view.test_counts(verify)}", listed)
+        if step["name"] and "verdict" in verify:
+            yield self._block(f"verdict{of_step}", trace_view.as_text(verify["verdict"], None))
+        if step["gate"]:
+            yield self._block("no later step ran", step["gate"])
 
     def _verdict(self) -> Iterator[str]:
         trace, usage = self._trace, self._trace.usage

@@ -128,6 +128,16 @@ def metadata_timeline(trace: WireTrace) -> list[tuple[int | None, str, Any]]:
     return [entry[1:] for entry in sorted(timeline, key=lambda entry: (entry[0], entry[1] is None))]
 
 
+def verified_steps(info: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each run of the tests in the form of `info.steps`. A task without steps has one, with no name."""
+    steps = info.get("steps") or [{"verify": info.get("verify")}]
+    return [{"name": None, "gate": None, "artifacts": None} | step for step in steps if step["verify"]]
+
+
+def test_counts(verify: dict[str, Any]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in verify["test_counts"].items() if count)
+
+
 def seconds_by_phase(trace: WireTrace) -> dict[str, float]:
     return {phase: span.seconds for phase in PHASES if (span := getattr(trace.timing, phase)).end}
 

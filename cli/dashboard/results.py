@@ -12,6 +12,7 @@ import msgspec
 from ...configs.errors import UsageError
 from ...pipeline.redis.live import read_results
 from ...pipeline.redis.store import Store
+from ...pipeline.results.notices import NOTICES
 from ...pipeline.results.report import NO_VALUE, UNSPENT, Details, spend_of
 from ...pipeline.results.statistics import Tally
 from ...pipeline.results.tracefile import scan
@@ -50,6 +51,8 @@ class Row(msgspec.Struct, gc=False):
     """A summary of that error's message, or else the start of the last reply."""
     lacks_answer: bool
     """Whether a reward found no answer in the reply."""
+    notices: tuple[str, ...]
+    """The words of each of `results.notices.NOTICES` that holds."""
     turns: int
     tokens: int
     spend: Spend
@@ -90,6 +93,7 @@ def _row(trace: _RowFields, lines: bytes, place: tuple[int, int] | str) -> Row:
         prompt=trace.turns[0].prompt[:EXCERPT_CHARACTERS] if trace.turns else "",
         outcome=(_summarise_error(error.message) if error else reply)[:EXCERPT_CHARACTERS],
         lacks_answer=bool(trace.unanswered()),
+        notices=tuple(NOTICES[kind] for kind in trace.info.notices()) if trace.ok else (),
         turns=len(trace.turns),
         tokens=sum(it.prompt_tokens + it.cached_input_tokens + it.completion_tokens for it in usages),
         spend=spend_of(trace, lines),

@@ -90,6 +90,7 @@ class RunView:
                 "stops": sorted({row.stop for row in rows}),
                 "stopped_early": Counter(row.stop for row in rows if row.stopped_early).most_common(),
                 "without_answer": sum(row.lacks_answer for row in rows),
+                "notices": Counter(words for row in rows for words in row.notices).most_common(),
                 "rewards": charts.reward_bars(rows),
                 "throughput": charts.throughput_bars(rows),
             }

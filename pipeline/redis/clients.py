@@ -19,6 +19,7 @@ from ...schemas.trace import WireTrace, to_lines
 from ..spend import Spend
 from .call_reports import AccountReport
 from .calls import CallsClient
+from .keys import run_key
 from .likeness import first_call_likeness
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
@@ -112,6 +113,15 @@ class SessionClient(WorkerClient):
 
     async def renew(self, jobs: Sequence[Job]) -> list[Literal["held", "cancelled", "handed_back", "lost"]]:
         return [verdict.decode() for verdict in await self._transition("renew", jobs=[_claim(job) for job in jobs])]
+
+    async def coming_groups(self, run: str, uid: str, rollouts: int) -> list[str]:
+        """Return the groups of the rollouts in the RQ queue, and of that many more that wait behind them."""
+        groups = await self._transition("coming_groups", run=run, uid=uid, count=rollouts)
+        return list(dict.fromkeys(group.decode() for group in groups))
+
+    async def task_of(self, run: str, group: str) -> bytes | None:
+        task: Any = await self.store.attempt(lambda: self.store.redis.hget(run_key(run, "tasks"), group))
+        return task
 
     async def publish(self, batches: Mapping[Job, Sequence[Event]]) -> None:
         payloads = [event.data for events in batches.values() for event in events]

@@ -13,6 +13,7 @@ from ...schemas.encoding import encode
 from ...schemas.job import RunSpec
 from ..spend import Spend
 from .folder import RunFolder
+from .notices import NoticeFields
 from .statistics import ByTask, Tally, estimate, interval
 from .tracefile import Outline, read_traces
 
@@ -39,7 +40,7 @@ class _Judge(msgspec.Struct):
     answer: msgspec.Raw = msgspec.Raw()
 
 
-class _Info(msgspec.Struct):
+class _Info(NoticeFields):
     judges: dict[str, _Judge] = {}
     extracted_answers: dict[str, str | None] = {}
 
@@ -120,6 +121,7 @@ class Report:
         self._columns: set[str] = set()
         self._scores: dict[str, dict[str, ByTask]] = {"rewards": defaultdict(ByTask), "metrics": defaultdict(ByTask)}
         self._causes: dict[str, dict[str, Any]] = {}
+        self._notices: dict[str, dict[str, Any]] = {}
         self._stops: Counter[str] = Counter()
         self._without_calls = 0
         self._without_answer: Counter[str] = Counter()
@@ -144,6 +146,8 @@ class Report:
             "errors_by_cause": sorted(self._causes.values(), key=lambda cause: -cause["count"]),
             "scored_without_model_calls": self._without_calls,
             "scored_without_answer": dict(sorted(self._without_answer.items())),
+            "notices": list(self._notices.values()),
+            "skipped_tasks": self.spec.skipped_tasks,
             "stop_conditions": dict(self._stops.most_common()),
             "tokens": {kind: self._tokens[kind] for kind in ("input", "cached", "output")},
             "judge_tokens": {kind: self._judge_tokens[kind] for kind in ("input", "cached", "output")},
@@ -164,6 +168,9 @@ class Report:
             self._without_calls += bool(self.spec.config.env.agent.model and not trace.calls)
             for key, answer in trace.info.extracted_answers.items():
                 self._without_answer[key] += answer is None
+            for kind, details in trace.info.notices().items():
+                example = {"kind": kind, "count": 0, "rollout": trace.rollout.id, "example": details}
+                self._notices.setdefault(kind, example)["count"] += 1
             self._stops[trace.stop_condition or NO_VALUE] += 1
             for name, reward in trace.rewards.items():
                 self._scores["rewards"][name].add(task, reward.score)

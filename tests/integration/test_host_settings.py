@@ -44,7 +44,7 @@ async def test_a_proxy_that_the_container_was_given_is_kept_but_not_for_the_gate
 
 
 def test_docker_is_told_each_proxy_variable_so_that_it_adds_none_of_its_own():
-    options = Engine("docker", "false").run_options({"ftp_proxy": "the image's"})
+    options = Engine("docker", "false", {}).run_options({"ftp_proxy": "the image's"})
     given = dict(value.split("=") for option, value in itertools.pairwise(options) if option == "--env")
     names = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
     assert given == dict.fromkeys([*names, *map(str.upper, names)], "") | {"ftp_proxy": "the image's"}

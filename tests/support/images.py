@@ -28,6 +28,7 @@ def base_archive(bash=None):
         tar.add(busybox, "bin/busybox")
         if bash:
             tar.add(bash, "bin/bash")
+            tar.add("/tmp", "tmp", recursive=False)
         for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
             link = tarfile.TarInfo(f"bin/{applet}")
             link.type, link.linkname = tarfile.SYMTYPE, "busybox"

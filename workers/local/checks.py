@@ -53,7 +53,8 @@ def warn_of_the_box(plan: Plan) -> None:
     if plan.is_harbor and plan.config.env.agent.runtime.type == "bwrap":
         log.warning(
             "on bwrap the host's programs are used instead of each task's image, so scores may differ from Harbor's. "
-            "bwrap applies only a Dockerfile's WORKDIR, ENV and COPY, and ignores the task's user, limits and network."
+            "bwrap applies only a Dockerfile's WORKDIR, ENV and COPY, and ignores the task's users. "
+            "A task gets the public network only if the config sets runtime.network."
         )
 
 

@@ -22,6 +22,7 @@ from ..failures import (
     FlowError,
     LimitExceeded,
     NoModelCall,
+    NotInstalled,
     ProviderUnavailable,
     SetupError,
 )
@@ -322,6 +323,8 @@ class Seat:
             elif harness.id == "acp":
                 problem = f'{problem}; if it does not speak ACP, set harness.id = "command"'
             raise SetupError(self._transcript.with_stderr(problem)) from None
+        except NotInstalled:
+            raise
         except Failure:
             self.box.raise_if_lost()
             self._access.raise_tool_failure()

@@ -135,18 +135,18 @@ class BoxPlan:
     """The limit on CPU cores."""
     memory: float | None = None
     """The limit on memory, in GiB."""
+    network: bool = False
+    """Whether the box may use the network when it starts."""
+    runs_entrypoint: bool = False
+    """Whether to start the image's ENTRYPOINT in the background when the box starts."""
     disk: float | None = None
     """The limit on the box's files, in GiB."""
     gpus: int = 0
     """The number of GPUs."""
-    network: bool = False
-    """Whether the box may use the network when it starts."""
     network_changes: bool = False
     """Whether `Runtime.set_network` will be called."""
     compose: Compose | None = None
     """Set if the box is the main service of a compose project."""
-    runs_entrypoint: bool = False
-    """Whether to start the image's ENTRYPOINT in the background when the box starts."""
 
 
 class Runtime(ABC):

@@ -60,9 +60,7 @@ def find_bwrap() -> str:
     probe = subprocess.run(command, capture_output=True, text=True, check=False)
     if probe.returncode:
         remedy = namespace_remedy(os.path.realpath(program), Path("/proc/sys"))
-        raise NotInstalled(
-            f"bwrap cannot make a sandbox on this host ({probe.stderr.strip()}); use another runtime, or {remedy}"
-        )
+        raise NotInstalled(f"bwrap cannot make a sandbox on this host ({probe.stderr.strip()}); {remedy}")
     return program
 
 

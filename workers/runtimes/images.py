@@ -1,11 +1,15 @@
 """Pulls and builds container images."""
 
 import asyncio
+import contextlib
+import hashlib
 import tempfile
 import time
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
+from ...configs.paths import cache_folder
 from ...pipeline.tasks import packing
 from ...schemas.encoding import decode
 from ...schemas.tree import Tree, unpack
@@ -56,6 +60,8 @@ class Images:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._images: dict[str, tuple[Image, float]] = {}
+        self._pulled = cache_folder() / "pulled" / engine.name
+        """Has a file for each image that was pulled, since such an image cannot be given a label."""
         self._failures: dict[str, tuple[BoxError, float]] = {}
 
     async def get(self, name: str, build: Build | None, seconds: float) -> Image:
@@ -79,23 +85,37 @@ class Images:
             self._images[name] = replace(image, was_cached=True), time.monotonic() + IMAGE_KEPT_SECONDS
             return image
 
-    async def built(self) -> dict[str, str]:
-        """Return the size, as the engine words it, of each image that rollstream has built on this host."""
+    async def ours(self) -> dict[str, tuple[str, str]]:
+        """Return "built" or "pulled", and the size as the engine words it, for each image that rollstream put here."""
         listed = await self._engine.call("images", "--format", "{{.Repository}}:{{.Tag}} {{.Size}}")
         lines = (line.partition(" ") for line in listed.splitlines())
-        return {name: size for name, _, size in lines if name.startswith(f"{packing.BUILT_IMAGES}:")}
+        found = {name: ("built", size) for name, _, size in lines if name.startswith(f"{packing.BUILT_IMAGES}:")}
+        for note in sorted(self._pulled.glob("*")):
+            name, _, image_id = note.read_text().partition(" ")
+            with contextlib.suppress(BoxError):
+                # If the name now stands for another image, then someone else has put that one here.
+                present_id, size = (await self._describe(name, "{{.Id}} {{.Size}}")).split()
+                found |= {name: ("pulled", f"{int(size) / 10**6:.3g}MB")} if present_id == image_id else {}
+        return found
 
     async def remove(self, name: str) -> None:
         """Raises BoxError, for example if a container uses the image."""
         async with exclusively_async(f"{self._engine.name} {name}"):
             await self._engine.call("rmi", "--", name)
+            self._note_of(name).unlink(missing_ok=True)
 
     def forget(self, name: str) -> None:
         """Inspect the image again at its next use."""
         self._images.pop(name, None)
 
+    def _note_of(self, name: str) -> Path:
+        return self._pulled / hashlib.sha256(name.encode()).hexdigest()[:32]
+
+    async def _describe(self, name: str, template: str) -> str:
+        return (await self._engine.call("image", "inspect", "--format", template, "--", name)).strip()
+
     async def _inspect(self, name: str) -> Image:
-        config = decode(await self._engine.call("image", "inspect", "--format", "{{json .Config}}", "--", name)) or {}
+        config = decode(await self._describe(name, "{{json .Config}}")) or {}
         home = next((item[5:] for item in config.get("Env") or () if item.startswith("HOME=/")), None)
         workdir, user = config.get("WorkingDir") or "", config.get("User") or "0"
         return Image(workdir, user, config.get("Entrypoint") or [], home, True, proxies_in(config.get("Env") or ()))
@@ -104,6 +124,8 @@ class Images:
         try:
             if not build:
                 await self._engine.call("pull", "--", _with_registry(name), seconds=seconds)
+                self._pulled.mkdir(parents=True, exist_ok=True)
+                self._note_of(name).write_text(f"{name} {await self._describe(name, '{{.Id}}')}")
                 return
             # Podman ignores the SHELL instruction unless it builds in Docker's format.
             format_options = ["--format", "docker"] if self._engine.is_podman else []

@@ -19,6 +19,7 @@ from ..rollout.rollout import Rollout
 from ..rollout.start_limiter import StartLimiter
 from ..worker import CrashIsolation, ModelCalls, Worker, ids
 from .events import EventBuffer
+from .prefetch import Prefetcher
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class SessionWorker(Worker[SessionClient]):
         self._has_events = asyncio.Event()
         self._isolation = CrashIsolation()
         self._start_limiter = StartLimiter(on_clear=self.wake)
+        self._prefetcher = Prefetcher(client)
         self._warned: set[str] = set()
 
     @property
@@ -75,6 +77,7 @@ class SessionWorker(Worker[SessionClient]):
             finally:
                 publisher.cancel()
                 await self._interrupt_all("lost")
+                await self._prefetcher.close()
 
     async def step(self, take_more: bool) -> bool:
         free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
@@ -145,6 +148,7 @@ class SessionWorker(Worker[SessionClient]):
         rollout = Rollout(spec, job, task, self._gateway, attempt.events, attempt.redactor, self._start_limiter)
         if not attempt.interruption:
             attempt.work = asyncio.create_task(rollout.run())
+            self._prefetcher.look_ahead(spec, task)
             await asyncio.wait([attempt.work])
             if not attempt.work.cancelled():
                 attempt.work.result()

@@ -187,6 +187,15 @@ function transitions.renew(a)
   return verdicts
 end
 
+-- Returns the groups of the run's next rollouts to start, in order, and changes nothing (SessionClient.coming_groups).
+function transitions.coming_groups(a)
+  if get(a.run, 'uid') ~= a.uid or get(a.run, 'stop') then return {} end
+  local groups = call('SMEMBERS', key(a.run, 'admitted'))
+  for _, rollout in ipairs(call('LRANGE', key(a.run, 'backlog'), 0, a.count - 1)) do groups[#groups + 1] = rollout end
+  for i, rollout in ipairs(groups) do groups[i] = group_of(rollout) end
+  return groups
+end
+
 -- Appends the job's events, skipping those already appended. Returns false, and appends none, if its token is stale.
 local function publish(job)
   local token, attempt, last = notes(job.run, job.rollout, 'token', 'attempt', 'seq')

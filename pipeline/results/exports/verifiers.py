@@ -8,14 +8,20 @@ from ....schemas.encoding import encode
 from ....schemas.episode import WireEpisode
 
 _KNOWN_RUNTIMES = ("subprocess", "docker", "podman")
+_UNKNOWN_RUNTIME_KEYS = ("processes", "shared_memory")
 _KNOWN_CLIENT_KEYS = ("type", "base_url", "api_key_var", "headers")
 
 
 def _with_a_known_runtime(trace: dict[str, Any]) -> None:
-    """Replace a runtime that verifiers would refuse with `subprocess`, and keep the real one in `info`."""
+    """Remove what verifiers would refuse of the runtime, its type or some keys, and keep the real one in `info`."""
     seat = trace["agent"]
     box = seat.get("runtime") or seat["config"]["runtime"]
     if {box["type"], seat["config"]["runtime"]["type"]}.issubset(_KNOWN_RUNTIMES):
+        if box.keys() & _UNKNOWN_RUNTIME_KEYS:
+            trace["info"]["runtime"] = dict(box)
+            for table in (box, seat["config"]["runtime"]):
+                for key in _UNKNOWN_RUNTIME_KEYS:
+                    table.pop(key, None)
         return
     trace["info"]["runtime"], seat["config"]["runtime"] = box, {"type": "subprocess"}
     seat["runtime"] = {"type": "subprocess", **{key: box[key] for key in ("id", "borrowed") if key in box}}

@@ -81,6 +81,8 @@ async def hand_over(artifacts: list[Taken], verifier: TaskBox) -> None:
         if stat.S_ISDIR(taken.entries[top][0]):
             await verifier.empty(posixpath.join(parent, top))
             entries[top] = OPEN_FOLDER
+        elif parent != "/":  # As in Harbor, tests that run as any user may write beside an artifact.
+            await verifier.box.write_entries(posixpath.dirname(parent), {posixpath.basename(parent): OPEN_FOLDER})
         await verifier.box.write_entries(parent, entries)
 
 

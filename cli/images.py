@@ -8,9 +8,9 @@ from .startup import run_with_children
 from .terminal import one_line, say, show, table
 
 
-def images(remove: bool) -> int:
+def images(engine: str | None, remove: bool) -> int:
     engines, problems = dict[str, Images](), []
-    for name in ("docker", "podman"):
+    for name in [engine] if engine else ["docker", "podman"]:
         try:
             engines[name] = images_of(name)
         except NotInstalled as problem:

@@ -316,6 +316,7 @@ def doctor(**options: Any) -> int:
 
 
 @cli.command()
+@click.argument("engine", type=click.Choice(["docker", "podman"]), required=False)
 @click.option("--remove", is_flag=True, help="Remove them, except those that a container is using.")
 def images(**options: Any) -> int:
     """List the container images that rollstream has built or pulled on this host."""

@@ -76,7 +76,7 @@ def test_on_an_engine_the_oracle_scores_one_and_an_idle_agent_zero(project, engi
 def test_harbor_itself_gives_the_same_rewards(project, engine):
     """Harbor changes networks with an image from a registry, so the tasks that need that are left out."""
     harbor = require(shutil.which(ROOT / ".venv-harbor/bin/harbor"), "make test-slow")
-    engine("import", "-", image := f"{BASE}-bash", input=base_archive(bash=program("bash-static")))
+    engine("import", "-", image := f"{BASE}-bash", input=base_archive(bash=program("bash"), tar=program("tar")))
     # Harbor no longer sets the variables of the log folders that older compose files mount.
     tasks = features.ON_ANY_RUNTIME | {"services": features.WITH_COMPOSE["services"]}
     tasks = {name: {path: text.replace(BASE, image) for path, text in files.items()} for name, files in tasks.items()}

@@ -34,7 +34,7 @@ def director(model):
 
 @pytest.fixture
 def image_with_bash():
-    with base_image(f"{BASE}-bash", program("bash-static")) as name:
+    with base_image(f"{BASE}-bash", bash=program("bash-static")) as name:
         yield name
 
 

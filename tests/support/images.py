@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import subprocess
 import tarfile
 
@@ -22,14 +23,22 @@ def our_containers(scratch_name):
     return podman("ps", "--all", "--quiet", "--filter", f"label=rollstream.worker={scratch_name}").split()
 
 
-def base_archive(bash=None):
+def base_archive(**host_programs):
+    """`host_programs` has paths by name. They are copied with their libraries, and replace busybox's of the same name."""
     busybox, archive = program("busybox"), io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
         tar.add(busybox, "bin/busybox")
-        if bash:
-            tar.add(bash, "bin/bash")
+        for name, path in host_programs.items():
+            tar.add(path, f"bin/{name}")
+            libraries = subprocess.run(["ldd", path], capture_output=True, text=True, check=False).stdout
+            for library in re.findall(r"/\S+", libraries):
+                tar.add(library)
+        if host_programs:
             tar.add("/tmp", "tmp", recursive=False)
-        for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
+        for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {
+            "busybox",
+            *host_programs,
+        }:
             link = tarfile.TarInfo(f"bin/{applet}")
             link.type, link.linkname = tarfile.SYMTYPE, "busybox"
             tar.addfile(link)
@@ -41,9 +50,9 @@ def base_archive(bash=None):
 
 
 @contextlib.contextmanager
-def base_image(name=BASE, bash=None):
+def base_image(name=BASE, **host_programs):
     before = set(podman("images", "--quiet", "localhost/rollstream").split())
-    podman("import", "-", name, input=base_archive(bash))
+    podman("import", "-", name, input=base_archive(**host_programs))
     try:
         yield name
     finally:

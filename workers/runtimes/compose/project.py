@@ -127,7 +127,7 @@ class Project:
             await program.call("down", "--volumes", "--remove-orphans", "--timeout=0", seconds=COMMAND_SECONDS)
             if self._way_out:
                 await self._engine.call("network", "rm", self._way_out)
-            await self._remove_written_files()
+            await self._open_written_files()
         finally:
             await program.close()
 
@@ -186,7 +186,7 @@ class Project:
                 return f"\nThe services' output ends:\n{logs[-3000:].rstrip()}"
         return ""
 
-    async def _remove_written_files(self) -> None:
+    async def _open_written_files(self) -> None:
         """What a container writes to a mounted folder may belong to a user whose files the worker cannot remove."""
         binds = (
             it for service in self._document.services.values() for it in service["volumes"] if it["type"] == "bind"
@@ -194,12 +194,14 @@ class Project:
         if os.getuid() and any(it.get("read_only") is not True for it in binds):
             options = [
                 "--rm",
+                f"--label={self._engine.label}",
+                *(f"--ulimit={name}={value}" for name, value in self._engine.ulimits().items()),
                 "--network=none",
                 "--user=0",
-                "--entrypoint=find",
+                "--entrypoint=chmod",
                 f"--volume={self._root}/files:/.files",
             ]
-            await self._engine.call("run", *options, self._main_image, "/.files", "-mindepth", "1", "-delete")
+            await self._engine.call("run", *options, self._main_image, "-R", "a+rwX", "/.files")
 
     def _build_of(self, build: Table) -> Build:
         context, tree = self._document.inner_path(build["context"]) or ".", self._document.files

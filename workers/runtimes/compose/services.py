@@ -82,6 +82,8 @@ class ProjectFile:
                 item["labels"] = self._engine.labels
         for network in (it for it in table["networks"].values() if is_internal and not it.get("external")):
             network["internal"] = True
+            if not self._engine.is_podman:  # Otherwise the host has an address on that network too.
+                network["driver_opts"] = {"com.docker.network.bridge.inhibit_ipv4": "true"}
         for item in (it for it in (*table["configs"].values(), *table["secrets"].values()) if "file" in it):
             item["file"] = self._host_path(item["file"])
 

@@ -39,6 +39,14 @@ class BoxError(Failure):
     remedy = "retry"
 
 
+class BoxLimitMet(Failure):
+    """The box met its own limit on memory, processes or disk, and then the agent died or the tests could not run."""
+
+
+class ArtifactLost(Failure):
+    """An artifact that a separate verifier needs is too large, or cannot be read."""
+
+
 class SetupError(Failure):
     """A setup command failed, or the session did not open in time."""
 

@@ -1,7 +1,6 @@
 """A box's limits, and what a greedy agent can do to its neighbours. Every agent's greed has an end of its own."""
 
 import contextlib
-import json
 import os
 import subprocess
 import threading
@@ -141,7 +140,7 @@ def test_a_tasks_limits_apply_and_its_tests_start_in_a_box_that_the_agent_has_fi
     assert full["agent"]["runtime"].items() >= {"cpu": 0.5, "memory": 0.125, "disk": 2**-7, "processes": 32}.items()
     assert "in 1 scored rollouts the box met a limit, as in full-0: processes, disk" in said
     assert [(it["type"], it["message"][:31]) for it in crash["errors"]] == [
-        ("LimitExceeded", "the box met its limit on memory")
+        ("BoxLimitMet", "the box met its limit on memory")
     ]
 
 

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from rollstream.pipeline import Run
 
+from ..support import harbor
 from ..support.browser import new_page, start_dashboard
 from ..support.model import bash_call
 from ..support.provider import ApiError, HttpError
@@ -286,3 +287,22 @@ def test_what_holds_a_run_and_what_it_has_cost_are_shown(service, fleet, page):
     expect(page.locator("#notes")).to_contain_text("limits.max_cost of $5")
     page.get_by_role("link", name="rollstream").click()
     expect(page.locator("#notes")).to_contain_text("run: The run has stopped")
+
+
+@pytest.mark.slow
+def test_steps_and_their_tests_are_shown_as_text(project, page):
+    tests = [{"name": "test_fine", "status": "passed"}, {"name": HOSTILE, "status": "failed", "message": HOSTILE}]
+    files = {f"steps/{it}/instruction.md": "do" for it in ("build", "ship")} | {"solution/solve.sh": "exit 1"}
+    files["tests/report"] = json.dumps({"results": {"tests": tests}})
+    test = "cd /logs/verifier; cp /tests/report ctrf.json; echo 0.5 > reward.txt"
+    harbor.task(
+        project, "one", test, settings="steps = [{ name = 'build', min_reward = 1 }, { name = 'ship' }]", **files
+    )
+    harbor.config(project, harness=harbor.ORACLE)
+    project.run("run", "run.toml")
+    page.goto(urllib.parse.urljoin(start_dashboard(project), "/runs/run"))
+    expect(page.get_by_text("In 1, the oracle's solve.sh failed")).to_be_visible()
+    listed(page).get_by_text("one-0").click()
+    expect(page.locator(".verify")).to_contain_text("No later step ran: reward is 0.5, below 1")
+    expect(page.locator(".tests td")).to_have_text(["passed", "test_fine", "", "failed", AS_SHOWN, AS_SHOWN])
+    page.screenshot(path="/tmp/steps.png", full_page=True)

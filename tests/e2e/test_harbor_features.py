@@ -8,8 +8,10 @@ from functools import partial
 
 import pytest
 
+from rollstream.pipeline.tasks.compose.variables import Variables, escaped
+
 from ..support import harbor_features as features
-from ..support.engines import HOST_ADDRESS
+from ..support.engines import HOST_ADDRESS, PATH
 from ..support.harbor import BWRAP, ORACLE, config
 from ..support.images import BASE, base_archive
 from ..support.redis_server import free_port
@@ -118,3 +120,14 @@ def test_a_service_that_fails_and_a_gpu_that_is_missing_are_errors_that_say_why(
     assert (errors["broken-0"]["type"], errors["gpu-0"]["type"]) == ("BoxError", "NotInstalled"), errors
     assert "no licence" in errors["broken-0"]["message"]
     assert "the task needs GPUs" in errors["gpu-0"]["message"]
+
+
+@pytest.mark.slow
+def test_variables_are_filled_in_as_compose_does(project):
+    compose = require(shutil.which("docker-compose", path=PATH), "docker-compose on PATH")
+    texts = ["$SET-$NONE", "$$SET $$$SET", "a$ $1 $", "${NONE:-${EMPTY:-${SET}}}}", "${NONE:-{a}}", "${SET:?why}"]
+    texts += [f"${{{name}{sign}x}}" for name in ("SET", "EMPTY", "NONE") for sign in ("-", ":-", "+", ":+")]
+    project.write("compose.yaml", json.dumps({"services": {"a": {"image": "a", "command": texts}}}))
+    values = {"SET": "set", "EMPTY": ""}
+    theirs = subprocess.check_output([compose, "config", "--format=json"], cwd=project.path, env=values)
+    assert json.loads(theirs)["services"]["a"]["command"] == escaped(Variables(values).fill(texts))

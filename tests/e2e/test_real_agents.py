@@ -13,6 +13,7 @@ from rollstream.schemas import WireTrace
 from rollstream.workers import prime_agent
 from rollstream.workers.presets.base import default_preset
 
+from ..support import harbor
 from ..support.director import Director
 from ..support.images import BASE, base_image
 from ..support.model import Raw
@@ -209,3 +210,18 @@ async def test_prime_agent_with_a_refinement(seat, director, edits):
     director.without_tools = json.dumps({"summary": "s", "rationale": "r", "expectedOutcome": "e", "edits": edits})
     trace = (await Attempt("[[say:Hi]]", "/refine", agent=seat("prime-agent"))).trace
     assert verdicts(trace, "refinement_applied") == [len(edits)]
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name not in ("rlm", "prime-agent")])
+def test_a_harbor_tasks_skills_reach_the_model_in_each_step(name, seat, director, model, project):
+    skill = "---\nname: greet\ndescription: How sailors greet each other.\n---\nSay ahoy.\n"
+    files = {f"steps/{it}/instruction.md": f"[[say:{it}]]" for it in "ab"} | {
+        "environment/skills/greet/SKILL.md": skill
+    }
+    harbor.task(
+        project, "one", settings="environment.skills_dir = 'skills'\nsteps = [{name = 'a'}, {name = 'b'}]", **files
+    )
+    harbor.config(project, env={"agent": seat(name)})
+    project.run("run", "run.toml", patience=500)
+    assert [turn["reply"].strip() for turn in project.traces()["one-0"]["turns"]] == ["a", "b"]
+    assert ["How sailors greet" in str(request) for request in model.requests] == [True, True]

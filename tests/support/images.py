@@ -30,10 +30,10 @@ def base_archive(**host_programs):
         tar.add(busybox, "bin/busybox")
         for name, path in host_programs.items():
             tar.add(path, f"bin/{name}")
-            libraries = subprocess.run(["ldd", path], capture_output=True, text=True, check=False).stdout
-            for library in re.findall(r"/\S+", libraries):
-                tar.add(library)
         if host_programs:
+            libraries = subprocess.run(["ldd", *host_programs.values()], capture_output=True, text=True, check=False)
+            for library in set(re.findall(r"(/\S+) \(", libraries.stdout)):
+                tar.add(library)
             tar.add("/tmp", "tmp", recursive=False)
         for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {
             "busybox",

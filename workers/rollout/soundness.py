@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..failures import AgentCrashed, BoxError, LimitExceeded
+from ..failures import AgentCrashed, BoxError, BoxLimitMet
 from ..runtimes.base import Runtime
 
 
@@ -24,7 +24,7 @@ async def blame_the_box(box: Runtime, problem: Exception, info: dict[str, Any]) 
         raise
     info |= {"box": usage} if usage else {}
     if (met := usage.get("limits_met")) and isinstance(problem, AgentCrashed | BoxError | OSError):
-        raise LimitExceeded(f"the box met its limit on {' and '.join(met)}, and then: {problem}") from None
+        raise BoxLimitMet(f"the box met its limit on {' and '.join(met)}, and then: {problem}") from None
 
 
 def _passed(verify: dict[str, Any]) -> bool:

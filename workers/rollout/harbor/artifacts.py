@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....schemas.harbor import MAIN_SERVICE, Artifact, CollectCommand, Step
-from ...failures import LimitExceeded
+from ...failures import ArtifactLost
 from ...host.process import describe_exit
 from ...redaction import tail
 from ...runtimes.base import in_bash
@@ -72,7 +72,7 @@ async def hand_over(artifacts: list[Taken], verifier: TaskBox) -> None:
     """Put each artifact at its own path in the verifier's box. A folder replaces the one that is there."""
     for taken in (it for it in artifacts if it.entries):
         if missing := next((path for path, (mode, _) in taken.by_path().items() if mode == LEFT_OUT), None):
-            raise LimitExceeded(
+            raise ArtifactLost(
                 f"the artifact {missing} did not reach the verifier: it is unreadable, or past the limit of 128 MiB "
                 f"and {MAX_ENTRIES:,} files; leave it out with the artifact's `exclude`"
             )

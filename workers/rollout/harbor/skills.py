@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from ...failures import LimitExceeded
+from ...failures import Unsupported
 from ...runtimes.base import Runtime
 from ...supervisor.files import LEFT_OUT
 
@@ -20,7 +20,7 @@ async def give_skills(box: Runtime, source: str, agents_folder: str | None) -> s
     entries = {name.partition("/")[2]: it for name, it in (await box.read_tree(source, (), MAX_BYTES)).items()}
     entries.pop("", None)
     if any(mode == LEFT_OUT for mode, _ in entries.values()):
-        raise LimitExceeded(f"the skills in {source} are unreadable or over 64 MiB; keep large files elsewhere")
+        raise Unsupported(f"the skills in {source} are unreadable or over 64 MiB; keep large files elsewhere")
     if agents_folder:
         await box.write_entries(box.home, {f"{agents_folder}/{name}": entry for name, entry in entries.items()})
         return None

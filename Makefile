@@ -70,7 +70,7 @@ $(BIN)/python:
 		.venv-verifiers/bin/python -P benchmarks/workload/verifiers_prepare.py
 	touch $@
 
-# It says whether the tests' Harbor tasks are valid, and needs Python 3.12.
+# It runs the tests' Harbor tasks, to compare the rewards, and needs Python 3.12.
 .venv-harbor/installed:
 	$(HARBOR_PYTHON) -m venv .venv-harbor
 	.venv-harbor/bin/pip install --quiet harbor==0.26.0

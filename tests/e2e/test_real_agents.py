@@ -214,9 +214,9 @@ async def test_prime_agent_with_a_refinement(seat, director, edits):
 
 @pytest.mark.parametrize("name", [name for name in ALL if name not in ("rlm", "prime-agent")])
 def test_a_harbor_tasks_skills_reach_the_model_in_each_step(name, seat, director, model, project):
-    skill = "---\nname: greet\ndescription: How sailors greet each other.\n---\nSay ahoy.\n"
+    skill = "---\nname: sailor-talk\ndescription: How sailors greet each other.\n---\nSay ahoy.\n"
     files = {f"steps/{it}/instruction.md": f"[[say:{it}]]" for it in "ab"} | {
-        "environment/skills/greet/SKILL.md": skill
+        "environment/skills/sailor-talk/SKILL.md": skill
     }
     harbor.task(
         project, "one", settings="environment.skills_dir = 'skills'\nsteps = [{name = 'a'}, {name = 'b'}]", **files
@@ -224,4 +224,4 @@ def test_a_harbor_tasks_skills_reach_the_model_in_each_step(name, seat, director
     harbor.config(project, env={"agent": seat(name)})
     project.run("run", "run.toml", patience=500)
     assert [turn["reply"].strip() for turn in project.traces()["one-0"]["turns"]] == ["a", "b"]
-    assert ["How sailors greet" in str(request) for request in model.requests] == [True, True]
+    assert ["sailor-talk" in str(request) for request in model.requests] == [True, True]

@@ -1,6 +1,5 @@
 """The worker's proxy, as programs in a box use it."""
 
-
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer

@@ -1,11 +1,15 @@
 """What bwrap and containers add to the contract: what a box sees, and what it does not."""
 
 import asyncio
+import functools
 import json
 import os
 
 import psutil
 import pytest
+
+from rollstream.workers import Runtime, make_agent
+from rollstream.workers.runtimes.borrowed import Borrowed
 
 from ..support.director import Director
 from ..support.rollouts import BASH, Attempt
@@ -81,3 +85,17 @@ async def test_a_mount_that_the_worker_lacks_stops_the_run():
     program("bwrap")
     attempt = await Attempt("say('ok')", agent={"runtime": {"type": "bwrap"}, "harness": {"mounts": ["/no/such"]}})
     assert (attempt.remedy, "cannot mount /no/such" in attempt.error.message) == ("stop", True)
+
+
+async def test_a_runtime_without_its_own_way_reads_the_same_tree_and_a_borrower_does_too(isolated):
+    async with make_agent({"harness": {"id": "oracle"}, "runtime": isolated}).open_box() as box:
+        borrowed = Borrowed(box)
+        assert await Runtime.make_folder(box, "/tmp/a") == await borrowed.make_folder("/tmp/a") == "/tmp/a"
+        files = {"deep/kept": (0o100755, b"k"), "b.tmp": (0o100644, b""), "large": (0o100644, bytes(99))}
+        await borrowed.write_entries("/tmp/a", files | {"link": (0o120000, b"/etc/passwd")})
+        wanted = {"a/deep/kept": files["deep/kept"], "a/large": (0, b""), "a/link": (0o120000, b"/etc/passwd")}
+        for read in (borrowed.read_tree, functools.partial(Runtime.read_tree, box)):
+            tree = await read("/tmp/a", ["*.tmp"], 10)
+            assert {name: entry for name, entry in tree.items() if name not in ("a", "a/deep")} == wanted
+            assert await read("/tmp/none", [], 10) == {}
+        assert await borrowed.read_file("/tmp/a/deep/kept", 9) == b"k"

@@ -18,8 +18,7 @@ from .world import ROOT, program, require, wait_for
 
 HOST_ADDRESS = "198.51.100.1"
 """An address of the engine's namespace, which a container can reach only by its default route."""
-PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin:{ROOT}/.venv-compose/bin:{ROOT}/.venv-docker/usr/sbin"
-PATH += f":{ROOT}/.venv-docker/usr/bin"
+PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin:{ROOT}/.venv-compose/bin"
 # It holds the namespace, and ends the daemon when its input closes, so also when the tests are killed.
 HOLDER = f"""
 ip link set lo up && ip address add {HOST_ADDRESS}/32 dev lo || exit

@@ -45,9 +45,9 @@ ON_ANY_RUNTIME = {
         collect = [{ command = "exit 1" }, { command = "cat /app/private > /tmp/collected" }]
         """,
         "mkdir -p out/deep; for it in one.txt private out/deep/b out/c.tmp /logs/artifacts/d; do echo x > $it; done\n"
-        "ln -s /tests/expected out/cheat; ln -s deep/b out/link",
+        "ln -s /tests/expected /logs/artifacts/cheat; ln -s deep/b out/link",
         "cmp /app/one.txt /tests/expected && cmp /app/out/link /tests/expected && cmp /tmp/collected /tests/expected",
-        "[ -e /logs/artifacts/d -a ! -e /app/private -a ! -e /app/out/c.tmp -a ! -L /app/out/cheat ]",
+        "[ -e /logs/artifacts/d -a ! -e /app/private -a ! -e /app/out/c.tmp -a ! -L /logs/artifacts/cheat ]",
         '[ ! -e /app/out/stale -a "$PWD" = /checks ]',
         **{
             "tests/expected": "x\n",

@@ -24,7 +24,7 @@ def our_containers(scratch_name):
 
 
 def base_archive(**host_programs):
-    """`host_programs` has paths by name. They are copied with their libraries, and replace busybox's of the same name."""
+    """`host_programs` has paths by name. They are copied with their libraries, in place of busybox's."""
     busybox, archive = program("busybox"), io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
         tar.add(busybox, "bin/busybox")

@@ -1,15 +1,48 @@
 """Reads a tar archive that came from a box, and so is not trusted."""
 
+import asyncio
 import os
 import stat
 import sys
 import tarfile
+import tempfile
 from collections.abc import Sequence
-from typing import IO
+from typing import IO, Self
 
 from ..failures import BoxError
+from ..host.cleanup import cleanup
 from ..supervisor.files import LEFT_OUT, Entries
 from ..supervisor.trees import MAX_ENTRIES, is_excluded
+
+MAX_SPOOLED_BYTES = 2**30
+
+
+class Spool:
+    """Holds an archive in a temporary file, for a program that sends all of a folder however little is wanted."""
+
+    def __enter__(self) -> Self:
+        self._file = tempfile.TemporaryFile(dir=cleanup().scratch)
+        self._size = 0
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._size
+
+    def add(self, data: bytes) -> None:
+        self._size += len(data)
+        if self._size <= MAX_SPOOLED_BYTES and not self._file.closed:
+            self._file.write(data)
+
+    async def read(self, name: str, exclude: Sequence[str], max_bytes: int) -> Entries:
+        """`name` is that of the file or folder in the archive."""
+        if self.is_empty or self._size > MAX_SPOOLED_BYTES:
+            return {} if self.is_empty else {name: (LEFT_OUT, b"")}
+        self._file.seek(0)
+        return await asyncio.to_thread(read_archive, self._file, exclude, max_bytes)
 
 
 def read_archive(archive: IO[bytes], exclude: Sequence[str] = (), max_bytes: int = sys.maxsize) -> Entries:
@@ -31,7 +64,11 @@ def read_archive(archive: IO[bytes], exclude: Sequence[str] = (), max_bytes: int
                 elif member.isfifo() and member.pax_headers.get("comment") == "left out":
                     entries[name] = LEFT_OUT, b""
                 elif member.islnk() or member.isfile():
-                    linked = entries.get(member.linkname.lstrip("/"), (LEFT_OUT, b"")) if member.islnk() else None
+                    linked = (
+                        entries.get(member.linkname.removeprefix("./").lstrip("/"), (LEFT_OUT, b""))
+                        if member.islnk()
+                        else None
+                    )
                     if (size := len(linked[1]) if linked else member.size) > max_bytes:
                         entries[name] = LEFT_OUT, b""
                         continue

@@ -1,6 +1,8 @@
 """The Runtime base class and the types that its methods use."""
 
+import asyncio
 import os
+import posixpath
 import signal
 import socket
 import sys
@@ -16,6 +18,7 @@ from ...schemas.tree import Tree
 from ..failures import Unsupported
 from ..host.process import KILL_SECONDS, LiveProcess, Receiver, Tail, within
 from ..supervisor.files import Entries
+from .archives import Spool
 
 OUTPUT_TAIL_BYTES = 64 * 2**10
 OWN_PYTHON = "{python}"
@@ -258,13 +261,16 @@ class Runtime(ABC):
     async def write_entries(self, folder: str, entries: Entries, emptied: bool = False) -> None:
         """Like `write_files`, but anywhere in the box, and for binary files, folders and symlinks too.
 
-        With `emptied`, first remove everything in `folder`. Only Harbor tasks need this and the next five methods.
+        With `emptied`, first remove everything in `folder`. Only Harbor tasks need this method and `read_file`.
         """
         raise self._not_for_harbor()
 
     async def make_folder(self, path: str) -> str:
         """Create the folder if it is missing, and return its path without symlinks."""
-        raise self._not_for_harbor()
+        made = await self.run(["sh", "-c", 'mkdir -p "$0" && cd "$0" && pwd -P', path])
+        if made.exit_code:
+            raise OSError(made.stderr.strip())
+        return made.stdout.removesuffix("\n")
 
     async def read_file(self, path: str, limit: int) -> bytes | None:
         """Return the last `limit` bytes of a file, or None if it does not exist. Raises OSError if it is unreadable."""
@@ -275,8 +281,18 @@ class Runtime(ABC):
 
         The result is empty if the path does not exist. `exclude` has patterns as for `tar --exclude`. Once the files
         add up to `max_bytes`, each that does not fit is replaced by an entry of the mode `files.LEFT_OUT`.
+        Unless a runtime overrides this, the box needs `tar`.
         """
-        raise self._not_for_harbor()
+        folder, name = posixpath.split(path)
+        stderr, script = Tail(2000), '[ -e "$0/$1" ] || exit 0; exec tar -cf - -C "$0" "./$1"'
+        with Spool() as spool:
+            process = await self.open_process(["sh", "-c", script, folder, name], {}, spool.add, stderr)
+            process.close_stdin()
+            status = await asyncio.shield(process.exited)
+            self.raise_if_lost()
+            if status and spool.is_empty:
+                raise Unsupported(f"cannot read {path} from the {self.config.type} box with tar: {stderr}")
+            return await spool.read(name, exclude, max_bytes)
 
     async def set_network(self, connected: bool) -> None:
         """Connect the running box to the network, or cut it off. Its sidecars follow, and still reach each other."""

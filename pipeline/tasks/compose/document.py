@@ -50,7 +50,8 @@ class Document:
         return None if relative.split("/")[0] == ".." else relative
 
     def _harbor_variables(self) -> dict[str, str]:
-        # Older tasks name the main image by a variable. They also build it, and a built image gets our own name.
+        # Tasks for older versions of Harbor read most of these. Those that name the main image also build it, and a
+        # built image gets our own name.
         variables = {"CONTEXT_DIR": self.folder, "MAIN_IMAGE_NAME": "", "PREBUILT_IMAGE_NAME": "", "TEST_DIR": "/tests"}
         for name, word in _LOG_VARIABLES.items():
             variables |= {f"HOST_{word}_PATH": f"/.logs/{name}", f"ENV_{word}_PATH": f"/logs/{name}"}

@@ -28,7 +28,7 @@ MAX_REPORT_BYTES = 16 * 2**20
 _MISSING_RUNNER = re.compile(
     r"^(?:/tests/\S+|(?:ba)?sh): (?:line )?(?:\d+: )?(?:exec: )?(?:[^\s/]+|/(?:usr/|opt/|s?bin/|root/\.)\S+): "
     r"(?:(?:command )?not found|No such file or directory|cannot execute: required file not found)$"
-    r"|^\S*python[\d.]*: No module named \S+$|^.*/tests/test\.sh: .*(?:bad interpreter|not found).*$",
+    r"|^\S*python[\d.]*: No module named \S+$|^.*/tests/test\.sh: (?:\S+: bad interpreter|cannot execute|not found).*$",
     re.MULTILINE,
 )
 

@@ -305,4 +305,3 @@ def test_steps_and_their_tests_are_shown_as_text(project, page):
     listed(page).get_by_text("one-0").click()
     expect(page.locator(".verify")).to_contain_text("No later step ran: reward is 0.5, below 1")
     expect(page.locator(".tests td")).to_have_text(["passed", "test_fine", "", "failed", AS_SHOWN, AS_SHOWN])
-    page.screenshot(path="/tmp/steps.png", full_page=True)

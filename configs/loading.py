@@ -19,7 +19,7 @@ from .git_url import parse_git_url
 from .paths import is_harbor_folder, is_url
 from .rewards import ScoringConfig
 from .run import RunConfig
-from .runtime import ContainerConfig
+from .runtime import ImageConfig
 
 ConfigSource = str | Path | Mapping[str, Any] | RunConfig
 ConfigT = TypeVar("ConfigT", bound=Config)
@@ -90,7 +90,7 @@ def _load(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> Ru
     config = _validate(RunConfig, table, overrides, path)
     if config.taskset.path and not git_url and not is_url(config.taskset.path):
         config.taskset.path = str(locate("taskset.path", config.taskset.path))
-    if isinstance(runtime := config.env.agent.runtime, ContainerConfig) and runtime.dockerfile:
+    if isinstance(runtime := config.env.agent.runtime, ImageConfig) and runtime.dockerfile:
         runtime.image = str(locate("env.agent.runtime.image", runtime.dockerfile))
     return config
 

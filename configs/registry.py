@@ -71,6 +71,9 @@ BUILT_IN: dict[Kind, dict[str, BuiltIn]] = {
         "bwrap": BuiltIn("runtime:BwrapConfig", "runtimes.bwrap:BwrapRuntime"),
         "docker": BuiltIn("runtime:ContainerConfig", "runtimes.container:ContainerRuntime"),
         "podman": BuiltIn("runtime:ContainerConfig", "runtimes.container:ContainerRuntime"),
+        "prime": BuiltIn("runtime:PrimeConfig", "runtimes.remote.runtime:RemoteRuntime"),
+        "modal": BuiltIn("runtime:ModalConfig", "runtimes.remote.runtime:RemoteRuntime"),
+        "kubernetes": BuiltIn("runtime:KubernetesConfig", "runtimes.remote.runtime:RemoteRuntime"),
     },
     "env": {
         DEFAULT_ENV: BuiltIn("env:EnvConfig", "rollout.flows:single_agent", reserved=True),
@@ -78,6 +81,7 @@ BUILT_IN: dict[Kind, dict[str, BuiltIn]] = {
         "agentic-judge": BuiltIn("env:AgenticJudgeConfig", "rollout.flows:agentic_judge", reserved=True),
     },
 }
+REMOTE_RUNTIMES = [name for name, it in BUILT_IN["runtime"].items() if it.code.startswith("runtimes.remote.")]
 PRESETS: Mapping[str, BuiltIn] = {
     name: it for name, it in BUILT_IN["harness"].items() if it.code.startswith("presets.")
 }

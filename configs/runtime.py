@@ -1,11 +1,12 @@
 """The config of a runtime, which selects where a rollout's programs run."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from .base import Config, Loose, Omitted
 from .registry import find_config_type
+from .resume import MayChange
 
 
 class RuntimeConfig(Config):
@@ -52,10 +53,9 @@ class BwrapConfig(SandboxConfig):
     """Whether the box shares the host's network, including its loopback interface."""
 
 
-class ContainerConfig(SandboxConfig):
-    """The config of docker and podman. A key that is unset takes the task's value, if the task has one."""
+class ImageConfig(SandboxConfig):
+    """The keys of every runtime that starts boxes from images. One that is unset takes the task's value, if any."""
 
-    type: str = "docker"
     image: Omitted[Annotated[str, Field(min_length=1)]] = None
     """An image's name, or the path of a Dockerfile. A value that starts with "/" or "." is a path."""
     workdir: Omitted[AbsolutePath] = None
@@ -79,6 +79,55 @@ class ContainerConfig(SandboxConfig):
     @property
     def dockerfile(self) -> str | None:
         return self.image if self.image and self.image.startswith(("/", ".")) else None
+
+
+class ContainerConfig(ImageConfig):
+    """The config of docker and podman."""
+
+    type: str = "docker"
+
+
+Text = Annotated[str, Field(min_length=1)]
+Arch = Literal["amd64", "arm64"]
+
+
+class RemoteConfig(ImageConfig):
+    """The keys of every runtime whose boxes are at a provider."""
+
+    gpu: Omitted[Annotated[str, Field(pattern=r"^([A-Za-z][\w./!+-]*(:[1-9]\d*)?|[1-9]\d*)$")]] = None
+    """A type, a type and a count as in "A100:2", or a count."""
+    lifetime: MayChange[Omitted[Annotated[float, Field(ge=60, le=30 * 86400)]]] = None
+    """The seconds after which the provider ends a box, whatever happens."""
+    creates_per_second: MayChange[Omitted[Amount]] = None
+    """The most boxes that the whole fleet asks this account for in a second."""
+
+
+class PrimeConfig(RemoteConfig):
+    type: str = "prime"
+    region: MayChange[Omitted[Text]] = None
+    arch: Omitted[Arch] = None
+
+
+class ModalConfig(RemoteConfig):
+    type: str = "modal"
+    region: MayChange[Omitted[Text]] = None
+    lifetime: MayChange[Omitted[Annotated[float, Field(ge=60, le=86400)]]] = None
+
+
+KubernetesName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
+
+
+class KubernetesConfig(RemoteConfig):
+    type: str = "kubernetes"
+    arch: Omitted[Arch] = None
+    context: MayChange[Omitted[Text]] = None
+    namespace: MayChange[Omitted[KubernetesName]] = None
+    kit_claim: MayChange[Omitted[KubernetesName]] = None
+    """A PersistentVolumeClaim that many pods can mount, so that the kit is uploaded only once."""
+    pod: Omitted[dict[str, Any]] = None
+    """Fields to merge into each pod's spec."""
+    container: Omitted[dict[str, Any]] = None
+    """Fields to merge into the pod's container."""
 
 
 class WireRuntimeConfig(Loose):

@@ -20,7 +20,7 @@ from .task import Task
 from .trace import AgentInfo, RolloutInfo, RuntimeInfo, WireTrace
 from .tree import Tree
 
-Remedy = Literal["retry", "rerun", "none", "stop"]
+Remedy = Literal["retry", "rerun", "none", "stop", "halt"]
 """What to do after a failed attempt. `Failure.remedy` describes each."""
 
 

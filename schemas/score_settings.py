@@ -7,6 +7,7 @@ import msgspec
 
 from ..configs.agent import AgentConfig
 from ..configs.loading import CONFIG_DIR, replace_text
+from ..configs.registry import BUILT_IN
 from ..configs.resume import fixed_settings
 from ..configs.rewards import BUILT_IN_ARGS
 from ..configs.run import WireRunConfig
@@ -22,6 +23,9 @@ def score_settings(config: WireRunConfig, config_dir: str, sources: Mapping[str,
     settings = fixed_settings(WireRunConfig, replace_text(config.model_dump(), config_dir, CONFIG_DIR))
     env, taskset = settings.pop("env"), settings.pop("taskset")
     env |= {role: fixed_settings(AgentConfig, env[role]) for role in config.env.seats()}
+    for role, seat in config.env.seats().items():
+        if built_in := BUILT_IN["runtime"].get(seat.runtime.type):
+            env[role]["runtime"] = fixed_settings(built_in.config_type(), env[role]["runtime"])
     if file := config.env.file:
         env["id"], env["source"] = env["id"].rpartition(":")[2], sources.get(file)
         env["imports"] = _imported(file, sources)

@@ -23,6 +23,7 @@ class Failure(Exception):
     - "rerun": it runs again without using a retry, because it was held up by no fault of its own.
     - "none": it ends as an error.
     - "stop": it ends as an error, and the run stops early if its first rollouts all fail with this remedy.
+    - "halt": it gets no result, and the run stops at once. The same command goes on with it.
     """
 
     def __init__(self, message: str, status_code: int | None = None, body: str = "") -> None:
@@ -37,6 +38,12 @@ class BoxError(Failure):
     """The box did not start, or died."""
 
     remedy = "retry"
+
+
+class BoxDenied(Failure):
+    """The provider of remote boxes refused the key, the account has no credit, or its quota stayed used up."""
+
+    remedy = "halt"
 
 
 class BoxLimitMet(Failure):

@@ -79,6 +79,10 @@ class WorkerClient:
         info = WorkerInfo(self.name, self.stage, host, pid, busy, self.queue, self.only, handled)
         return [run.decode() for run in await self._transition("heartbeat", worker=info)]
 
+    async def backlog(self) -> int:
+        """Return how many rollouts wait for this stage, over the fleet. For a session worker, those of its queue."""
+        return await self._transition("backlog", stage=self.stage, queue=self.queue)
+
     async def leave(self) -> None:
         await self._transition("leave", name=self.name)
 
@@ -87,6 +91,18 @@ class WorkerClient:
 
     async def _transition(self, transition: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
         return await self.store.transition(transition, payloads, **(self._identity | arguments))
+
+
+class Owner(msgspec.Struct):
+    """A worker's use of an account at a provider of boxes."""
+
+    owner: str
+    """The label of its boxes."""
+    table: str
+    """The keys of the runtime's config that choose the account, as JSON."""
+    fingerprint: str
+    seen: int
+    """When it last asked for a box."""
 
 
 class SessionClient(WorkerClient):
@@ -118,6 +134,18 @@ class SessionClient(WorkerClient):
         """Return the groups of the rollouts in the RQ queue, and of that many more that wait behind them."""
         groups = await self._transition("coming_groups", run=run, uid=uid, count=rollouts)
         return list(dict.fromkeys(group.decode() for group in groups))
+
+    async def box_turn(self, owner: str, table: str, fingerprint: str, per_second: float) -> float:
+        """Take a turn to create a remote box, and return the seconds until it comes."""
+        account = {"owner": owner, "table": table, "fingerprint": fingerprint}
+        return await self._transition("box_turn", interval=1000 / per_second, **account) / 1000
+
+    async def dead_owners(self, skip: Iterable[str]) -> list[Owner]:
+        found = await self._transition("dead_owners", skip=dict.fromkeys(skip, True))
+        return [msgspec.json.decode(owner, type=Owner, strict=False) for owner in found]
+
+    async def forget_owner(self, owner: str, seen: int | None = None) -> None:
+        await self._transition("forget_owner", owner=owner, seen=seen)
 
     async def task_of(self, run: str, group: str) -> bytes | None:
         task: Any = await self.store.attempt(lambda: self.store.redis.hget(run_key(run, "tasks"), group))

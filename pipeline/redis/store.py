@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # The files of `lua/`, in the order in which they are joined. Each may use what the earlier ones define.
 _PARTS = (
     "common", "streams", "rq", "endpoints", "accounts", "calls", "admission", "sessions", "fleet", "scoring", "groups",
-    "storing", "feeds", "runs",
+    "storing", "feeds", "boxes", "runs",
 )  # fmt: skip
 SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from ...configs.env import PRIMARY
 from ...configs.errors import UsageError
 from ...configs.run import RunConfig
-from ...configs.runtime import ContainerConfig
+from ...configs.runtime import ContainerConfig, ImageConfig, KubernetesConfig
 from ...schemas.task import Task
 from ...schemas.tree import Tree
 from . import packing
@@ -31,7 +31,7 @@ def check_fit(config: RunConfig, is_harbor: bool, fed: bool) -> None:
     if taskset.path:
         refuse_mounting(config, Path(taskset.path), "the tasks")
     for role, other in config.env.seats().items():
-        if role != PRIMARY and isinstance(other.runtime, ContainerConfig) and other.runtime.dockerfile:
+        if role != PRIMARY and isinstance(other.runtime, ImageConfig) and other.runtime.dockerfile:
             raise UsageError(f"env.{role}.runtime.image: only env.agent can use a Dockerfile; name an image")
     if not is_harbor:
         needs_harbor = {
@@ -80,8 +80,10 @@ def name_the_image(config: RunConfig) -> tuple[RunConfig, Tree | None]:
     """
     config = config.model_copy(deep=True)
     runtime = config.env.agent.runtime
-    if not isinstance(runtime, ContainerConfig) or not runtime.dockerfile:
+    if not isinstance(runtime, ImageConfig) or not runtime.dockerfile:
         return config, None
+    if isinstance(runtime, KubernetesConfig):
+        raise UsageError("env.agent.runtime.image: Kubernetes builds no Dockerfile; push the image, and give its name")
     path = Path(runtime.dockerfile)
     try:
         build = packing.pack_build(path)

@@ -1,5 +1,6 @@
-"""Reads the parts of a Dockerfile that apply without a build: the last stage's WORKDIR, ENV and local COPY."""
+"""Reads what a Dockerfile's last stage says without a build: its WORKDIR, ENV, local COPY, USER and ENTRYPOINT."""
 
+import contextlib
 import copy
 import json
 import posixpath
@@ -23,8 +24,8 @@ _ARCHIVE_OR_URL = re.compile(r"://|^git@|\.(?:tar|t[gbx]z2?|tar\.\w+)$")
 _PLAIN_DOLLAR = "\ue000"
 _APPLIED = ("FROM", "ARG", "ENV", "WORKDIR", "COPY", "ADD")
 _NOT_APPLIED = (
-    *("RUN", "CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER"),
-    *("ONBUILD", "SHELL", "STOPSIGNAL", "USER", "VOLUME"),
+    *("RUN", "CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER"),
+    *("ONBUILD", "SHELL", "STOPSIGNAL", "VOLUME"),
 )
 
 
@@ -60,6 +61,13 @@ def _words(text: str) -> list[str]:
     return words
 
 
+def _command(text: str) -> list[str]:
+    with contextlib.suppress(ValueError):
+        if isinstance(words := json.loads(text), list):
+            return list(map(str, words))
+    return ["/bin/sh", "-c", text]
+
+
 def _expanded(text: str, values: Mapping[str, str]) -> str:
     def fill(found: re.Match[str]) -> str:
         value = values.get(found[1] or found[2], "")
@@ -82,6 +90,8 @@ def _without_ignored(context: Entries) -> Entries:
 @dataclass
 class Dockerfile:
     workdir: str | None = None
+    user: str | None = None
+    entrypoint: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
     variables: list[tuple[str, str]] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict)
@@ -105,6 +115,10 @@ class Dockerfile:
                 base, *alias = [word.lower() for word in rest.split() if not word.startswith("--")] or [""]
                 image = copy.deepcopy(stages[base]) if base in stages else cls(arguments=image.arguments)
                 stages |= dict.fromkeys(alias[1:], image)
+            elif verb == "USER":
+                image.user = image._filled(rest.strip().strip('"'))
+            elif verb == "ENTRYPOINT":
+                image.entrypoint = _command(rest)
             elif verb not in _NOT_APPLIED:
                 try:
                     image._apply(verb, rest, context)

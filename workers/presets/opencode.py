@@ -20,9 +20,11 @@ class OpenCode(Preset[AskingPresetConfig]):
         if not self.installation:
             return super().argv(launch, program)
         # Run the platform's binary directly. The package's install script would link it, but we skip those scripts.
-        machine = "x64" if platform.machine() == "x86_64" else "arm64"
-        binary = self.installation.folder / f"node_modules/opencode-{sys.platform}-{machine}/bin/opencode"
-        return [launch.context.box.host_path(str(binary))]
+        box = launch.context.box
+        system = "linux" if box.arch else sys.platform
+        machine = "x64" if (box.arch or platform.machine()) in ("amd64", "x86_64") else "arm64"
+        binary = self.installation.folder / f"node_modules/opencode-{system}-{machine}/bin/opencode"
+        return [box.host_path(str(binary))]
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         provider = {

@@ -24,6 +24,16 @@ def plan_box(spec: RunSpec, taskset: TasksetConfig, task: Task, needs: Needs, is
         # `rollstream run` also hides its own output folder, wherever that is.
         hidden=[*tasks, *sources, f"{spec.config_dir}/runs", "runs"],
         image=image,
+        run=spec.name,
+        seconds=_seconds(spec, task),
         build=task.build or (spec.build if is_primary and not image else None),
     )
     return agent_plan(plan, harbor, taskset) if harbor else plan
+
+
+def _seconds(spec: RunSpec, task: Task) -> float:
+    """A box stays open while the other seats work, so their limits count too."""
+    limits = [seat.timeout for seat in spec.config.env.seats().values()]
+    of_seats = sum(limit.setup + limit.rollout + limit.finalize for limit in limits)
+    steps = task.harbor.steps if task.harbor else []
+    return of_seats * max(1, len(steps)) + sum((it.agent.seconds or 0) + (it.verifier.seconds or 0) for it in steps)

@@ -87,6 +87,7 @@ class Seat:
         self._trial = Trial(task.harbor, config.taskset, agent, box) if task.harbor else None
         self._start_limiter: StartLimiter | None = None
         self._used_before_step = 0.0
+        box.stop_while_unreachable(access.clock)
         self._finished = False
 
     @property

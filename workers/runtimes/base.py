@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Protocol
 from ...configs.paths import INTERPRETER, SYSTEM_PATH
 from ...configs.runtime import RuntimeConfig
 from ...schemas.tree import Tree
+from ..clock import AgentClock
 from ..failures import Unsupported
 from ..host.process import KILL_SECONDS, LiveProcess, Receiver, Tail, within
 from ..supervisor.files import Entries
@@ -150,6 +151,10 @@ class BoxPlan:
     """Whether `Runtime.set_network` will be called."""
     compose: Compose | None = None
     """Set if the box is the main service of a compose project."""
+    run: str = ""
+    """The name of the run, for a box's label."""
+    seconds: float | None = None
+    """The sum of the rollout's time limits, or None if it is not known."""
 
 
 class Runtime(ABC):
@@ -177,6 +182,8 @@ class Runtime(ABC):
     """Whether the host already had the image, or None if there is no image. Recorded as `info.image_cached`."""
     extra_start_seconds: float = 0
     """What `start` may take beyond `timeout.setup`, such as the time to wait for other services. `prepare` sets it."""
+    arch: str | None = None
+    """The architecture, amd64 or arm64, of a box that runs Linux whatever the worker's host is. Otherwise None."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config
@@ -255,6 +262,12 @@ class Runtime(ABC):
     def raise_if_lost(self) -> None:
         """Raise BoxError if the box itself has died, so that the agent is not blamed for a crash that this caused."""
 
+    def stop_while_unreachable(self, clock: AgentClock) -> None:
+        """Keep the clock paused whenever the worker cannot reach the box."""
+
+    async def catch_up(self) -> None:
+        """Return once all that has happened in the box has reached the worker. It is called when a time limit ends."""
+
     async def become(self, user: str | None) -> None:
         """Run later programs as this user of the image. None selects the image's default user."""
 
@@ -320,7 +333,9 @@ class Runtime(ABC):
         stdout, stderr = Tail(OUTPUT_TAIL_BYTES), Tail(OUTPUT_TAIL_BYTES)
         process = await self.open_process(argv, env or {}, stdout, stderr)
         process.close_stdin()
-        if not (in_time := await within(timeout, process.exited)):
+        if not await within(timeout, process.exited):
+            await self.catch_up()
+        if not (in_time := process.exited.done()):
             process.send_signal(signal.SIGKILL)
             await within(KILL_SECONDS, process.exited)
         self.raise_if_lost()

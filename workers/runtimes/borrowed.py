@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from ..clock import AgentClock
 from ..host.process import LiveProcess, Receiver
 from ..supervisor.files import Entries
 from .base import Runtime, Service, Sidecar
@@ -19,7 +20,7 @@ class Borrowed(Runtime):
         super().__init__(box.config)
         self._box = box
         self._processes: list[LiveProcess] = []
-        self.id, self.workspace, self.plan = box.id, box.workspace, box.plan
+        self.id, self.workspace, self.plan, self.arch = box.id, box.workspace, box.plan, box.arch
         self.home = f"{box.home}/.{secrets.token_hex(3)}"
 
     async def start(self) -> None:
@@ -72,6 +73,12 @@ class Borrowed(Runtime):
 
     def raise_if_lost(self) -> None:
         self._box.raise_if_lost()
+
+    def stop_while_unreachable(self, clock: AgentClock) -> None:
+        self._box.stop_while_unreachable(clock)
+
+    async def catch_up(self) -> None:
+        await self._box.catch_up()
 
     async def end_processes(self) -> None:
         while self._processes:

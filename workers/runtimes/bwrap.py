@@ -16,7 +16,8 @@ from .limits import disk_image
 from .limits.cgroups import ControlGroup
 from .limits.chosen import DEFAULT_SHARED_MEMORY, Obstacles, in_bytes
 from .mounts import SYSTEM, Mount, in_place, installation_of, is_under, masks, outermost
-from .sandbox import DEFAULT_WORKDIR, SUPERVISOR_OPTIONS, Sandbox
+from .sandbox import Sandbox
+from .supervised import DEFAULT_WORKDIR, SUPERVISOR_OPTIONS
 from .supervisor_client import Refused
 
 PATH = f"{Path(sys.executable).parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..failures import NotInstalled
 from ..host.cleanup import cleanup
 from .mounts import SYSTEM
-from .sandbox import SUPERVISOR
+from .supervised import SUPERVISOR
 
 HOME = "/home/agent"
 SHARED = "/.rollstream"

@@ -1,6 +1,5 @@
 """The docker and podman runtimes."""
 
-import asyncio
 import contextlib
 import os
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from ...configs.runtime import ContainerConfig, RuntimeConfig
 from ...pipeline.tasks.packing import BUILT_IMAGES
-from ..failures import BoxError, NotInstalled, Unsupported
+from ..failures import BoxError, NotInstalled
 from ..host.cleanup import cleanup
 from .base import Sidecar
 from .compose.project import Project
@@ -20,17 +19,15 @@ from .host_interpreters import LAUNCHERS, HostInterpreters, host_path
 from .images import Build, Image, images_of
 from .limits import container as container_limits
 from .limits.chosen import Limits, Obstacles, refuse_unenforced
-from .limits.counters import FILES
 from .mounts import Mount, in_place, masks, outermost
 from .proxies import proxies_in
-from .sandbox import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, Sandbox
+from .sandbox import Sandbox
+from .supervised import DEFAULT_WORKDIR, SUPERVISOR, SUPERVISOR_OPTIONS, WAITING
 from .supervisor_client import Refused
 
 # Only a Linux host's programs can run in a Linux container. On other hosts the image must have its own Python and Node.
 USES_HOST_INTERPRETERS = sys.platform == "linux"
 MAX_ENVIRONMENT_BYTES = 2**21
-_WAITING = ["sh", "-c", "while sleep 3600; do :; done"]
-_COUNTERS = [*FILES[2], *(f"{name.partition('.')[0]}/{name}" for name in FILES[1])]
 
 
 class ContainerRuntime(Sandbox):
@@ -85,11 +82,7 @@ class ContainerRuntime(Sandbox):
         return self._interpreters().program(path)
 
     async def become(self, user: str | None) -> None:
-        try:
-            users_home = os.fsdecode(await self._supervisor.call("become", user or self._image.user))
-        except Refused as error:
-            raise Unsupported(str(error)) from None
-        self.home = await self._make_dirs(self._image.home or users_home)
+        await self._become(user or self._image.user, self._image.home)
 
     async def set_network(self, connected: bool) -> None:
         if self._project:
@@ -141,7 +134,7 @@ class ContainerRuntime(Sandbox):
         await self._make_dirs("/tmp")
         if plan.network_changes and not self.config.network:
             await self.set_network(False)
-        await self._set_up(self._image.entrypoint and [*self._image.entrypoint, *_WAITING])
+        await self._set_up(self._image.entrypoint and [*self._image.entrypoint, *WAITING])
 
     async def _attach(self, command: list[str] | None) -> None:
         """Connect to the supervisor of the main service, which compose has started, and run the service's command."""
@@ -149,7 +142,7 @@ class ContainerRuntime(Sandbox):
         await self._supervisor.open([self._engine.program, "attach", "--sig-proxy=false", *keys, self.id], os.environ)
         await self._make_dirs("/tmp")
         entrypoint = self._image.entrypoint
-        await self._set_up([*entrypoint, *command] if command is not None else entrypoint and [*entrypoint, *_WAITING])
+        await self._set_up([*entrypoint, *command] if command is not None else entrypoint and [*entrypoint, *WAITING])
 
     async def _set_up(self, background: list[str]) -> None:
         # The image, the engine's settings and the user's options can each set a proxy, so ask the container.
@@ -177,12 +170,7 @@ class ContainerRuntime(Sandbox):
         return mounts
 
     async def _read_control_group(self) -> dict[str, str]:
-        """The engine shows a container its own group, of either version, under /sys/fs/cgroup."""
-        if not self._supervisor.is_open:
-            return {}
-        reads = (self.read_file(f"/sys/fs/cgroup/{name}", 2**16) for name in _COUNTERS)
-        found = zip(_COUNTERS, await asyncio.gather(*reads, return_exceptions=True), strict=True)
-        return {Path(name).name: text.decode(errors="replace") for name, text in found if isinstance(text, bytes)}
+        return await self._read_own_control_group() if self._supervisor.is_open else {}
 
     async def _measure_files(self) -> int:
         with contextlib.suppress(BoxError, ValueError):

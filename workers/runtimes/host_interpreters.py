@@ -19,7 +19,7 @@ HOST = "/.rollstream/host"
 LAUNCHERS = "/.rollstream/kit"
 # When started through the loader, Node takes the loader for its own executable and would run that for child processes.
 # This preloaded script corrects the path.
-_EXEC_PATH = "process.execPath = process.argv0;\n"
+EXEC_PATH_SCRIPT = "process.execPath = process.argv0;\n"
 
 
 @cache
@@ -73,7 +73,7 @@ class HostInterpreters:
 
         Each gets a pyvenv.cfg, so that Python treats the script's location as a virtual environment.
         """
-        texts = {"exec-path.cjs": _EXEC_PATH}
+        texts = {"exec-path.cjs": EXEC_PATH_SCRIPT}
         for number, interpreter in enumerate(self._interpreters):
             script = self.program(interpreter).removeprefix(LAUNCHERS)
             texts[script] = f'#!/bin/sh\nexec {shlex.join(self.argv(interpreter))} "$@"\n'

@@ -1,4 +1,4 @@
-"""The worker's end of the pipes to a box's supervisor."""
+"""The worker's end of the frames that it exchanges with a box's supervisor."""
 
 import asyncio
 import itertools
@@ -21,12 +21,14 @@ class Refused(OSError):
 
 
 class SupervisorClient:
-    """Sends calls to a box's supervisor, and routes the frames that come back to calls, processes and connections."""
+    """Sends calls to a box's supervisor, and routes the frames that come back to calls, processes and connections.
 
-    _process: Process
+    It sends bytes with `write`. Whatever carries them calls `receive`, `set_full` and `mark_lost`.
+    """
 
-    def __init__(self) -> None:
-        self._stderr = Tail(2000)
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self._write = write
+        self.is_full = False
         self._unpacker = frames.Unpacker()
         self._numbers = itertools.count(0, 2)
         self._calls: dict[int, asyncio.Future[tuple[int, bytes]]] = {}
@@ -36,34 +38,18 @@ class SupervisorClient:
         self._lost_reason: str | None = None
         """Why the supervisor can no longer be used, or None while it can."""
 
-    async def open(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
-        self._process = await Process.spawn(argv, env, "/", self._receive, self._stderr)
-        self._process.exited.add_done_callback(lambda exited: self._mark_lost(describe_exit(exited.result())))
-
-    @property
-    def is_open(self) -> bool:
-        return hasattr(self, "_process") and not self._lost_reason
-
-    @property
-    def launcher_pid(self) -> int:
-        return self._process.pid
-
-    async def close(self, patience: float) -> bool:
-        """Stop the supervisor. Return whether its launcher (bwrap, docker or podman) exited in time with status 0."""
-        if not hasattr(self, "_process"):
-            return True
-        self._process.close_stdin()
-        ended = await within(patience, self._process.exited) and self._process.exited.result() == 0
-        await self._process.close()
-        self._mark_lost("was closed")
-        return ended
-
     def raise_if_lost(self) -> None:
         if self._lost_reason:
-            raise BoxError(f"the box {self._lost_reason}: {str(self._stderr).strip() or 'it gave no reason'}")
+            raise BoxError(f"the box {self._lost_reason}")
+
+    def set_full(self, is_full: bool) -> None:
+        """While the way to the box is full, the services that send on its connections must wait."""
+        self.is_full = is_full
+        for connection in self._connections:
+            connection.regulate()
 
     def send(self, kind: int, channel: int, payload: bytes = b"") -> None:
-        self._process.write(frames.pack(kind, channel, payload))
+        self._write(frames.pack(kind, channel, payload))
 
     async def call(self, *request: Any, channel: int | None = None) -> bytes:
         """Send a call (a name, then arguments) and return its result.
@@ -97,7 +83,7 @@ class SupervisorClient:
     def forget(self, channel: int) -> None:
         self._channels.pop(channel, None)
 
-    def _receive(self, data: bytes) -> None:
+    def receive(self, data: bytes) -> None:
         try:
             for kind, channel, payload in [] if self._lost_reason else self._unpacker.feed(data):
                 if kind in (frames.DONE, frames.FAILED):
@@ -108,7 +94,7 @@ class SupervisorClient:
                 elif receive := self._channels.get(channel):
                     receive(kind, payload)
         except (ValueError, KeyError) as error:
-            self._mark_lost(f"sent an invalid message to the worker ({error})")
+            self.mark_lost(f"sent an invalid message to the worker ({error})")
 
     def _connect(self, channel: int, service: Service) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
@@ -118,7 +104,7 @@ class SupervisorClient:
         self._connections.add(connection)
         self._channels[channel] = connection.receive
 
-    def _mark_lost(self, how: str) -> None:
+    def mark_lost(self, how: str) -> None:
         """Record that the box is gone, fail the pending calls, and report its processes as killed."""
         self._lost_reason = self._lost_reason or how
         for answer in self._calls.values():
@@ -126,6 +112,42 @@ class SupervisorClient:
                 answer.set_result((frames.FAILED, b""))
         for receive in list(self._channels.values()):
             receive(frames.EXITED, str(-signal.SIGKILL).encode())
+
+
+class PipeClient(SupervisorClient):
+    """The client of a supervisor that is started by a local program: bwrap, docker or podman."""
+
+    _process: Process
+
+    def __init__(self) -> None:
+        super().__init__(lambda data: self._process.write(data))
+        self._stderr = Tail(2000)
+
+    async def open(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        self._process = await Process.spawn(argv, env, "/", self.receive, self._stderr)
+        self._process.exited.add_done_callback(lambda exited: self.mark_lost(describe_exit(exited.result())))
+
+    @property
+    def is_open(self) -> bool:
+        return hasattr(self, "_process") and not self._lost_reason
+
+    @property
+    def launcher_pid(self) -> int:
+        return self._process.pid
+
+    async def close(self, patience: float) -> bool:
+        """Stop the supervisor. Return whether its launcher exited in time with status 0."""
+        if not hasattr(self, "_process"):
+            return True
+        self._process.close_stdin()
+        ended = await within(patience, self._process.exited) and self._process.exited.result() == 0
+        await self._process.close()
+        self.mark_lost("was closed")
+        return ended
+
+    def raise_if_lost(self) -> None:
+        if self._lost_reason:
+            raise BoxError(f"the box {self._lost_reason}: {str(self._stderr).strip() or 'it gave no reason'}")
 
 
 class _BoxProcess(LiveProcess):
@@ -174,6 +196,7 @@ class _Connection(asyncio.Protocol):
         self._supervisor, self._channel, self._on_end = supervisor, channel, on_end
         self._transport: asyncio.Transport | None = None
         self._early: list[tuple[int, bytes]] = []
+        self._is_full = False
         self._joining = asyncio.create_task(self._join(service))
 
     async def _join(self, service: Service) -> None:
@@ -188,14 +211,20 @@ class _Connection(asyncio.Protocol):
         if not self._transport:
             self._early.append((kind, payload))
         elif kind in (frames.FULL, frames.DRAINED):
-            (self._transport.pause_reading if kind == frames.FULL else self._transport.resume_reading)()
+            self._is_full = kind == frames.FULL
+            self.regulate()
         elif kind != frames.DATA or self._transport.get_write_buffer_size() > frames.MAX_BACKLOG_BYTES:
             self._transport.abort()
         elif not self._transport.is_closing():
             self._transport.write(payload)
 
+    def regulate(self) -> None:
+        if transport := self._transport:
+            (transport.pause_reading if self._is_full or self._supervisor.is_full else transport.resume_reading)()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.regulate()
         for frame in self._early:
             self.receive(*frame)
         self._early.clear()

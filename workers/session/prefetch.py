@@ -5,7 +5,7 @@ import contextlib
 import logging
 
 from ...configs.env import PRIMARY
-from ...configs.runtime import ContainerConfig
+from ...configs.runtime import ImageConfig
 from ...pipeline.redis.clients import SessionClient
 from ...pipeline.redis.status import list_workers
 from ...schemas.encoding import decode
@@ -35,7 +35,7 @@ class Prefetcher:
         """Call it when one of the run's rollouts starts. It does nothing unless the tasks have their own images."""
         if (task.info.data.image or task.harbor) and spec.uid not in self._working:
             with contextlib.suppress(ValueError):  # The rollout itself reports a seat that cannot be built.
-                if isinstance(spec.strict_seats[PRIMARY].runtime, ContainerConfig):
+                if isinstance(spec.strict_seats[PRIMARY].runtime, ImageConfig):
                     self._working[spec.uid] = work = asyncio.create_task(self._serve(spec))
                     work.add_done_callback(lambda _: self._working.pop(spec.uid))
 

@@ -17,9 +17,11 @@ from ..redaction import Redactor
 from ..rollout.agent import warnings_of
 from ..rollout.rollout import Rollout
 from ..rollout.start_limiter import StartLimiter
+from ..runtimes.remote.accounts import workers_accounts
 from ..worker import CrashIsolation, ModelCalls, Worker, ids
 from .events import EventBuffer
 from .prefetch import Prefetcher
+from .remote_boxes import RemoteBoxes
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,7 @@ class SessionWorker(Worker[SessionClient]):
         self._isolation = CrashIsolation()
         self._start_limiter = StartLimiter(on_clear=self.wake)
         self._prefetcher = Prefetcher(client)
+        self._remote_boxes = RemoteBoxes(client)
         self._warned: set[str] = set()
 
     @property
@@ -69,7 +72,7 @@ class SessionWorker(Worker[SessionClient]):
         return self._gateway.endpoints
 
     async def run(self) -> None:
-        async with self._gateway:
+        async with self._gateway, self._remote_boxes.running():
             self._gateway_is_up.set()
             publisher = asyncio.create_task(self._publish_events())
             try:
@@ -122,6 +125,7 @@ class SessionWorker(Worker[SessionClient]):
 
     async def _serve(self, attempt: _Attempt) -> None:
         job = attempt.job
+        workers_accounts.set(self._remote_boxes.accounts)
         try:
             outcome = await self._attempt(attempt)
             self.handled[outcome] += 1

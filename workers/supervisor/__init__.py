@@ -1,1 +1,1 @@
-"""The first process of a sandbox or container. It runs as a separate program and uses only the standard library."""
+"""The program that runs a box's processes for the worker. It uses only the standard library."""

@@ -1,7 +1,8 @@
 """Starts and reaps a box's processes, and relays their pipes and their gateway connections to the worker.
 
-The supervisor is process 1, so nothing in the box can kill it. It exits when its stdin closes, and the kernel then
-kills everything else in the box. It imports few modules, because every rollout waits for it to start.
+In a local box the supervisor is process 1, so nothing in the box can kill it. It exits when its stdin closes, and the
+kernel then kills everything else in the box. In a remote box it runs behind `relay.py`, beside the provider's own
+processes, and ends only its descendants. It imports few modules, because every rollout waits for it to start.
 """
 
 import _signal  # pyright: ignore[reportMissingImports]
@@ -13,15 +14,15 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import frames
+    from . import frames, kernel
     from .calls import Box
 else:  # The supervisor runs as a script, where relative imports do not work.
     import frames
+    import kernel
     from calls import Box
 
 READ_BYTES = 2**16
 PIPE_BYTES = 2**20
-_PR_SET_DUMPABLE = 4
 
 
 class Writer:
@@ -86,7 +87,7 @@ class Supervisor:
         self._wakeup_pipe, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
-        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+        _signal.signal(_signal.SIGINT, _signal.SIG_IGN)
 
     def serve(self) -> None:
         while True:
@@ -172,7 +173,7 @@ class Supervisor:
             for number, descriptor in enumerate(pipes):
                 os.dup2(descriptor, number)
             os.setsid()
-            for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+            for number in (_signal.SIGPIPE, _signal.SIGXFSZ, *kernel.POLITE_SIGNALS):
                 _signal.signal(number, _signal.SIG_DFL)
             os.chdir(cwd)
             if self._box.owner:
@@ -285,32 +286,41 @@ class Supervisor:
 
     def _end_processes(self, _: int) -> bytes:
         try:
-            os.kill(-1, _signal.SIGKILL)
+            # Only for process 1 does "every process" mean just those of the box.
+            if os.getpid() == 1:
+                os.kill(-1, _signal.SIGKILL)
+            else:
+                kernel.kill_descendants()
         except ProcessLookupError:
             return b""
         self._reap(0)
         return b""
 
 
-def _block_proc_access() -> None:
-    """Make this process non-dumpable.
-
-    Otherwise programs of the same user could write to its pipes through /proc, and forge a verify result.
-    """
-    import _ctypes
-
-    class Function(_ctypes.CFuncPtr):
-        _flags_ = _ctypes.FUNCFLAG_CDECL
-        _restype_ = None
-
-    Function(_ctypes.dlsym(_ctypes.dlopen(None), "prctl"))(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # pyright: ignore
+def supervise(forker: Forker) -> None:
+    """Serve the worker on stdin and stdout, and then exit."""
+    try:
+        if os.getpid() != 1:
+            kernel.ignore_polite_signals()
+            kernel.adopt_orphans()
+        try:
+            Supervisor(forker).serve()
+        finally:
+            if os.getpid() != 1:
+                kernel.kill_descendants()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())  # pyright: ignore[reportArgumentType]
+        os._exit(1)
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    # Outside its own PID namespace, `end_processes` would kill all of the user's processes.
-    if os.getpid() != 1:
-        sys.exit("the supervisor must be the first process of its own PID namespace")
-    forker = Forker()
-    _block_proc_access()
-    Supervisor(forker).serve()
-    os._exit(0)
+    if not sys.argv[1:]:
+        forker = Forker()
+        kernel.block_proc_access()
+        supervise(forker)
+    kernel.block_proc_access()
+    try:
+        __import__("relay").attach(sys.argv[1], sys.argv[2] == "start", lambda: supervise(Forker()))
+    except OSError as error:
+        sys.exit(str(error))

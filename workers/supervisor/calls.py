@@ -52,9 +52,27 @@ class Box:
             gid = int(group) if group.isdigit() else grp.getgrnam(group).gr_gid if group else gid
         except KeyError:
             raise OSError(f"the image has no group {group!r}") from None
-        self.owner = (uid, gid, groups) if uid or gid else None
+        if os.getuid() not in (0, uid):
+            raise OSError(f"the box does not run as root, so it cannot run programs as {user!r}")
+        self.owner = (uid, gid, groups) if (uid or gid) and not os.getuid() else None
         usable = os.path.isdir(home) and home != "/" and os.stat(home).st_uid == uid
         return os.fsencode(home if usable else f"{FALLBACK_HOME}-{uid}")
+
+    def describe(self) -> bytes:
+        """Return what the provider gave the supervisor: its user, its folder and its variables, separated by NULs."""
+        variables = (f"{name}={value}" for name, value in os.environ.items())
+        return os.fsencode("\0".join([str(os.getuid()), os.getcwd(), *variables]))
+
+    def connects(self, addresses: "list[tuple[str, int]]", seconds: float) -> bytes:
+        """Return b"yes" if a connection can be opened to each of the addresses."""
+        import socket
+
+        try:
+            for address in addresses:
+                socket.create_connection(address, seconds).close()
+        except OSError:
+            return b""
+        return b"yes"
 
     def make_dirs(self, folders: "list[str]") -> bytes:
         for folder in folders:

@@ -66,6 +66,22 @@ function transitions.leave(a)
   forget_worker(a.name)
 end
 
+-- Returns how many rollouts wait for a stage (WorkerClient.backlog). Those of a run that is held back are left out, since
+-- more workers would not start them.
+function transitions.backlog(a)
+  local waiting = 0
+  for _, run in ipairs(open_runs(a.only)) do
+    if a.stage == 'scorer' then
+      waiting = waiting + number(run, 'completed')
+    elseif a.stage == 'sink' then
+      waiting = waiting + call('HLEN', key(run, 'unwritten'))
+    elseif get(run, 'queue') == a.queue and room(run) > 0 then
+      waiting = waiting + number(run, 'queued')
+    end
+  end
+  return waiting
+end
+
 -- Returns each live worker's description as JSON (status.list_workers).
 function transitions.list_workers()
   local workers = {}

@@ -234,7 +234,8 @@ function transitions.commit(a)
   if not publish(a) then return 'fenced' end
   rq.count(note(run, rollout, 'worker'), not a.error)
   release(run, rollout)
-  if a.remedy == 'rerun' and is_rerun_free(run, rollout) then
+  if a.remedy == 'halt' then halt(run, a.message) end
+  if a.remedy == 'halt' or a.remedy == 'rerun' and is_rerun_free(run, rollout) then
     if not requeue(run, rollout, a.error) then return 'completed' end
     call('LPUSH', key(run, 'backlog'), rollout)
     return 'retried'

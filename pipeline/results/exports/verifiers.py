@@ -7,8 +7,8 @@ from typing import Any
 from ....schemas.encoding import encode
 from ....schemas.episode import WireEpisode
 
-_KNOWN_RUNTIMES = ("subprocess", "docker", "podman")
-_UNKNOWN_RUNTIME_KEYS = ("processes", "shared_memory")
+_KNOWN_RUNTIMES = ("subprocess", "docker", "podman", "prime", "modal")
+_UNKNOWN_RUNTIME_KEYS = ("processes", "shared_memory", "arch", "lifetime", "creates_per_second")
 _KNOWN_CLIENT_KEYS = ("type", "base_url", "api_key_var", "headers")
 
 

@@ -1,6 +1,7 @@
 """Reads what a Harbor task asks of its boxes: the agent's, and those of its separate verifiers."""
 
 from ....configs.run import RunConfig
+from ....configs.runtime import KubernetesConfig, RemoteConfig
 from ....schemas.harbor import MAIN_SERVICE, Environment, Network
 from ....schemas.tree import Tree
 from .. import packing
@@ -19,6 +20,7 @@ class Boxes:
         self._files, self._config, self._findings = files, config, findings
         self._runtime = config.env.agent.runtime
         self._is_bwrap = self._runtime.type == "bwrap"
+        self._is_remote = isinstance(self._runtime, RemoteConfig)
 
     def of_agent(self, table: EnvironmentTable, files: Tree) -> Environment:
         """`files` are those of the folder `environment`."""
@@ -94,7 +96,9 @@ class Boxes:
             findings.warnings.append(f"{COMPOSE_FILE} reads {name}, which is empty unless taskset.forward_env lists it")
         main = document.services[MAIN_SERVICE]
         box.sidecars = [name for name in document.services if name != MAIN_SERVICE]
-        if not self._is_bwrap:
+        if self._is_remote:
+            findings.refusals.append(f"{self._runtime.type} runs no {COMPOSE_FILE}; use docker or podman")
+        elif not self._is_bwrap:
             box.compose, box.compose_defines_main = True, bool(main.get("image") or main.get("build"))
         elif box.sidecars or any(it.get("source") not in LOG_VOLUMES.values() for it in main["volumes"]):
             findings.refusals.append(f"bwrap has no other services or mounts of {COMPOSE_FILE}; use docker or podman")
@@ -106,8 +110,11 @@ class Boxes:
         refusals += ["Windows is not supported"] if table.os == "windows" else []
         refusals += ["TPUs are not supported"] if table.tpu else []
         refusals += ["bwrap gives no GPU; use docker or podman"] if table.gpus and self._is_bwrap else []
-        if table.gpus and table.gpu_types:
-            self._findings.warnings.append("gpu_types is not checked: the box gets the GPUs that the worker's host has")
+        if table.gpus and self._runtime.type in ("prime", "modal") and not getattr(self._runtime, "gpu", True):
+            refusals.append(f'it needs a GPU, and {self._runtime.type} needs its type; set runtime.gpu, as in "A100"')
+        elif table.gpus and table.gpu_types:
+            given = "that the config chooses" if self._is_remote else "that the worker's host has"
+            self._findings.warnings.append(f"gpu_types is not checked: the box gets the GPUs {given}")
 
     def _image(self, named: str | None, files: Tree, box: Environment) -> tuple[str | None, Tree | None]:
         """Return the box's image and the files that the runtime needs for it.
@@ -118,5 +125,11 @@ class Boxes:
         if self._is_bwrap:
             return named, files if has_dockerfile else None
         if has_dockerfile and not named:
+            if isinstance(self._runtime, KubernetesConfig):
+                remedy = "push the image, and name it in the task's docker_image or in taskset.image"
+                self._findings.refusals.append(f"Kubernetes builds no Dockerfile; {remedy}")
             return packing.image_name(files), files
+        # A provider does not say what an image's USER and ENTRYPOINT are, so a remote box reads them in the Dockerfile.
+        if self._is_remote and has_dockerfile:
+            return named, {"Dockerfile": files["Dockerfile"]}
         return named, files if box.compose else None

@@ -167,6 +167,7 @@ class Trial:
             try:
                 async with asyncio.timeout(seconds + box.extra_start_seconds):
                     await box.start()
+                async with asyncio.timeout(seconds):
                     await verifier.set_up()
             except OSError as error:
                 reason = str(error) or f"it took over {seconds:g} s (env.agent.timeout.setup)"

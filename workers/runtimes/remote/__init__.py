@@ -1,0 +1,1 @@
+"""Boxes at a provider: Prime, Modal or a Kubernetes cluster."""

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..configs.agent import AgentConfig
 from ..configs.endpoint import SCRIPTED_URL
 from ..configs.errors import UsageError
-from ..configs.registry import BUILT_IN, PRESETS
+from ..configs.registry import BUILT_IN, PRESETS, REMOTE_RUNTIMES
 from ..pipeline.producer import Plan
 from ..pipeline.redis.status import list_workers
 from ..pipeline.redis.store import connect
@@ -22,7 +22,7 @@ from ..workers.rollout.agent import agents_of
 from ..workers.rollout.flow_loading import find_flow
 from ..workers.runtimes.limits.chosen import KEYS
 from ..workers.runtimes.namespace import unshare_command
-from ..workers.runtimes.sandbox import Sandbox
+from ..workers.runtimes.supervised import Supervised
 from .exits import Exit
 from .logs import set_up_logging
 from .startup import run_with_children
@@ -79,11 +79,13 @@ async def _host() -> AsyncIterator[Check]:
         try:
             box = make_agent({"harness": {"id": "oracle"}, "runtime": {"type": name}}).new_box()
             box.check_host()
-            no_namespaces = name == "subprocess" and not unshare_command()
-            yield Check(
-                OK, name, "works, but with no PID namespaces; see the manual's clean-up" if no_namespaces else "works"
-            )
-            if isinstance(box, Sandbox):
+            if name in REMOTE_RUNTIMES:
+                yield Check(OK, name, "has its SDK and credentials; to boot a box, run `rollstream doctor CONFIG`")
+            elif name == "subprocess" and not unshare_command():
+                yield Check(OK, name, "works, but with no PID namespaces; see the manual's clean-up")
+            else:
+                yield Check(OK, name, "works")
+            if isinstance(box, Supervised):
                 for check in _limits(box):
                     yield check
         except Failure as problem:
@@ -97,7 +99,7 @@ async def _host() -> AsyncIterator[Check]:
     yield Check(ABSENT, "model", "to check an endpoint, tasks and an agent too, run `rollstream doctor CONFIG`")
 
 
-def _limits(box: Sandbox) -> Iterator[Check]:
+def _limits(box: Supervised[Any]) -> Iterator[Check]:
     what, obstacles = f"{box.config.type} limits", box.obstacles()
     if enforced := [key for key in KEYS if key not in obstacles]:
         yield Check(OK, what, f"enforces {', '.join(enforced)}")
@@ -123,7 +125,7 @@ async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Ch
             problem, protocol = str(failure), None
         started = f"{agent.config.harness.id} starts in a {agent.config.runtime.type} box"
         yield Check(FAILED if problem else OK, role, problem or started)
-        if not problem and isinstance(box := agent.new_box(), Sandbox):
+        if not problem and isinstance(box := agent.new_box(), Supervised):
             for check in _limits(box):
                 yield check
         if protocol and protocol.messages:

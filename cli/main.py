@@ -72,7 +72,7 @@ worker_options = _options(
     click.option("--run", "only", metavar="RUN", help="Serve only this run."),
     click.option("--log-format", type=click.Choice(["text", "json"]), default="text"),
     click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info"),
-    click.option("--metrics-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve Prometheus metrics."),
+    click.option("--metrics-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve metrics and probes."),
     click.option(
         "--metrics-host",
         default="127.0.0.1",
@@ -283,8 +283,9 @@ def show(**options: Any) -> int:
 @click.argument("folder", type=FOLDER, default="runs", metavar="[DIR]")
 @redis
 @click.option("--port", type=click.IntRange(0, 65535), default=8700, help="Default: 8700. 0 picks a free port.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on, as in a container. Default: 127.0.0.1.")
 def dashboard(**options: Any) -> int:
-    """Serve read-only web pages of runs. It shows those in DIR and in Redis, and listens on loopback only."""
+    """Serve read-only web pages of runs. It shows those in DIR and in Redis, and has no login."""
     from .dashboard.server import dashboard
 
     return dashboard(**options)
@@ -323,6 +324,17 @@ def images(**options: Any) -> int:
     from .images import images
 
     return images(**options)
+
+
+@cli.command(cls=ConfigCommand)
+@click.argument("config", metavar="RUNTIME|CONFIG")
+@click.option("--run", "only", metavar="RUN", help="Only this run's boxes.")
+@click.option("--remove", is_flag=True, help="Remove them, even those in use.")
+def boxes(**options: Any) -> int:
+    """List the boxes that rollstream has at Prime, at Modal or in a Kubernetes namespace."""
+    from .boxes import boxes
+
+    return boxes(**options)
 
 
 @cli.command()

@@ -1,6 +1,7 @@
 """`rollstream worker ...`"""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -69,13 +70,14 @@ def sink(out: Path, **common: Any) -> int:
 def _serve(stage: str, options: Options, build: Callable[[Store], Worker[Any]]) -> int:
     async def serve() -> int:
         # `open_store` does not wait for a connection, since a worker may start before its Redis or during an outage.
-        async with open_store(options.url) as store:
+        async with open_store(options.url) as store, contextlib.AsyncExitStack() as servers:
             worker = build(store)
             _stop_on_signals(worker, options)
             if options.metrics_port is not None:
-                from ..workers.metrics import serve_metrics
+                from ..workers.metrics import serving_metrics
 
-                port = serve_metrics(worker, options.metrics_host, options.metrics_port)
+                metrics = serving_metrics(worker, options.metrics_host, options.metrics_port)
+                port = await servers.enter_async_context(metrics)
                 log.info("Metrics at http://%s:%d/metrics", options.metrics_host, port)
             try:
                 await worker.client.store.check_server()

@@ -18,7 +18,7 @@ class RuntimeConfig(Config):
 class SubprocessConfig(RuntimeConfig):
     misplaced: ClassVar[dict[str, str]] = dict.fromkeys(
         ("cpu", "memory", "disk", "processes", "shared_memory"),
-        "the subprocess runtime sets no limits; remove this key, or use bwrap, docker or podman",
+        "the subprocess runtime sets no limits; remove this key, or use another runtime, such as bwrap",
     )
 
     type: str = "subprocess"

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from rollstream.configs import AgentConfig
+from rollstream.configs.paths import cache_folder
 from rollstream.configs.run import GatewayConfig
 from rollstream.pipeline.redis.store import Store
 from rollstream.workers.gateway.server import Gateway
@@ -21,6 +22,7 @@ from rollstream.workers.runtimes.engine import find_engine
 from rollstream.workers.runtimes.images import images_of
 from rollstream.workers.session.events import EventBuffer
 
+from .support import clouds
 from .support.engines import OwnEngine
 from .support.fork_server import ForkServer
 from .support.images import base_image
@@ -48,10 +50,12 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests on podman share an image's name, so one process runs them all."""
+    """The tests on podman share an image's name, so one process runs them all. It also saves starting engines twice."""
     for item in items:
         if "image" in item.fixturenames or "[podman" in item.name:
             item.add_marker(pytest.mark.xdist_group("podman"))
+        elif "cloud" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.callspec.params["cloud"]))
         elif "engine" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("docker"))
 
@@ -185,6 +189,33 @@ def engine(request, own_engines, monkeypatch):
         pytest.fail(f"left on {engine.name}: {left}")
 
 
+@pytest.fixture(scope="session")
+def own_clouds():
+    """Gives the cloud of a name. Only the latest is kept running, since an idle cluster still takes CPU."""
+    with contextlib.ExitStack() as started:
+
+        @functools.lru_cache(1)
+        def get(name):
+            started.close()
+            return started.enter_context(clouds.new_cloud(name))
+
+        yield get
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in clouds.NAMES])
+def cloud(request, own_clouds, monkeypatch):
+    """A provider of remote boxes, which this process and its children use. `cloud.runtime` is a runtime's config."""
+    cloud = own_clouds(request.param)
+    monkeypatch.setenv("ROLLSTREAM_CACHE", str(cache_folder()))
+    for name, value in cloud.env.items():
+        monkeypatch.setenv(name, value)
+    yield cloud
+    try:
+        wait_for(lambda: not cloud.boxes(), f"every box at {cloud.name} to be removed", seconds=15)
+    finally:
+        cloud.reset()
+
+
 @pytest.fixture(params=["bwrap", pytest.param("podman", marks=pytest.mark.slow)])
 def isolated(request):
     """The config of a runtime whose boxes have a root of their own."""
@@ -203,9 +234,9 @@ def stock_url(project):
 
 @pytest.fixture
 def engine_first(request):
-    """A project copies the environment, so the engine must have set its variables by then."""
-    if "engine" in request.fixturenames:
-        request.getfixturevalue("engine")
+    """A project copies the environment, so an engine or a cloud must have set its variables by then."""
+    for name in {"engine", "cloud"} & set(request.fixturenames):
+        request.getfixturevalue(name)
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ async def _guard(
     return response
 
 
-def dashboard(folder: Path, url: str | None, port: int) -> int:
+def dashboard(folder: Path, url: str | None, port: int, host: str = "127.0.0.1") -> int:
     async def serve() -> None:
         stopped = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -56,7 +56,7 @@ def dashboard(folder: Path, url: str | None, port: int) -> int:
             runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
             await runner.setup()
             try:
-                await _listen(runner, port)
+                await _listen(runner, host, port)
                 await stopped.wait()
             finally:
                 await runner.cleanup()
@@ -68,9 +68,9 @@ def dashboard(folder: Path, url: str | None, port: int) -> int:
     return Exit.OK
 
 
-async def _listen(runner: web.AppRunner, port: int) -> None:
+async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
     try:
-        await web.TCPSite(runner, "127.0.0.1", port).start()
+        await web.TCPSite(runner, host, port).start()
     except OSError:
-        raise UsageError(f"cannot listen on port {port}, which may be in use; pass another --port") from None
+        raise UsageError(f"cannot listen on port {port} of {host}, which may be in use; pass another --port") from None
     show(f"Dashboard: http://127.0.0.1:{runner.addresses[0][1]}/")

@@ -25,6 +25,20 @@ class TestRuntimes(RuntimeContract):
         return config
 
 
+class TestRemoteRuntimes(RuntimeContract):
+    """Their boxes are containers on this host, so their processes can be counted in the usual way."""
+
+    @pytest.fixture
+    def runtime_config(self, cloud):
+        return cloud.runtime
+
+    async def test_the_supervisor_is_not_process_1_and_ends_only_its_descendants(self, box):
+        assert "supervisor" not in (first := await box.run(["cat", "/proc/1/cmdline"])).stdout
+        await box.run(["sh", "-c", "kill $PPID; killall python python3"])
+        await box.end_processes()
+        assert await box.run(["cat", "/proc/1/cmdline"]) == first
+
+
 async def test_the_reaper_forgets_an_id_that_a_stranger_could_get():
     async with make_agent(puppet_seat()).open_box() as box:
         process = await box.open_process(["true"], {}, print, print)

@@ -134,7 +134,7 @@ class Relay:
                     self._drop_stream()
                     for descriptor in descriptors:
                         os.set_blocking(descriptor, False)
-                    self._stream = connection, *descriptors
+                    self._stream = connection, descriptors[0], descriptors[1]
                     self._end.begin_stream()
                     self._unwritten += records.GREETING
                     return

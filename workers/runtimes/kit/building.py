@@ -82,7 +82,7 @@ def _build(needs: Needs, targets: tuple[Path, ...], mounted: tuple[_Mounted, ...
         raise NotInstalled(
             "the agent and its mounts are over the 4 GiB that a box is sent; put large files in the image"
         )
-    # An agent's own binary starts through the loader at its usual path, which then looks in the folder it was built for.
+    # An agent's own binary starts through the loader at its usual path. That looks in the folder it was built for.
     libraries = "/lib64" if system.foreign_arch else str(system.folders[0])
     links = {libraries: f"{FOLDER}/lib", loader: f"{FOLDER}/lib/{Path(loader).name}"}
     programs = {path: interpreter.program for path, interpreter in zip(paths, interpreters, strict=True)}

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ....configs.runtime import RemoteConfig
@@ -15,7 +15,7 @@ from ...failures import BoxDenied, BoxError, Failure
 from ...host.process import uninterrupted, within
 from ..kit.contents import Kit
 from . import scripts
-from .provider import BoxSpec, NoCapacity, Provider, fingerprint, new_provider
+from .provider import BoxSpec, Listed, NoCapacity, Provider, fingerprint, new_provider
 from .quota import Quota
 
 log = logging.getLogger(__name__)
@@ -127,13 +127,14 @@ class Account:
             with contextlib.suppress(Failure):
                 await uninterrupted(box.remove())
 
-    async def remove_all(self, owner: str | None, name: str | None = None) -> int:
-        """Remove the owner's boxes, or only the one of that name. Return how many there were."""
+    async def list(self, owner: str | None = None) -> Sequence[Listed]:
         with self.explaining():
-            found = [box for box in await self.provider.list(owner) if name in (None, box.name)]
-            for start in range(0, len(found), 20):
-                await asyncio.gather(*(self.provider.remove(box.id) for box in found[start : start + 20]))
-        return len(found)
+            return await self.provider.list(owner)
+
+    async def remove(self, boxes: Sequence[Listed]) -> None:
+        with self.explaining():
+            for start in range(0, len(boxes), 20):
+                await asyncio.gather(*(self.provider.remove(box.id) for box in boxes[start : start + 20]))
 
 
 class OwnedBox:
@@ -211,7 +212,8 @@ class OwnedBox:
                 else:
                     # The request may have been carried out all the same, even after this search.
                     self._account.may_have_leaked = True
-                    await self._account.remove_all(self._account.owner, self._spec.name)
+                    owned = await self._account.list(self._account.owner)
+                    await self._account.remove([box for box in owned if box.name == self._spec.name])
 
 
 async def _id_from(request: "asyncio.Task[str]") -> str:

@@ -89,7 +89,7 @@ class Kubernetes(Provider):
         # Each box holds a connection open.
         self._settings.connection_pool_maxsize = 0
         default_namespace = await self._load()
-        self._namespace = self.config.namespace or default_namespace
+        self._namespace = self.config.namespace or os.environ.get("ROLLSTREAM_KUBERNETES_NAMESPACE") or default_namespace
         self._rest, self._sockets = client.ApiClient(self._settings), WsApiClient(self._settings)
         return self._settings.host, self._namespace
 
@@ -100,7 +100,8 @@ class Kubernetes(Provider):
             kubeconfig.load_incluster_config(client_configuration=self._settings)
             return OWN_NAMESPACE.read_text().strip()
         loader = await kubeconfig.load_kube_config(paths, self.config.context, self._settings, persist_config=False)
-        return loader.current_context["context"].get("namespace", "default")
+        chosen: Any = loader.current_context
+        return chosen["context"].get("namespace", "default")
 
     async def _pods(self, transport: client.ApiClient | None = None) -> Any:
         if time.monotonic() > self._loaded_at + RELOAD_SECONDS:

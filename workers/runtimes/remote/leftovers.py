@@ -16,7 +16,10 @@ PAUSES = (0, 2)
 async def remove_leftovers(accounts: Accounts, table: str, owner: str, fingerprint: str | None = None) -> int | None:
     """Return how many boxes were removed, or None if this host's key is for another account. Raises a Failure."""
     async with accounts.use(narrow_runtime(decode(table))) as account:
-        return await account.remove_all(owner) if fingerprint in (None, account.fingerprint) else None
+        if fingerprint not in (None, account.fingerprint):
+            return None
+        await account.remove(found := await account.list(owner))
+        return len(found)
 
 
 async def _main(table: str, owner: str) -> None:

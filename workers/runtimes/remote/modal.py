@@ -144,14 +144,14 @@ class Modal(Provider):
             status = await self._boxes[box].status.aio()
         except errors.NotFoundError:
             return Gone("Modal no longer has it")
-        if status.state != modal.types.SandboxState.TERMINATED:
+        if status.state not in (modal.types.SandboxState.TERMINATING, modal.types.SandboxState.TERMINATED):
             return None
-        is_memory = status.termination_reason == modal.types.SandboxTerminationReason.OUT_OF_MEMORY
+        is_memory = status.termination_reason == modal.types.SandboxTerminationReason.MEMORY_LIMIT
         return Gone(f"Modal ended it: {status.termination_reason_name}", "memory" if is_memory else None)
 
     async def remove(self, box: str) -> None:
         with contextlib.suppress(errors.NotFoundError):
-            found = self._boxes.get(box) or await modal.Sandbox.from_id.aio(box)
+            found = self._boxes.get(box) or modal.Sandbox.from_id(box)
             await found.terminate.aio()
         if found := self._boxes.pop(box, None):
             await found.detach.aio()

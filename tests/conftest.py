@@ -50,12 +50,12 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests on podman share an image's name, so one process runs them all. It also saves starting engines twice."""
+    """One process runs all the tests on an engine or a cloud, so that each is set up only once."""
     for item in items:
         if "image" in item.fixturenames or "[podman" in item.name:
             item.add_marker(pytest.mark.xdist_group("podman"))
         elif "cloud" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group(item.callspec.params["cloud"]))
+            item.add_marker(pytest.mark.xdist_group(item.callspec.params["own_cloud"]))
         elif "engine" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("docker"))
 
@@ -189,23 +189,16 @@ def engine(request, own_engines, monkeypatch):
         pytest.fail(f"left on {engine.name}: {left}")
 
 
-@pytest.fixture(scope="session")
-def own_clouds():
-    """Gives the cloud of a name. Only the latest is kept running, since an idle cluster still takes CPU."""
-    with contextlib.ExitStack() as started:
-
-        @functools.lru_cache(1)
-        def get(name):
-            started.close()
-            return started.enter_context(clouds.new_cloud(name))
-
-        yield get
+@pytest.fixture(scope="session", params=[pytest.param(name, marks=pytest.mark.slow) for name in clouds.NAMES])
+def own_cloud(request):
+    with clouds.new_cloud(request.param) as cloud:
+        yield cloud
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in clouds.NAMES])
-def cloud(request, own_clouds, monkeypatch):
+@pytest.fixture
+def cloud(own_cloud, monkeypatch):
     """A provider of remote boxes, which this process and its children use. `cloud.runtime` is a runtime's config."""
-    cloud = own_clouds(request.param)
+    cloud = own_cloud
     monkeypatch.setenv("ROLLSTREAM_CACHE", str(cache_folder()))
     for name, value in cloud.env.items():
         monkeypatch.setenv(name, value)

@@ -1,8 +1,6 @@
 """`rollstream export`, and the JSON Schemas."""
 
 import json
-import shutil
-import subprocess
 from importlib.resources import files
 
 import jsonschema
@@ -16,7 +14,7 @@ from ..support.pictures import RED_PNG, RED_URL
 from ..support.project import read_jsonl
 from ..support.rollouts import BASH
 from ..support.tokens import training, with_tokens
-from ..support.world import ROOT, program, require
+from ..support.world import ROOT, ask, program
 
 
 @pytest.fixture
@@ -86,11 +84,6 @@ def test_messages_parquet_and_the_schemas(fleet, episodes):
     }
     for entry in fleet.events():
         jsonschema.validate(json.loads(entry["data"]), data[entry["type"]])
-
-
-def ask(peer, code, *args):
-    python = require(shutil.which(ROOT / f".venv-{peer}/bin/python"), "make test-slow")
-    return json.loads(subprocess.check_output([python, "-c", f"import json, sys\n{code}", *args]))
 
 
 @pytest.mark.slow

@@ -1,10 +1,8 @@
 """Each feature of Harbor's format, on each runtime that has it, and beside Harbor itself."""
 
 import json
-import os
 import shutil
 import subprocess
-from functools import partial
 
 import pytest
 
@@ -15,6 +13,7 @@ from ..support.engines import HOST_ADDRESS, PATH
 from ..support.harbor import BWRAP, ORACLE, config
 from ..support.images import BASE, base_archive
 from ..support.redis_server import free_port
+from ..support.sites import serve
 from ..support.world import ROOT, program, require, wait_for
 
 IDLE = {"id": "command", "command": ["true"]}
@@ -36,19 +35,6 @@ def check_oracle_and_idle(project, runtime, tasks, **changes):
     for harness, name, reward in ((ORACLE, "oracle", 1), (IDLE, "idle", 0)):
         got, shown = rewards(project, runtime, harness, name, **changes)
         assert got == dict.fromkeys(tasks, reward), shown
-
-
-def succeeds(argv):
-    return subprocess.run(argv, capture_output=True, check=False).returncode == 0
-
-
-def serve(project, addresses, port, enter=()):
-    project.write("site/index.html", "served\n")
-    for address in addresses:
-        argv = [*enter, program("busybox"), "httpd", "-f", "-p", f"{address}:{port}", "-h", "site"]
-        project.start(*argv[1:], program=argv[0])
-        probe = [*enter, program("busybox"), "wget", "-Y", "off", "-qO", os.devnull, f"http://{address}:{port}/"]
-        wait_for(partial(succeeds, probe), "the web server")
 
 
 def test_on_bwrap_the_oracle_scores_one_and_an_idle_agent_zero(project):

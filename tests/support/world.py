@@ -1,9 +1,11 @@
 """Paths, waiting helpers and leak checks."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -30,6 +32,12 @@ def require(found, what):
 
 def program(name):
     return require(shutil.which(name), f"{name} on PATH")
+
+
+def ask(peer, code, *args):
+    """Run code with the Python that has verifiers or Harbor, and return the JSON that it prints."""
+    python = require(shutil.which(ROOT / f".venv-{peer}/bin/python"), "make test-slow")
+    return json.loads(subprocess.check_output([python, "-c", f"import json, sys\n{code}", *args]))
 
 
 def shared(name):

@@ -71,6 +71,9 @@ def _start(address: str, token: bytes, supervise: "Callable[[], None]") -> None:
         try:
             os.setsid()
             _detach_from_stdio()
+            # No program in the box may inherit what the provider or the shell left open.
+            os.closerange(3, listener.fileno())
+            os.closerange(listener.fileno() + 1, 1024)
             kernel.adopt_orphans()
             Relay(listener, token, supervise).serve()
         finally:

@@ -121,6 +121,10 @@ class Modal(StandIn):
         status = "GENERIC_STATUS_FAILURE" if error else "GENERIC_STATUS_SUCCESS"
         yield {"result": {"status": status, "exception": error or ""}, "eof": True}
 
+    async def ImageFromId(self, request):
+        _found(self._images, request.image_id)
+        return {"image_id": request.image_id}
+
     async def ImageGetByTag(self, request):
         return {"image_id": _found(self._tags, request.tag)}
 

@@ -110,7 +110,7 @@ class Modal(Provider):
         box = await modal.Sandbox.create.aio(
             *MAIN,
             app=self._app,
-            image=self._images[spec.image],
+            image=self._images.get(spec.image) or modal.Image.from_id(spec.image),
             tags={"name": spec.name, "owner": spec.owner, "run": spec.run or "-"},
             timeout=spec.lifetime,
             region=config.region,

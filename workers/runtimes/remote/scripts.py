@@ -2,10 +2,11 @@
 
 import asyncio
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from ...failures import BoxError, Unsupported
-from ...host.process import Tail
+from ...host.process import Tail, within
 from ...supervisor.records import PID_FILE
 from ..kit.contents import FOLDER, MOUNT
 from .provider import Stream
@@ -28,8 +29,11 @@ while kill -0 "$relay" 2>/dev/null; do sleep 5; done""",
 
 
 def in_shell(script: str) -> list[str]:
-    """A stream has only stdout, so errors go there too."""
-    return ["/bin/sh", "-c", f"exec 2>&1; {script}"]
+    """A stream has only stdout, so errors go there too.
+
+    The old stderr is kept open, because containerd closes a program's stdin as soon as either output closes.
+    """
+    return ["/bin/sh", "-c", f"exec 9>&2 2>&1; {script}"]
 
 
 def attach_command(supervisor: list[str], name: str, may_start: bool) -> list[str]:
@@ -37,30 +41,45 @@ def attach_command(supervisor: list[str], name: str, may_start: bool) -> list[st
 
 
 def unpack_command(size: int, name: str) -> list[str]:
-    """Unpack a kit from stdin, unless it is there already. Boxes that share the folder may do this together."""
+    """Unpack a kit from stdin, unless it is there already. Boxes that share the folder may do this together.
+
+    After a failure it reads the rest, since a stream that is closed while data arrives can lose the error message.
+    """
     draft = f"{MOUNT}/{name}"
     return in_shell(f"""[ -d {FOLDER} ] && echo {_READY} && exit
-for it in head gzip tar mkdir mv sleep; do command -v $it >/dev/null || {{ echo {_LACKS} $it; exit 1; }}; done
+for it in cat head gzip tar mkdir mv sleep; do command -v $it >/dev/null || {{ echo {_LACKS} $it; exit 1; }}; done
 mkdir -p {draft} || exit; echo {_SEND}
-head -c {size} | gzip -d | tar -xf - -C {draft} && {{ [ -d {FOLDER} ] || mv {draft} {FOLDER}; }}
+head -c {size} | {{ gzip -d | tar -xf - -C {draft} && {{ [ -d {FOLDER} ] || mv {draft} {FOLDER}; }}; cat >/dev/null; }}
 rm -rf {draft}; [ -d {FOLDER} ] && echo {_READY}""")
 
 
 async def upload(stream: Stream, archive: Path) -> None:
     """Send the kit to a running `unpack_command`. If the stream drops, its own exception is raised."""
     output = Tail(2000)
-    if await _hears(stream, output, _SEND, _READY) == _SEND:
-        with archive.open("rb") as file:
-            while data := file.read(UPLOAD_BYTES):
-                async with asyncio.timeout(SILENT_SECONDS):
-                    await stream.write(data)
-        await _hears(stream, output, _READY)
+    if await asyncio.wait_for(_hears(stream, output, _SEND, _READY), SILENT_SECONDS) == _SEND:
+        # A write fails when the program has exited, and only its output says why.
+        hearing = asyncio.create_task(_hears(stream, output, _READY))
+        try:
+            try:
+                await _send(stream, archive, hearing.done)
+            except Exception:
+                if not await within(1, hearing):
+                    raise
+            await asyncio.wait_for(hearing, SILENT_SECONDS)
+        finally:
+            hearing.cancel()
+            await asyncio.gather(hearing, return_exceptions=True)
+
+
+async def _send(stream: Stream, archive: Path, has_ended: Callable[[], bool]) -> None:
+    with archive.open("rb") as file:
+        while not has_ended() and (data := file.read(UPLOAD_BYTES)):
+            await asyncio.wait_for(stream.write(data), SILENT_SECONDS)
 
 
 async def _hears(stream: Stream, output: Tail, *expected: str) -> str:
     while not (heard := [words for words in expected if words in str(output)]):
-        async with asyncio.timeout(SILENT_SECONDS):
-            data = await stream.read()
+        data = await stream.read()
         said = str(output).replace(_SEND, "").strip()
         if not data and _LACKS in said:
             raise Unsupported(f"the image lacks `{said.split()[-1]}`, which unpacks the agent; add it to the image")

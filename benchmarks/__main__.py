@@ -2,7 +2,7 @@
 
 import sys
 
-from . import boxes, commands, fleet, growth, peers, sessions, stages
+from . import boxes, commands, fleet, growth, peers, remote, sessions, stages
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -13,6 +13,7 @@ BENCHMARKS = {
         *(growth.growth, growth.workers),
         *(commands.commands, commands.reports),
         *(fleet.sharing, fleet.recovery, boxes.boxes),
+        *(remote.remote_delay, remote.remote_sessions),
     )
 }
 

@@ -14,7 +14,7 @@ COPY --from=node /usr/local /usr/local
 ARG EXTRAS=prime,modal,kubernetes
 COPY . /usr/src/rollstream
 RUN cd /usr/src/rollstream \
-    && python3 -m pip install --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]" \
+    && python3 -m pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
     && rm -rf build ./*.egg-info
 
 ENV ROLLSTREAM_CACHE=/var/cache/rollstream HOME=/tmp

@@ -52,7 +52,7 @@ services:
     command: [worker, session, --concurrency, "${SESSIONS:-32}", --drain, "25", --metrics-port, "9100"]
     # Boxes of the subprocess runtime, and the kits for remote ones, are too large to keep in memory.
     tmpfs: []
-    volumes: [/tmp]
+    read_only: false
     # A worker may take this long to remove its remote boxes.
     stop_grace_period: 60s
 

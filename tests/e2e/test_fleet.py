@@ -1,5 +1,7 @@
 """The four stages as separate processes on a real Redis."""
 
+import contextlib
+import http.client
 import json
 import re
 import shutil
@@ -222,3 +224,22 @@ def test_logs_carry_ids_and_every_worker_serves_metrics(fleet):
     ):
         with urllib.request.urlopen(re.search(r"http://\S+/metrics", worker.output)[0]) as response:
             assert expected in response.read().decode()
+
+
+def test_workers_export_the_backlog_and_are_not_ready_while_redis_is_away(fleet):
+    def get(path):
+        with contextlib.closing(http.client.HTTPConnection(re.search(r"http://(\S+)/", worker.output)[1])) as server:
+            server.request("GET", path)
+            return (answer := server.getresponse()).status, answer.read().decode()
+
+    fleet.config([fleet.gated()] * 5)
+    fleet.run("submit", "run.toml")
+    worker = fleet.worker("session", "--metrics-port", 0, "--concurrency", 2)
+    wait_for(lambda: fleet.launches == 2)
+    assert 'rollstream_backlog{queue="rollouts",stage="session"} 3.0' in get("/metrics")[1]
+    assert get("/readyz") == (200, "ok")
+    fleet.redis.process.send_signal(signal.SIGSTOP)
+    try:
+        assert (get("/readyz")[0], get("/healthz")[0], "rollstream_backlog" in get("/metrics")[1]) == (503, 200, False)
+    finally:
+        fleet.redis.process.send_signal(signal.SIGCONT)

@@ -92,7 +92,7 @@ def test_a_wrong_key_stops_the_run_and_the_same_command_goes_on_and_the_key_reac
     model.answer = last_text
     search = "import glob; seen = [open(it, errors='replace').read() for it in glob.glob('/proc/[0-9]*/environ')"
     search += " if os.access(it, os.R_OK) and it.split('/')[2] in ('1', str(os.getpid()))]"
-    runtime = cloud.runtime | {"cpu": 0.5, "memory": 1, "lifetime": 1200}
+    runtime = cloud.runtime | {"cpu": 0.5, "memory": 1}
     project.config([f"{search}; chat(str(seen)); {OK}"], agent=model.seat | {"runtime": runtime})
     refused = project.run("run", "run.toml", code=1, **cloud.wrong_key)
     assert ("stopped" in refused.output, cloud.name in refused.output, project.traces()) == (True, True, {})
@@ -105,7 +105,12 @@ def test_a_wrong_key_stops_the_run_and_the_same_command_goes_on_and_the_key_reac
         code = "from verifiers.v1 import WireTrace\nit = WireTrace.model_validate_json(open(sys.argv[1]).read())\n"
         code += "print(it.agent.runtime.model_dump_json())"
         loaded = ask("verifiers", code, project.path / "runs/run/traces.jsonl")
-        assert [loaded[key] for key in ("type", "image", "cpu", "id")] == [cloud.name, IMAGE, 0.5, *cloud.machines][:4]
+        assert [loaded[key] for key in ("type", "image", "cpu", "id")] == [
+            cloud.name,
+            IMAGE,
+            0.5,
+            [*cloud.machines][-1],
+        ]
 
 
 def test_the_commands_that_boot_list_and_remove_boxes(cloud, project, model):

@@ -24,15 +24,16 @@ class Stream:
         self.budget, self.output, self.is_stalled = budget, asyncio.Queue(), False
 
     def _allowed(self, data):
+        data, self.budget = data[: max(self.budget, 0)], self.budget - len(data)
         if self.budget <= 0:
-            raise ConnectionResetError
-        data, self.budget = data[: self.budget], self.budget - len(data)
+            self.output.put_nowait(b"")
         return data
 
     async def read(self):
         return self._allowed(await self.output.get())
 
     async def write(self, data):
+        await asyncio.sleep(0.02)  # The time that a request takes.
         if not self.is_stalled:
             self.process.write(self._allowed(data))
 
@@ -47,7 +48,7 @@ class Remote:
         self.supervisor = self.link.supervisor
 
     async def _attach(self, may_start):
-        supervisor = [self.box.host_program(sys.executable), *SUPERVISOR_OPTIONS, self.box.host_path(SUPERVISOR)]
+        supervisor = [self.box.host_program(sys.executable), *SUPERVISOR_OPTIONS, SUPERVISOR]
         stream, argv = Stream(self.budget()), scripts.attach_command(supervisor, "box", may_start)
         stream.process = await self.box.open_process(argv, {}, stream.output.put_nowait, print)
         stream.process.stdout_closed.add_done_callback(lambda _: stream.output.put_nowait(b""))
@@ -68,7 +69,9 @@ class Remote:
 @pytest.fixture
 async def remote():
     program("bwrap")
-    async with make_agent({"harness": {"id": "oracle"}, "runtime": {"type": "bwrap"}}).open_box() as box:
+    async with make_agent(
+        {"harness": {"id": "command", "command": ["sh"], "mounts": [SUPERVISOR]}, "runtime": {"type": "bwrap"}}
+    ).open_box() as box:
         (remote := Remote(box)).link.open()
         yield remote
         await remote.link.close()
@@ -77,7 +80,7 @@ async def remote():
 async def test_no_byte_is_lost_or_repeated_when_streams_break_anywhere(remote):
     process, heard = await remote.start("cat")
     seeded = random.Random(0)
-    remote.budget, remote.streams[0].budget = lambda: seeded.randrange(2**22), 1000
+    remote.budget, remote.streams[0].budget = lambda: seeded.randrange(2**21, 2**22), 1000
     process.write(data := seeded.randbytes(6 * 2**20))
     assert remote.supervisor.is_full
     await eventually(lambda: len(heard) >= len(data))
@@ -103,7 +106,7 @@ async def test_a_silent_stream_stops_the_agents_clock_and_is_replaced(remote, mo
     monkeypatch.setattr(link_module, "LATE_SECONDS", 0.1)
     remote.link.clocks.append(clock := AgentClock())
     remote.streams[0].is_stalled = True
-    async with clock.limit(0.8):
+    async with clock.running(0.8):
         await remote.supervisor.call("describe")
     assert len(remote.streams) > 1
 

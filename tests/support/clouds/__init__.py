@@ -13,4 +13,6 @@ def new_cloud(name):
 
 def only(*names):
     """Marks a test of the fixture `cloud` that runs on only these."""
-    return pytest.mark.parametrize("own_cloud", [pytest.param(it, marks=pytest.mark.slow) for it in names], indirect=True)
+    return pytest.mark.parametrize(
+        "own_cloud", [pytest.param(it, marks=pytest.mark.slow) for it in names], indirect=True
+    )

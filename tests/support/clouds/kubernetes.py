@@ -54,7 +54,9 @@ def _kubeconfig(port, token):
     cluster = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
     context = {"cluster": "test", "user": "test", "namespace": NAMESPACE}
     tables = {"cluster": cluster, "user": {"token": token}, "context": context}
-    return json.dumps({f"{key}s": [{"name": "test", key: it}] for key, it in tables.items()} | {"current-context": "test"})
+    return json.dumps(
+        {f"{key}s": [{"name": "test", key: it}] for key, it in tables.items()} | {"current-context": "test"}
+    )
 
 
 def _image_archive(images):

@@ -171,7 +171,9 @@ class StandIn(Cloud):
             attached = dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True)
             made = (await self.docker("POST", f"/containers/{box.id}/exec", attached | {"Cmd": argv}))["Id"]
             headers = "Host: docker\r\nUpgrade: tcp\r\nConnection: Upgrade\r\nContent-Type: application/json"
-            running.stdin.write(f"POST /exec/{made}/start HTTP/1.1\r\n{headers}\r\nContent-Length: 2\r\n\r\n{{}}".encode())
+            running.stdin.write(
+                f"POST /exec/{made}/start HTTP/1.1\r\n{headers}\r\nContent-Length: 2\r\n\r\n{{}}".encode()
+            )
             await reader.readuntil(b"\r\n\r\n")
             running.started.set()
             with contextlib.suppress(OSError, EOFError):

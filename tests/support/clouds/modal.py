@@ -28,7 +28,10 @@ def _found(table, name):
 
 
 def _allows_all(policy):
-    return all(route.any.redirect.WhichOneof(route.any.redirect.DESCRIPTOR.oneofs[0].name) != "block" for route in policy.routes)
+    return all(
+        route.any.redirect.WhichOneof(route.any.redirect.DESCRIPTOR.oneofs[0].name) != "block"
+        for route in policy.routes
+    )
 
 
 class Modal(StandIn):
@@ -146,7 +149,9 @@ class Modal(StandIn):
         box.is_blocked, memory = not connected, asked.resources.memory_mb_max or 2048
         connected &= _allows_all(asked.outbound_policy)
         binds = [f"{self.folder}/snapshots:/.snapshots:ro"]
-        box.booting = self.in_background(self.boot(box, asked.image_id, asked.entrypoint_args, memory, connected, binds))
+        box.booting = self.in_background(
+            self.boot(box, asked.image_id, asked.entrypoint_args, memory, connected, binds)
+        )
         if self.loses_answer():
             raise GRPCError(Status.DATA_LOSS, "The proxy gave up")
         access = {} if is_old else {"task_id": box.id, "command_router_access": self._access}

@@ -104,7 +104,8 @@ class Prime(StandIn):
             try:
                 box = self._by_key[asked.idempotency_key] = self.admit(uuid.uuid4().hex, asked)
             except NoRoom:
-                raise _error(web.HTTPTooManyRequests, "Concurrent sandbox limit reached") from None
+                # The SDK itself waits out a 429 for 40 s, which would slow the tests.
+                raise _error(web.HTTPForbidden, "Concurrent sandbox limit reached") from None
             self.in_background(self._boot(box, heads))
             if self.loses_answer():
                 return web.Response(text="<html>The proxy gave up.")

@@ -61,7 +61,9 @@ def _build(needs: Needs, targets: tuple[Path, ...], mounted: tuple[_Mounted, ...
     from .interpreters import Interpreter, System
     from .libraries import LOADED_LATER, libraries_of
 
-    system, paths = System.for_boxes(arch), list(dict.fromkeys([sys.executable, *needs.interpreters]))
+    other_names = [path for path in needs.interpreters if _is_own_python(Path(path))]
+    others = [path for path in needs.interpreters if path not in other_names]
+    system, paths = System.for_boxes(arch), list(dict.fromkeys([sys.executable, *others]))
     # An interpreter brings the packages of its virtual environment itself.
     venvs = {venv.resolve() / "lib" for venv in map(venv_of, paths) if venv}
     files: Files = {}
@@ -86,7 +88,12 @@ def _build(needs: Needs, targets: tuple[Path, ...], mounted: tuple[_Mounted, ...
     libraries = "/lib64" if system.foreign_arch else str(system.folders[0])
     links = {libraries: f"{FOLDER}/lib", loader: f"{FOLDER}/lib/{Path(loader).name}"}
     programs = {path: interpreter.program for path, interpreter in zip(paths, interpreters, strict=True)}
-    return Kit(files, digest_of(files), programs, links, mounts)
+    return Kit(files, digest_of(files), programs | dict.fromkeys(other_names, programs[sys.executable]), links, mounts)
+
+
+def _is_own_python(path: Path) -> bool:
+    """An environment has its Python under several names, such as `python` and `python3`."""
+    return path.parent == Path(sys.executable).parent and path.samefile(sys.executable)
 
 
 def _place_mounts(targets: Sequence[Path], mounted: Files, kit: Files) -> dict[str, Entries]:

@@ -113,7 +113,7 @@ def _python(path: str, home: str, system: System, agents_files: Iterable[Path]) 
     version, library, sites = decode(_ask(path, "-I", "-c", _ASK_PYTHON))
     binary, library = Path(path), Path(library)
     if arch := system.foreign_arch:
-        prefix = downloads.conda_prefix(f"python={version}.*=*_cp*", arch)
+        prefix = downloads.conda_prefix(f"python {version}.* *_cp*", arch)
         binary, library = prefix / f"bin/python{version}", prefix / f"lib/python{version}"
     files = files_under(library.resolve(), f"{home}/{library.parent.name}/{library.name}", _is_unused)
     # With this file, every build of Python looks for packages in the same folder.

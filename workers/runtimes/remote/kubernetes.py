@@ -89,7 +89,9 @@ class Kubernetes(Provider):
         # Each box holds a connection open.
         self._settings.connection_pool_maxsize = 0
         default_namespace = await self._load()
-        self._namespace = self.config.namespace or os.environ.get("ROLLSTREAM_KUBERNETES_NAMESPACE") or default_namespace
+        self._namespace = (
+            self.config.namespace or os.environ.get("ROLLSTREAM_KUBERNETES_NAMESPACE") or default_namespace
+        )
         self._rest, self._sockets = client.ApiClient(self._settings), WsApiClient(self._settings)
         return self._settings.host, self._namespace
 
@@ -203,10 +205,16 @@ class Kubernetes(Provider):
         await _json((await self._pods()).patch_namespaced_pod(box, self._namespace, change, **_RAW))
 
     async def confirm_network(self, supervisor: SupervisorClient, env: Mapping[str, str], connected: bool) -> None:
-        """A policy takes time to apply, and a cluster's network plugin may ignore it. So the box tries to connect."""
+        """A policy takes time to apply, and a cluster's network plugin may ignore it. So the box tries to connect.
+
+        It counts as cut off once either the cluster's DNS or its API is out of reach, because some plugins let a pod
+        reach whatever runs on its own node.
+        """
         resolver = await supervisor.call("read", "/etc/resolv.conf", 2**16)
-        addresses = [(host, 53) for host in re.findall(r"nameserver\s+(\S+)", resolver.decode(errors="replace"))[:1]]
-        addresses += [(env.get("KUBERNETES_SERVICE_HOST", ""), int(env.get("KUBERNETES_SERVICE_PORT", 443)))]
+        servers = re.findall(r"nameserver\s+(?!127\.|::1\s)(\S+)", resolver.decode(errors="replace"))
+        addresses = [(host, 53) for host in servers[:1]]
+        if api := env.get("KUBERNETES_SERVICE_HOST"):
+            addresses.append((api, int(env.get("KUBERNETES_SERVICE_PORT", 443))))
         deadline = time.monotonic() + POLICY_SECONDS
         while bool(await supervisor.call("connects", addresses, PROBE_SECONDS)) != connected:
             if time.monotonic() < deadline:

@@ -6,19 +6,22 @@ OUTAGE_SECONDS ?= 10
 INSTALLABLE := $(filter-out rlm prime-agent,$(AGENTS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-unit test-slow test-agents lint chaos provider-faults bench constraints
+.PHONY: demo test test-unit test-slow test-data test-agents lint chaos provider-faults bench constraints
 
 demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow and not agents"
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow and not data and not agents"
 
 test-unit: .venv/installed-dev
 	$(BIN)/pytest tests/unit -m "not slow"
 
 test-slow: .venv/installed-dev .venv-verifiers/installed .venv-harbor/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 900 -m "slow and not agents"
+
+test-data: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --timeout 900 -m data
 
 # rlm and prime-agent are in no registry; their tests skip unless they are on PATH.
 test-agents: .venv/installed-dev

@@ -84,7 +84,7 @@ def fork_server(request, fork_servers):
             fork_servers.append(ForkServer())
         return fork_servers[0]
 
-    is_quick = not any(request.node.get_closest_marker(mark) for mark in ("slow", "agents"))
+    is_quick = not any(request.node.get_closest_marker(mark) for mark in ("slow", "data", "agents"))
     return get if is_quick and not request.config.getoption("--no-fork") else None
 
 

@@ -1,6 +1,5 @@
 """A worker's Prometheus metrics, and the probes by which an orchestrator checks on it."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -12,11 +11,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from ..configs.errors import UsageError
-from ..pipeline.redis.store import RedisAway
 from ..pipeline.spend import Spend
 from .worker import Worker
-
-REDIS_SECONDS = 2
 
 
 class _WorkerCollector(Collector):
@@ -68,13 +64,8 @@ async def serving_metrics(worker: Worker[Any], host: str, port: int) -> AsyncIte
     registry.register(collector)
     ProcessCollector(registry=registry)
 
-    async def backlog() -> int | None:
-        with contextlib.suppress(TimeoutError, RedisAway):
-            async with asyncio.timeout(REDIS_SECONDS):
-                return await worker.client.backlog()
-
     async def metrics(request: web.Request) -> web.Response:
-        collector.backlog = await backlog()
+        collector.backlog = await worker.backlog()
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(registry), headers={"Content-Type": content_type})
 
@@ -82,7 +73,7 @@ async def serving_metrics(worker: Worker[Any], host: str, port: int) -> AsyncIte
         return web.Response(text="ok")
 
     async def ready(_: web.Request) -> web.Response:
-        is_ready = await backlog() is not None
+        is_ready = await worker.backlog() is not None
         return web.Response(text="ok") if is_ready else web.Response(status=503, text="Redis does not answer")
 
     app = web.Application()

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 # Redis limits a batch of traces by size. A batch at least this large may have been cut short, so more may be waiting.
 LARGE_BATCH_BYTES = 2**20
+BACKLOG_SECONDS = 2
 
 
 def ids(job: Job) -> dict[str, str]:
@@ -98,6 +99,12 @@ class Worker(ABC, Generic[ClientT]):
     def unfinished(self) -> bool:
         """Return whether there is work in progress that a drain should wait for."""
         return self.busy > 0
+
+    async def backlog(self) -> int | None:
+        """Return how many rollouts wait for this stage over the fleet, or None if Redis does not answer soon."""
+        with contextlib.suppress(TimeoutError, RedisAway):
+            async with asyncio.timeout(BACKLOG_SECONDS):
+                return await self.client.backlog()
 
     def wake(self) -> None:
         self._wake.set()

@@ -60,7 +60,7 @@ def test_all_of_math_500(project, model, shift, right):
     assert "No answer" not in output
 
 
-@pytest.mark.slow
+@pytest.mark.data
 @pytest.mark.timeout(1000)
 @pytest.mark.parametrize(("shift", "reward"), [(0, 1), (1, 0)], ids=["right letter", "wrong letter"])
 def test_all_of_mmlus_stem_questions(project, model, shift, reward):

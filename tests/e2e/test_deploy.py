@@ -30,7 +30,7 @@ BASE_IMAGE = "localhost/rollstream-test-python"
 def test_each_pod_runs_a_real_command_and_drains_within_its_grace_period():
     pods = [it["spec"]["template"]["spec"] for it in MANIFESTS if it["kind"] in ("Deployment", "StatefulSet")]
     stages = []
-    for pod, args in ((pod, it["args"]) for pod in pods for it in pod["containers"] if it["image"] == "rollstream"):
+    for pod, args in ((one, it["args"]) for one in pods for it in one["containers"] if it["image"] == "rollstream"):
         command, *rest = args[1:] if args[0] == "worker" else args
         options = (
             (cli.commands["worker"] if args[0] == "worker" else cli).commands[command].make_context("-", rest).params

@@ -11,6 +11,7 @@ from ..support.world import PATIENCE, ROOT, program
 
 # Blocks that need an install, an endpoint or an image are skipped. So is honcho, which test_fleet.py covers.
 OUTSIDE = re.compile(r"^make |pip install|harness install|podman|honcho", re.M)
+NOT_RUN_HERE = {"benchmarks", "deploying"}  # test_deploy.py runs the latter.
 RUN_ELSEWHERE = ("from rollstream.pipeline import Run", "xreadgroup")
 
 
@@ -43,7 +44,7 @@ def run_commands(project, page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted({path.stem for path in (ROOT / "docs").glob("*.md")} - {"benchmarks"}))
+@pytest.mark.parametrize("page", sorted({path.stem for path in (ROOT / "docs").glob("*.md")} - NOT_RUN_HERE))
 def test_a_page_opens_with_an_example_that_runs(project, page):
     """In an empty folder. A block after a line that ends in "`NAME`:" is that file, and a `text` block is output."""
     scripts, expected = [], []

@@ -408,3 +408,33 @@ async def test_a_run_whose_keys_were_deleted_by_hand_holds_up_no_other(pipe):
 
     await eventually(worked)
     assert (await pipe.score(), len(await pipe.store_all())) == (1, 1)
+
+
+async def test_each_stage_knows_its_backlog(pipe):
+    async def backlogs():
+        return [await it.backlog() for it in (pipe.session, ScorerClient(pipe.store), SinkClient(pipe.store))]
+
+    await pipe.submit(3)
+    await pipe.submit(5, "elsewhere", queue="other")
+    assert await backlogs() == [3, 0, 0]
+    await pipe.work()
+    assert await backlogs() == [0, 3, 0]
+    await pipe.score()
+    assert await backlogs() == [0, 0, 3]
+
+
+async def test_workers_take_turns_to_create_boxes_and_one_survivor_gets_a_dead_workers(pipe):
+    leaving, staying = pipe.new_session(), pipe.session
+    for worker in (leaving, staying):
+        await worker.heartbeat(0)
+    turns = [(leaving, "a", "account"), (staying, "b", "account"), (leaving, "a", "account"), (staying, "c", "other")]
+    waits = [await worker.box_turn(owner, "{}", account, 0.01) for worker, owner, account in turns]
+    assert [round(wait / 100) for wait in waits] == [0, 1, 2, 0]
+    assert await staying.dead_owners([]) == []
+    await leaving.leave()
+    assert await staying.dead_owners(["a"]) == []
+    [dead] = await staying.dead_owners([])
+    assert (dead.owner, dead.fingerprint, await pipe.new_session().dead_owners([])) == ("a", "account", [])
+    for seen, left in ((dead.seen - 1, 3), (dead.seen, 2)):
+        await staying.forget_owner("a", seen)
+        assert await pipe.store.redis.hlen("rollstream:.owners") == left

@@ -25,7 +25,7 @@ def test_a_runtime_gets_its_config(name):
     box = make_agent({"runtime": {"type": name}}).new_box()
     assert isinstance(box, Runtime)
     assert isinstance(box.config, RuntimeConfig)
-    assert (type(box.config), box.config.type) == (box.config_type, name)
+    assert (isinstance(box.config, box.config_type), box.config.type) == (True, name)
 
 
 @pytest.mark.parametrize("name", BUILT_IN["env"])

@@ -86,6 +86,21 @@ def test_any_other_change_is_named(key):
     assert changes_after(key, REFUSED[key])[0].startswith(f"{key}: ")
 
 
+REMOTE = {"creates_per_second": 1, "lifetime": 600}
+ALLOWED_BY_RUNTIME = {
+    "prime": REMOTE | {"region": "us"},
+    "modal": REMOTE | {"region": "us"},
+    "kubernetes": REMOTE | dict.fromkeys(("context", "kit_claim", "namespace"), "other"),
+}
+
+
+@pytest.mark.parametrize("name", ALLOWED_BY_RUNTIME)
+def test_where_remote_boxes_are_may_change_but_not_what_they_are(name):
+    before = make_spec({"runtime": {"type": name}})
+    assert before.changed_settings(make_spec({"runtime": {"type": name} | ALLOWED_BY_RUNTIME[name]})) == []
+    assert before.changed_settings(make_spec({"runtime": {"type": name, "gpu": "A100"}})) != []
+
+
 def test_every_mark_is_tried_above():
     """A mark on a model that the comparison does not enter would have no effect."""
     marked = {
@@ -96,4 +111,5 @@ def test_every_mark_is_tried_above():
         if not key.startswith("env.agent.client.")
     }
     spelled = {key.replace("stock.", "").replace("rewards.graded.args.", "reward judge: ") for key in ALLOWED}
+    spelled |= {f"runtime {name}: {key}" for name, keys in ALLOWED_BY_RUNTIME.items() for key in keys}
     assert marked == {key.replace("rewards.equal.args.", "reward math: ") for key in spelled}

@@ -14,7 +14,7 @@ from .provider import Stream
 UNCLAIMED_SECONDS = 1800
 UPLOAD_BYTES = 2**20
 SILENT_SECONDS = 180
-_SEND, _READY, _LACKS = "rollstream: send", "rollstream: ready", "rollstream: the image lacks"
+_SEND, _READY, _LACKS = "kit: send", "kit: ready", "kit: the image lacks"
 
 # The box's main program. The provider ends the box when it exits, which it does when the relay has, or if no worker
 # starts a relay. So a box whose worker has died ends by itself.

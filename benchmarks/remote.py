@@ -65,7 +65,8 @@ def _hold(name, count):
     with _fleet_at(name) as (cloud, fleet, model):
         worker, *_ = serving(fleet, concurrency=count)
         # Two cores start few boxes a second.
-        seat = model.seat | {"runtime": cloud.runtime | {"creates_per_second": 0.4 if name == "kubernetes" else 2}}
+        small = {"creates_per_second": 0.5, "container": {"resources": {"requests": {"cpu": "1m", "memory": "32Mi"}}}}
+        seat = model.seat | {"runtime": cloud.runtime | (small if name == "kubernetes" else {"creates_per_second": 2})}
         _run(fleet, ["chat('go')"], "first", seat)
         idle, released = psutil.Process(worker.pid).memory_full_info().pss, threading.Event()
         model.answer = lambda _: released.wait() and "ok"
@@ -76,6 +77,6 @@ def _hold(name, count):
             each = (psutil.Process(worker.pid).memory_full_info().pss - idle) / count / 1e6
         finally:
             released.set()
+        report(f"{name}, {count} sessions", f"{each:.2f} MB each, beyond {idle / 1e6:.0f} MB", "under 1", each < 1)
         rig.wait_all_correct(fleet, count)
         until(lambda: not cloud.boxes())
-    report(f"{name}, {count} sessions", f"{each:.2f} MB each, beyond {idle / 1e6:.0f} MB", "under 1", each < 1)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,7 +89,9 @@ def wait_all_correct(fleet, count):
     """Wait for the run to finish, assert that every rollout scored 1 on its first attempt, and return the traces."""
     until(lambda: fleet.count("done"))
     traces = list(fleet.traces().values())
-    assert [(trace["reward"], trace["rollout"]["attempt"]) for trace in traces] == [(1, 1)] * count
+    errors = [error["message"] for trace in traces for error in trace["errors"]]
+    outcomes = Counter((trace["reward"], trace["rollout"]["attempt"]) for trace in traces)
+    assert outcomes == {(1, 1): count}, (outcomes, errors[:5])
     return traces
 
 

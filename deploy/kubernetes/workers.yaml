@@ -13,6 +13,8 @@ spec:
       annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9100" }
     spec:
       serviceAccountName: session
+      # The pod's own first process then reaps orphans.
+      shareProcessNamespace: true
       # A minute longer than the drain, in which the worker removes its boxes and hands their rollouts back.
       terminationGracePeriodSeconds: 600
       enableServiceLinks: false

@@ -170,6 +170,12 @@ def test_pods_follow_their_image_and_config_and_what_a_cluster_cannot_do_is_refu
     assert 'unknown field "spec.tolerance"' in error_with("misspelt", pod={"tolerance": []})
     assert "ErrImageNeverPull" in error_with("absent", image="localhost/none:1", container={"imagePullPolicy": "Never"})
 
+    project.config([OK], "large", agent={"runtime": cloud.runtime | {"cpu": 999}})
+    (waiting := project.start("run", "large.toml")).wait_to_say("wait for room at kubernetes: 0/1 nodes are available")
+    waiting.terminate()
+    waiting.finish()
+    assert not cloud.boxes()
+
     (cloud.folder / "kits").mkdir()
     size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(cloud.folder / "kits")}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import re
 import time
@@ -21,6 +22,9 @@ from ...failures import BoxDenied, BoxError, Failure, NotInstalled, Unsupported
 from ..supervisor_client import SupervisorClient
 from . import pods
 from .provider import CAPACITY_SECONDS, BoxSpec, Gone, Listed, NoCapacity, Provider, Stream
+from .quota import WARN_EVERY_SECONDS
+
+log = logging.getLogger(__name__)
 
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 RELOAD_SECONDS = 300
@@ -78,6 +82,7 @@ class Kubernetes(Provider):
     obstacles = {"processes": "Kubernetes sets it for a whole node, as the kubelet's podPidsLimit; set that"}
     creates_per_second = 10
     shows_control_group = True
+    _next_warning = 0.0
     config: KubernetesConfig  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def check_key(self) -> None:
@@ -187,9 +192,12 @@ class Kubernetes(Provider):
                     raise BoxError(f"the pod {box} did not start: {waiting['reason']}: {waiting.get('message')}")
             if not pod["spec"].get("nodeName"):
                 placed = time.monotonic()
+                said = "; ".join(it.get("message", "") for it in status.get("conditions", ()))
                 if placed > began + CAPACITY_SECONDS:
-                    said = "; ".join(it.get("message", "") for it in status.get("conditions", ()))
                     raise BoxDenied(f"No node has taken the pod {box} for an hour: {said}")
+                if said and placed >= self._next_warning:
+                    self._next_warning = placed + WARN_EVERY_SECONDS
+                    log.warning("Rollouts wait for room at kubernetes: %s", said)
             elif time.monotonic() > placed + spec.start_seconds:
                 raise BoxError(f"the pod {box} did not start in {spec.start_seconds:g} s; see `kubectl get events`")
 

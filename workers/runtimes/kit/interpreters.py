@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import psutil
+
 from ....schemas.encoding import decode
 from ...failures import NotInstalled
 from ..host_interpreters import EXEC_PATH_SCRIPT
@@ -48,8 +50,9 @@ class System:
     def for_boxes(cls, arch: str) -> "System":
         if not runs_own_programs(arch):
             return cls(arch, [downloads.system_libraries(arch)])
-        loader = Path(loader_of(Path(sys.executable)) or "/lib64/ld").resolve()
-        return cls(None, [loader.parent, Path("/usr/local/lib"), Path("/usr/lib64"), Path("/usr/lib")])
+        mapped = (Path(region.path) for region in psutil.Process().memory_maps())
+        libc = next(path for path in mapped if path.name.startswith(("libc.so", "libc-2.")))
+        return cls(None, [libc.parent, *map(Path, ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64"))])
 
 
 def runs_own_programs(arch: str) -> bool:

@@ -1,5 +1,7 @@
 """Our runtimes keep the contract that we ship for plugin authors."""
 
+import asyncio
+
 import pytest
 
 from rollstream.workers import make_agent
@@ -8,7 +10,7 @@ from rollstream.workers.runtimes import subprocess as runtime
 from rollstream.workers.testing import RuntimeContract
 
 from ..support.project import puppet_seat
-from ..support.world import program, require
+from ..support.world import eventually, program, require
 
 
 class TestRuntimes(RuntimeContract):
@@ -31,6 +33,16 @@ class TestRemoteRuntimes(RuntimeContract):
     @pytest.fixture
     def runtime_config(self, cloud):
         return cloud.runtime
+
+    async def test_a_box_whose_start_is_cancelled_before_its_id_is_known_is_removed(self, agent, cloud):
+        await (box := agent.new_box()).prepare()
+        cloud.wire.delay = 0.3
+        starting = asyncio.create_task(box.start())
+        await eventually(cloud.boxes)
+        starting.cancel()
+        await asyncio.wait([starting])
+        await box.close()
+        assert not cloud.boxes()
 
     async def test_the_supervisor_is_not_process_1_and_ends_only_its_descendants(self, box):
         assert "supervisor" not in (first := await box.run(["cat", "/proc/1/cmdline"])).stdout

@@ -1,6 +1,7 @@
-"""Reads a tar archive that came from a box, and so is not trusted."""
+"""Converts between entries and tar archives. An archive that came from a box is not trusted."""
 
 import asyncio
+import io
 import os
 import stat
 import sys
@@ -43,6 +44,18 @@ class Spool:
             return {} if self.is_empty else {name: (LEFT_OUT, b"")}
         self._file.seek(0)
         return await asyncio.to_thread(read_archive, self._file, exclude, max_bytes)
+
+
+def add_entry(tar: tarfile.TarFile, name: str, mode: int, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.mode = stat.S_IMODE(mode)
+    if stat.S_ISDIR(mode):
+        member.type = tarfile.DIRTYPE
+    elif stat.S_ISLNK(mode):
+        member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(data)
+    else:
+        member.size = len(data)
+    tar.addfile(member, io.BytesIO(data))
 
 
 def read_archive(archive: IO[bytes], exclude: Sequence[str] = (), max_bytes: int = sys.maxsize) -> Entries:

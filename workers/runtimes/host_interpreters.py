@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -43,6 +43,19 @@ def host_path(path: str | Path) -> str:
     return HOST + os.path.realpath(path)
 
 
+def through_loader(loader: str, libraries: Sequence[str], script: str, binary: str, preload: str | None) -> list[str]:
+    """Return the argv that runs `binary` with only those folders of libraries, under the name of its start script.
+
+    For Node, `preload` is the path of a file that holds EXEC_PATH_SCRIPT.
+    """
+    options = ["--inhibit-cache", "--library-path", ":".join(libraries), "--argv0", script]
+    return [loader, *options, binary, *(["--require", preload] if preload else [])]
+
+
+def start_script(argv: Sequence[str]) -> str:
+    return f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n'
+
+
 class HostInterpreters:
     def __init__(self, interpreters: Iterable[str]) -> None:
         self._interpreters = list(dict.fromkeys(interpreters))
@@ -63,10 +76,9 @@ class HostInterpreters:
 
     def argv(self, interpreter: str) -> list[str]:
         loader, binary = _loader_paths()[0], Path(os.path.realpath(interpreter))
-        libraries = f"{host_path(binary.parent.parent / 'lib')}:{host_path(loader.parent)}"
-        options = ["--inhibit-cache", "--library-path", libraries, "--argv0", self.program(interpreter)]
-        preload = ["--require", f"{LAUNCHERS}/exec-path.cjs"] if binary.name.startswith("node") else []
-        return [host_path(loader), *options, host_path(binary), *preload]
+        libraries = [host_path(binary.parent.parent / "lib"), host_path(loader.parent)]
+        preload = f"{LAUNCHERS}/exec-path.cjs" if binary.name.startswith("node") else None
+        return through_loader(host_path(loader), libraries, self.program(interpreter), host_path(binary), preload)
 
     def write(self, folder: Path) -> None:
         """Write a start script for each interpreter into `folder`.
@@ -76,7 +88,7 @@ class HostInterpreters:
         texts = {"exec-path.cjs": EXEC_PATH_SCRIPT}
         for number, interpreter in enumerate(self._interpreters):
             script = self.program(interpreter).removeprefix(LAUNCHERS)
-            texts[script] = f'#!/bin/sh\nexec {shlex.join(self.argv(interpreter))} "$@"\n'
+            texts[script] = start_script(self.argv(interpreter))
             home, venv = host_path(Path(os.path.realpath(interpreter)).parent), venv_of(interpreter)
             texts[f"{number}/pyvenv.cfg"] = f"home = {home}\ninclude-system-site-packages = {str(not venv).lower()}\n"
         files.write(str(folder), files.text_entries(texts))

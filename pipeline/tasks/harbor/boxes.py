@@ -1,7 +1,7 @@
 """Reads what a Harbor task asks of its boxes: the agent's, and those of its separate verifiers."""
 
 from ....configs.run import RunConfig
-from ....configs.runtime import KubernetesConfig, RemoteConfig
+from ....configs.runtime import KubernetesConfig, ModalConfig, PrimeConfig, RemoteConfig
 from ....schemas.harbor import MAIN_SERVICE, Environment, Network
 from ....schemas.tree import Tree
 from .. import packing
@@ -110,7 +110,7 @@ class Boxes:
         refusals += ["Windows is not supported"] if table.os == "windows" else []
         refusals += ["TPUs are not supported"] if table.tpu else []
         refusals += ["bwrap gives no GPU; use docker or podman"] if table.gpus and self._is_bwrap else []
-        if table.gpus and self._runtime.type in ("prime", "modal") and not getattr(self._runtime, "gpu", True):
+        if table.gpus and isinstance(self._runtime, PrimeConfig | ModalConfig) and not self._runtime.gpu:
             refusals.append(f'it needs a GPU, and {self._runtime.type} needs its type; set runtime.gpu, as in "A100"')
         elif table.gpus and table.gpu_types:
             given = "that the config chooses" if self._is_remote else "that the worker's host has"

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import io
 import math
 import os
 import stat
@@ -15,6 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from ...host.cleanup import cleanup
 from ...supervisor.files import Entries
+from ..archives import add_entry
 
 MOUNT = "/.rollstream"
 FOLDER = f"{MOUNT}/kit"
@@ -103,22 +103,11 @@ class Kit:
         files: Files = dict.fromkeys(parents, (stat.S_IFDIR | 0o755, b"")) | self.files
         with tarfile.open(path, "w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
             for name, item in sorted(files.items()):
-                member = tarfile.TarInfo(name)
-                if isinstance(item, Path):
-                    # Python uses a compiled file only if its source has kept its time.
-                    member.mode, member.size, member.mtime = (
-                        mode_of(item),
-                        item.stat().st_size,
-                        int(item.stat().st_mtime),
-                    )
-                    with item.open("rb") as file:
-                        tar.addfile(member, file)
+                if not isinstance(item, Path):
+                    add_entry(tar, name, *item)
                     continue
-                member.mode, data = item
-                if stat.S_ISLNK(member.mode):
-                    member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(data)
-                elif stat.S_ISDIR(member.mode):
-                    member.type = tarfile.DIRTYPE
-                else:
-                    member.size = len(data)
-                tar.addfile(member, io.BytesIO(data))
+                member, status = tarfile.TarInfo(name), item.stat()
+                # Python uses a compiled file only if its source has kept its time.
+                member.mode, member.size, member.mtime = mode_of(item), status.st_size, int(status.st_mtime)
+                with item.open("rb") as file:
+                    tar.addfile(member, file)

@@ -4,7 +4,6 @@ It is started through the kit's own dynamic loader, so the image's C library doe
 """
 
 import platform
-import shlex
 import stat
 import subprocess
 import sys
@@ -17,7 +16,7 @@ import psutil
 
 from ....schemas.encoding import decode
 from ...failures import NotInstalled
-from ..host_interpreters import EXEC_PATH_SCRIPT
+from ..host_interpreters import EXEC_PATH_SCRIPT, start_script, through_loader
 from . import downloads, python_packages
 from .contents import FOLDER, Files, files_under
 from .libraries import libraries_of, loader_of
@@ -86,10 +85,14 @@ class Interpreter:
         needed = libraries_of(own, [binary.parent.parent / "lib", *system.folders])
         files |= {f"{home}/lib/{name}": library for name, library in needed.items()}
         inside, script = f"{FOLDER}/{home}", f"{home}/bin/{Path(path).name}"
-        argv = [f"{FOLDER}/lib/{Path(loader).name}", "--inhibit-cache", "--library-path", f"{inside}/lib:{FOLDER}/lib"]
-        argv += ["--argv0", f"{FOLDER}/{script}", f"{inside}/bin/program"]
-        argv += ["--require", f"{inside}/exec-path.cjs"] if is_node else []
-        files[script] = stat.S_IFREG | 0o755, f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n'.encode()
+        argv = through_loader(
+            loader=f"{FOLDER}/lib/{Path(loader).name}",
+            libraries=[f"{inside}/lib", f"{FOLDER}/lib"],
+            script=f"{FOLDER}/{script}",
+            binary=f"{inside}/bin/program",
+            preload=f"{inside}/exec-path.cjs" if is_node else None,
+        )
+        files[script] = stat.S_IFREG | 0o755, start_script(argv).encode()
         return cls(files, f"{FOLDER}/{script}", loader)
 
 

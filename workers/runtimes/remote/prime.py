@@ -5,7 +5,6 @@ import io
 import math
 import re
 import shlex
-import stat
 import tarfile
 from collections.abc import Sequence
 
@@ -16,6 +15,7 @@ from prime_sandboxes.process import AsyncSandboxProcess
 from ....configs.runtime import PrimeConfig, RemoteConfig
 from ....schemas.tree import Tree, unpack
 from ...failures import BoxDenied, BoxError, Failure, NotInstalled, Unsupported
+from ..archives import add_entry
 from ..kit.contents import MOUNT
 from .provider import BoxSpec, Gone, Listed, NoCapacity, Provider, Stream
 from .scripts import MAIN
@@ -204,13 +204,5 @@ def _volume(digest: str) -> str:
 def _as_archive(build: Tree) -> bytes:
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as tar:
         for name, (mode, data) in unpack(build).items():
-            member = tarfile.TarInfo(name)
-            member.mode = stat.S_IMODE(mode)
-            if stat.S_ISDIR(mode):
-                member.type = tarfile.DIRTYPE
-            elif stat.S_ISLNK(mode):
-                member.type, member.linkname = tarfile.SYMTYPE, data.decode(errors="surrogateescape")
-            else:
-                member.size = len(data)
-            tar.addfile(member, io.BytesIO(data))
+            add_entry(tar, name, mode, data)
     return packed.getvalue()

@@ -40,7 +40,6 @@ class RemoteRuntime(Supervised[SupervisorClient]):
     extra_start_seconds = 10**9
     _kit: Kit
     _account: Account
-    _box: OwnedBox
 
     def __init__(self, config: RuntimeConfig) -> None:
         self._link = Link(self._attach, self._why_gone)
@@ -81,12 +80,12 @@ class RemoteRuntime(Supervised[SupervisorClient]):
         account = self._account = await self._open.enter_async_context(self._accounts.use(self.config, creates=True))
         try:
             is_shared = await account.share(self._kit, self._spec(None))
-            self._box = OwnedBox(account, self._spec(self._kit.digest if is_shared else None))
-            self._open.push_async_callback(self._box.remove)
-            images_user = await self._box.start()
-            self.id = self._box.id
+            box = OwnedBox(account, self._spec(self._kit.digest if is_shared else None))
+            self._open.push_async_callback(box.remove)
+            images_user = await box.start()
+            self.id = box.id
             if not is_shared:
-                await self._box.upload(self._kit)
+                await box.upload(self._kit)
             self._open.push_async_callback(self._link.close)
             self._link.open()
             async with asyncio.timeout(SET_UP_SECONDS):
@@ -129,7 +128,8 @@ class RemoteRuntime(Supervised[SupervisorClient]):
         self._variables = {name: value for name, _, value in (it.partition("=") for it in variables)}
         self._inherited = proxies_in(variables)
         self._images_user = self._dockerfile.user or images_user or uid
-        await self._confirm_network(bool(config.network), is_change=False)
+        if not config.network:
+            await self._account.provider.confirm_network(self._supervisor, self._variables, False)
         await self.become(None)
         # A program starts in the image's WORKDIR, or else in a folder that is no place for a workspace.
         images = self._dockerfile.workdir or (None if folder in ("/", self._variables.get("HOME")) else folder)
@@ -171,11 +171,7 @@ class RemoteRuntime(Supervised[SupervisorClient]):
     async def set_network(self, connected: bool) -> None:
         with self._account.explaining():
             await self._account.provider.set_network(self.id, connected)
-        await self._confirm_network(connected, is_change=True)
-
-    async def _confirm_network(self, connected: bool, is_change: bool) -> None:
-        if is_change or not connected:
-            await self._account.provider.confirm_network(self._supervisor, self._variables, connected)
+        await self._account.provider.confirm_network(self._supervisor, self._variables, connected)
 
     async def usage(self) -> dict[str, Any]:
         usage: dict[str, Any] = {}

@@ -198,7 +198,7 @@ def own_cloud(request):
 @pytest.fixture
 def cloud(own_cloud, monkeypatch):
     """A provider of remote boxes, which this process and its children use. `cloud.runtime` is a runtime's config."""
-    cloud = own_cloud
+    (cloud := own_cloud).check()
     monkeypatch.setenv("ROLLSTREAM_CACHE", str(cache_folder()))
     for name, value in cloud.env.items():
         monkeypatch.setenv(name, value)

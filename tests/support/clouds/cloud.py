@@ -56,6 +56,9 @@ class Cloud:
     def start(self):
         raise NotImplementedError
 
+    def check(self):
+        """Fail if a program of the provider's has crashed, since a test would then wait until its timeout."""
+
     def boxes(self):
         """The ids of the boxes that cost money."""
         raise NotImplementedError

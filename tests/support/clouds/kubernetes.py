@@ -32,7 +32,7 @@ for it in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops
 done
 mount --make-rshared /
 ip link set lo up; ip address add {HOST_ADDRESS}/32 dev lo; ip address add {SERVICE_ADDRESS}/32 dev lo
-start() {{ "$@" >$1.log 2>&1 </dev/null & }}
+start() {{ ("$@" || echo "$1" >>crashed) >$1.log 2>&1 </dev/null & }}
 start etcd --data-dir /run/etcd
 start containerd --config containerd.toml
 start kube-apiserver --etcd-servers http://127.0.0.1:2379 --cert-dir . --secure-port 443 --token-auth-file tokens \\
@@ -120,6 +120,8 @@ class Kubernetes(Cloud):
             **{"evictionHard": {"nodefs.available": "1Mi"}, "imageGCHighThresholdPercent": 100, "podPidsLimit": 512},
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},
+            # The kubelet may try to resize a pod that was just deleted. With no cgroup for each pod, that crashes it.
+            "featureGates": {"InPlacePodVerticalScaling": False},
         }
         bridge = {"type": "bridge", "isDefaultGateway": True, "ipam": {"type": "host-local", "subnet": "10.88.0.0/22"}}
         files = {
@@ -147,6 +149,11 @@ class Kubernetes(Cloud):
         done = subprocess.run([*self.enter, *argv], check=False, **options)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def check(self):
+        for crashed in self.folder.glob("crashed"):
+            name = crashed.read_text().split()[0]
+            raise AssertionError(f"{name} crashed: {(self.folder / f'{name}.log').read_text()[-3000:]}")
 
     def kubectl(self, *args, **options):
         return self.on_node("kubectl", *args, **options)

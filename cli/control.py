@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from ..pipeline.redis.control import cancel_run, drop_feed, list_tasks, retry_run, set_paused
+from ..pipeline.redis.control import cancel_run, drop_feed, list_tasks, retry_run, set_paused, wait_for_workers
 from ..pipeline.redis.store import Store, connect
 from ..pipeline.tasks.id_patterns import IdPatterns
 from .exits import Exit
@@ -12,16 +12,21 @@ from .logs import set_up_logging
 from .terminal import show
 
 
-def pause(run: str, url: str | None, paused: bool) -> int:
+def pause(
+    run: str, url: str | None, paused: bool, wait: bool = False, abort: bool = False, policy_version: int | None = None
+) -> int:
     run, url = locate_run(run, url)
 
     async def act() -> None:
         async with connect(url) as store:
-            before = await set_paused(store, run, paused)
+            before = await set_paused(store, run, paused, abort, policy_version)
+            if wait or abort or policy_version is not None:
+                await wait_for_workers(store, before, None)
         if before.done or before.stop:
             show(f"{run} is already {'done' if before.done else 'being cancelled'}.")
         elif paused:
-            show(f"{run} is paused. Calls in flight will finish; `rollstream unpause` releases the rest.")
+            calls = "No call is in flight" if wait or abort else "Calls in flight will finish"
+            show(f"{run} is paused. {calls}; `rollstream unpause` releases the rest.")
         else:
             show(f"{run} is {'no longer' if before.paused else 'not'} paused. {before.stopped_because}".strip())
 

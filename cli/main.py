@@ -115,6 +115,18 @@ def submit(**options: Any) -> int:
     return submit(**options)
 
 
+@cli.command("serve-env")
+@click.argument("config")
+@click.option("--address", default="tcp://127.0.0.1:5000", help="Where to listen. Default: tcp://127.0.0.1:5000.")
+@redis
+@click.option("--fresh", is_flag=True, help="Start over under the same name.")
+def serve_env(**options: Any) -> int:
+    """Run the rollouts that prime-rl asks for, as an env server of verifiers does."""
+    from .serve_env import serve_env
+
+    return serve_env(**options)
+
+
 @cli.group()
 def worker() -> None:
     """Start a worker for one stage. Any number of each can share one Redis."""
@@ -194,6 +206,8 @@ def tail(**options: Any) -> int:
 @cli.command()
 @click.argument("run")
 @redis
+@click.option("--wait", is_flag=True, help="Return only when no call is in flight.")
+@click.option("--abort", is_flag=True, help="Drop the calls in flight. They are made again after `unpause`.")
 def pause(**options: Any) -> int:
     """Hold a run's model calls, and start no more of its rollouts."""
     from .control import pause
@@ -204,6 +218,7 @@ def pause(**options: Any) -> int:
 @cli.command()
 @click.argument("run")
 @redis
+@click.option("--policy-version", type=int, metavar="N", help="The version of the weights that later calls get.")
 def unpause(**options: Any) -> int:
     """Let a paused run go on."""
     from .control import pause

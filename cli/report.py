@@ -100,6 +100,7 @@ def _full(figures: Figures) -> str:
         ("reward", "mean"): [(name, _estimate(value)) for name, value in figures["rewards"].items()],
         ("metric", "mean"): [(name, _estimate(value)) for name, value in figures["metrics"].items()],
         ("stopped by", "rollouts"): list(figures["stop_conditions"].items()),
+        ("sample began because", "samples"): list(figures.get("samples", {}).get("splits", {}).items()),
         ("tokens", "input", "cached", "output"): [row for row in tokens if any(row[1:])],
         ("seconds", "mean", "median", "p95", "max"): [
             (phase, *(f"{value:.2f}" for value in spread.values())) for phase, spread in figures["seconds"].items()
@@ -108,6 +109,8 @@ def _full(figures: Figures) -> str:
     }
     interval = figures["reward_interval"]
     top = headline(figures) + (f"\n95% interval of the mean: {_between(interval)}" if interval else "")
+    if samples := figures.get("samples"):
+        top += f"\nTraining samples for each rollout: {samples['mean']:.2f} on average, and {samples['max']} at most"
     if figures["cost"]["usd"] is None and any(any(row[1:]) for row in tokens):
         top += "\nCost: unknown, because a model had no known price; `client.price` gives one"
     return "\n\n".join([top, *(table([header, *rows]) for header, rows in sections.items() if rows)])

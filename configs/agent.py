@@ -18,11 +18,15 @@ from .runtime import RuntimeConfig, SubprocessConfig, WireRuntimeConfig, narrow_
 
 class ClientConfig(EndpointConfig):
     type: Literal["eval", "train"] = "eval"
+    routed_experts: Omitted[bool] = None
+    """Whether to keep the experts that a mixture-of-experts model chose for each token."""
 
     @model_validator(mode="after")
     def _training_needs_chat(self) -> "ClientConfig":
         if self.type == "train" and self.api not in (None, "chat"):
             raise ValueError(f'the {self.api} API gives no token ids; set api = "chat", or type = "eval"')
+        if self.routed_experts and self.type != "train":
+            raise ValueError('routed experts are kept with the token ids; set type = "train"')
         return self
 
 
@@ -81,6 +85,10 @@ class AgentConfig(Config):
     def _accept_wire_config(cls, data: Any) -> Any:
         return data.model_dump() if isinstance(data, WireAgentConfig) else data
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.client and self.client.type == "train")
+
 
 class WireClientConfig(Loose):
     type: str = "eval"
@@ -111,3 +119,7 @@ class WireAgentConfig(Loose):
     max_cost: Omitted[float] = None
     timeout: WireTimeoutConfig = WireTimeoutConfig()
     retries: WireRetryConfig = WireRetryConfig()
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.client and self.client.type == "train")

@@ -8,7 +8,7 @@ from .agent import AgentConfig, WireAgentConfig
 from .base import Config, Loose, Name, Omitted
 from .errors import suggest
 from .presets import PresetConfig
-from .registry import BUILT_IN, CHAT_API, DEFAULT_ENV, api_of, find_plugin
+from .registry import BUILT_IN, DEFAULT_ENV, find_plugin
 
 PRIMARY = "agent"
 """The seat that is given the task and the rewards, in every env."""
@@ -28,9 +28,6 @@ def _check_model(agent: AgentConfig) -> AgentConfig:
         raise ValueError(
             "set `model`: it is required with a `client`, and by the harnesses bash (the default) and chat"
         )
-    trains_in_own_api = agent.client and agent.client.type == "train" and not agent.client.api
-    if trains_in_own_api and isinstance(agent.harness, PresetConfig) and (api := api_of(harness)) != CHAT_API:
-        raise ValueError(f'{harness} speaks the {api} API, which gives no token ids; set client.api = "chat"')
     return agent
 
 

@@ -12,6 +12,9 @@ from .resume import MayChange
 from .rewards import JudgeArgs, ScoringConfig
 from .taskset import TasksetConfig
 
+MAX_GROUP_SIZE = 10_000
+TRAINING_LAG_BYTES = 2**30
+
 
 class LimitsConfig(Config):
     max_live: Omitted[PositiveInt] = None
@@ -43,7 +46,7 @@ class GatewayConfig(Config):
 
 class _Run(ScoringConfig):
     name: MayChange[Name]
-    rollouts: MayChange[Annotated[int, Field(gt=0, le=10_000)]] = 1
+    rollouts: MayChange[Annotated[int, Field(gt=0, le=MAX_GROUP_SIZE)]] = 1
     """Rollouts per task. A resumed run may raise this number, but the producer refuses to lower it."""
     concurrency: MayChange[PositiveInt] = 32
     queue: MayChange[Name] = "rollouts"
@@ -74,6 +77,13 @@ class RunConfig(_Run):
     def _refuse_reward_named_judge(self) -> Self:
         if self.env.id == "agentic-judge" and "judge" in self.rewards:
             raise ValueError("agentic-judge adds its own reward named `judge`; rename rewards.judge")
+        return self
+
+    @model_validator(mode="after")
+    def _make_room_for_a_batch(self) -> Self:
+        """A trainer holds a whole batch before it acknowledges any of it."""
+        if self.env.agent.trains and "lag_bytes" not in self.limits.model_fields_set:
+            self.limits = self.limits.model_copy(update={"lag_bytes": TRAINING_LAG_BYTES})
         return self
 
 

@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -36,6 +36,9 @@ class LoopThread:
         self._thread.start()
         self._loop = started.result()
 
+    def start(self, work: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
     def call(self, work: Awaitable[T]) -> T:
         """Run the work on the loop and return its result.
 
@@ -58,7 +61,7 @@ class LoopThread:
             elif tasks[0]:
                 tasks[0].cancel()
 
-        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        future = self.start(run())
         try:
             return future.result()
         except KeyboardInterrupt:

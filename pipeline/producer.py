@@ -4,7 +4,7 @@ import asyncio
 import logging
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -43,7 +43,13 @@ BATCH_BYTES = 4 * 2**20
 SAMPLE_TASKS = 200
 # These now leave out thinking and prefer a marked answer, which they did not in runs that record no provenance.
 READ_REPLIES_ANEW = ("exact", "contains", "numeric", "regex", "judge")
+# A trainer's weights change at every step, and these keys may change with them.
+NAME_THE_WEIGHTS = ("env.agent.model", "env.agent.sampling.cache_salt")
 START_OVER = "use another name, or --fresh to start over"
+
+
+class _NameTaken(UsageError):
+    pass
 
 
 class Plan:
@@ -124,6 +130,8 @@ class Plan:
         The agent's files may change only while the run has no score, so that an agent that crashed can be mended.
         """
         changes = earlier.changed_settings(self.spec)
+        if self.fed and self.config.env.agent.trains:
+            changes = [change for change in changes if change.partition(":")[0] not in NAME_THE_WEIGHTS]
         before, now = earlier.provenance, self.spec.provenance
         changes += before.edited_agent_files(now) if before and now and has_scores else []
         skipped = {key: cause for cause, keys in self.spec.skipped_tasks.items() for key in keys}
@@ -216,14 +224,17 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: boo
             return Submission(await _add_tasks(store, plan, traces), len(traces.results))
 
 
-async def open_fed(store: Store, plan: Plan, fresh: bool) -> None:
+async def open_fed(store: Store, plan: Plan, fresh: bool, client: str) -> None:
     """Open a run that a program submits groups to, or join the run with that name if Redis has one."""
-    status = await find_run(store, plan.spec.name)
-    _refuse_other_kind(status, plan, fresh)
-    earlier = await _join_redis(store, plan, status, replace=fresh)
-    if earlier and earlier.config.rollouts != plan.spec.config.rollouts:
-        raise UsageError(f"run {earlier.name!r} has rollouts = {earlier.config.rollouts}; keep it, or {START_OVER}")
-    await _open(store, plan, earlier)
+    while True:
+        status = await find_run(store, plan.spec.name)
+        _refuse_other_kind(status, plan, fresh)
+        earlier = await _join_redis(store, plan, status, replace=fresh)
+        if earlier and earlier.config.rollouts != plan.spec.config.rollouts:
+            raise UsageError(f"run {earlier.name!r} has rollouts = {earlier.config.rollouts}; keep it, or {START_OVER}")
+        with suppress(_NameTaken):
+            return await _open(store, plan, earlier, client=client)
+        fresh = False  # Another process of the same trainer has just made the run.
 
 
 def _refuse_other_kind(status: RunStatus | None, plan: Plan, fresh: bool) -> None:
@@ -297,11 +308,13 @@ def _folder_state(folder: RunFolder, traces: TraceFile, stored: RunSpec | None) 
     return FolderState(folder.home, last_written, sum(rewards), len(rewards), spend, answered)
 
 
-async def _open(store: Store, plan: Plan, earlier: RunSpec | None, folder: FolderState | None = None) -> None:
+async def _open(
+    store: Store, plan: Plan, earlier: RunSpec | None, folder: FolderState | None = None, client: str | None = None
+) -> None:
     spec = plan.spec
     dropped = [feed for feed in (earlier.config.feeds if earlier else []) if feed not in spec.config.feeds]
-    if not await ProducerClient(store, spec.name, spec.uid).open(spec, dropped, folder, plan.fed):
-        raise UsageError(f"another producer has just started a run named {spec.name!r}; run this again to join it")
+    if not await ProducerClient(store, spec.name, spec.uid).open(spec, dropped, folder, client):
+        raise _NameTaken(f"another producer has just started a run named {spec.name!r}; run this again to join it")
 
 
 def _add_stored_result(batch: TaskBatch, traces: TraceFile, rollout: str) -> None:

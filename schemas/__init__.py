@@ -3,7 +3,7 @@
 from ..configs.agent import AgentConfig, WireAgentConfig
 from ..configs.harness import WireHarnessConfig
 from .episode import Episode, WireEpisode
-from .messages import Sample
+from .samples import Sample
 from .task import WireTaskData
 from .trace import AgentInfo, MissingAcpMeta, Trace, Turn, WireTrace
 

@@ -24,6 +24,16 @@ Remedy = Literal["retry", "rerun", "none", "stop", "halt"]
 """What to do after a failed attempt. `Failure.remedy` describes each."""
 
 
+def stored_group(group: str, rewinds: int | None) -> str:
+    """Return the run's id for a submitted group. A trainer uses its ids again after a rewind, but results are final."""
+    return f"{group}--r{rewinds}" if rewinds else group
+
+
+def submitted_group(rollout: RolloutInfo) -> str:
+    """Return the id that the rollout's group was submitted with."""
+    return rollout.group.removesuffix(stored_group("", rollout.rewinds))
+
+
 class RunSpec(Record):
     """All that a worker needs to know of a run, apart from its tasks."""
 
@@ -56,6 +66,15 @@ class RunSpec(Record):
         """The seats by role, validated with their plugins' config models. Raises ValidationError if one is missing."""
         return {role: AgentConfig.model_validate(seat) for role, seat in self.config.env.seats().items()}
 
+    def for_task(self, task: Task) -> "RunSpec":
+        """Return the spec with the endpoint, the model and the sampling that the task was submitted with."""
+        if not task.seat:
+            return self
+        agent = WireAgentConfig.model_validate(self.config.env.agent.model_dump() | task.seat)
+        config = self.config.model_copy(update={"env": self.config.env.model_copy(update={"agent": agent})})
+        # A copy would keep the cached `strict_seats`.
+        return RunSpec.model_validate({name: getattr(self, name) for name in RunSpec.model_fields} | {"config": config})
+
     def changed_settings(self, newer: "RunSpec") -> list[str]:
         """Describe each change to a setting that affects the score.
 
@@ -70,18 +89,19 @@ class RunSpec(Record):
 
     def new_trace(self, job: "Job", task: Task, role: str = PRIMARY) -> WireTrace:
         group, _, index = job.rollout.rpartition("-")
-        agent = self.config.env.seats()[role]
+        agent = self.for_task(task).config.env.seats()[role]
         rollout = RolloutInfo(
             run=self.name,
             run_uid=self.uid,
             id=job.rollout,
             group=group,
-            group_size=self.config.rollouts,
+            group_size=task.group_size or self.config.rollouts,
             index=int(index),
             attempt=job.attempt,
             revision=job.revision,
             policy_version=task.policy_version,
             env=self.config.env.id,
+            rewinds=task.rewinds,
         )
         seat = AgentInfo[WireAgentConfig](name=role, config=agent, runtime=RuntimeInfo(**agent.runtime.model_dump()))
         return WireTrace(
@@ -104,6 +124,8 @@ class Job:
     task: bytes
     errors: bytes
     """The errors of earlier attempts, one JSON object a line."""
+    may_pack: bool = False
+    """Whether all who read the result can unpack its tokens."""
 
     @classmethod
     def first(cls, spec: RunSpec, rollout: str) -> "Job":

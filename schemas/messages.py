@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import not_
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -87,6 +87,17 @@ def with_images(text: str, urls: Sequence[str]) -> str | list[dict[str, Any]]:
     return [text_part(text), *map(image_part, urls)] if urls else text
 
 
+class RoutedExperts(Record):
+    """The experts of a mixture-of-experts model that each token went through, as an array with a row for a token."""
+
+    dtype: str
+    """As NumPy writes it, such as "<i4"."""
+    shape: list[int]
+    """Rows, layers and experts from vLLM. SGLang gives the last two as one."""
+    data: str
+    """The array's bytes in C order, compressed with zlib and then encoded as base64."""
+
+
 class Node(Record):
     parent: Omitted[int] = None
     sampled: bool = False
@@ -98,14 +109,8 @@ class Node(Record):
     """For each of `token_ids`, whether the model sampled it."""
     logprobs: list[float] = Field(default_factory=list, exclude_if=not_)
     """One log probability for each sampled token."""
-
-
-class Sample(NamedTuple):
-    """A training sequence, as three lists of equal length. A token that the model did not sample has the logprob 0."""
-
-    token_ids: list[int]
-    mask: list[bool]
-    logprobs: list[float]
+    experts: Omitted[RoutedExperts] = None
+    """The rows of the tokens that this call fed to the model first. The last token of a path is never fed."""
 
 
 class WeightVersion(Record):
@@ -144,5 +149,13 @@ class ModelCall(Record):
     cost: Omitted[float] = None
     """In dollars. It is left out if the price is not known."""
     weight_versions: Omitted[list[WeightVersion]] = None
+    policy_version: Omitted[int] = None
+    """The version that the trainer's `unpause` had last named when the call was sent."""
+    later_policy_version: Omitted[int] = None
+    """A version that it named while the call was in flight."""
+    sampling: Omitted[dict[str, Any]] = None
+    """In training, the sampling parameters that the server got. For any other, it used its own default."""
+    split_reason: Omitted[str] = None
+    """In training, why the call began another sample and did not extend one."""
     time: Span = Field(default_factory=Span)
     error: Omitted[Error] = None

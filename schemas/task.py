@@ -101,3 +101,7 @@ class Task(Record):
     """The files that the task's image is built from."""
     harbor: Omitted[HarborParts] = None
     policy_version: Omitted[int] = None
+    group_size: Omitted[int] = None
+    rewinds: Omitted[int] = None
+    seat: Omitted[dict[str, Any]] = None
+    """The keys of the primary seat that `submit` replaced for this group."""

@@ -3,17 +3,20 @@
 import uuid
 from collections.abc import Sequence
 from operator import not_
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 from typing_extensions import TypeVar
 
 from ..configs.agent import AgentConfig, WireAgentConfig
 from ..configs.base import Omitted
+from . import packed_tokens
 from .encoding import encode
-from .messages import Error, ModelCall, Node, Sample, Span, ToolCallReport, Usage
+from .messages import Error, ModelCall, Node, Span, ToolCallReport, Usage
 from .record import Record
+from .samples import Sample, sample_of
 from .task import TaskInfo
+from .versions import Versions, span_of, versions_of
 
 TRACE_VERSION = 3
 CANCELLED = "cancelled"
@@ -42,6 +45,8 @@ class RolloutInfo(Record):
     seats: int = 1
     policy_version: int | None = None
     env: Omitted[str] = None
+    rewinds: Omitted[int] = None
+    """How often a trainer had rewound the run when it submitted the group."""
 
 
 class RuntimeInfo(Record):
@@ -122,6 +127,13 @@ class Trace(Record, Generic[AgentConfigT]):
             raise ValueError(f"trace version {version} is newer than this rollstream reads; upgrade it")
         return version
 
+    @model_validator(mode="after")
+    def _unpack_tokens(self) -> Self:
+        if self.model_extra and (packed := self.model_extra.pop(packed_tokens.KEY, None)):
+            for node, lists in zip(self.nodes, packed_tokens.unpack(packed), strict=True):
+                node.token_ids, node.mask, node.logprobs = lists
+        return self
+
     @property
     def status(self) -> Status:
         return status_of(self.ok, self.stop_condition)
@@ -172,13 +184,23 @@ class Trace(Record, Generic[AgentConfigT]):
         """
         if not self.agent.trainable or not self.ok:
             return []
-        parents, samples = {node.parent for node in self.nodes}, []
-        for leaf in (index for index in range(len(self.nodes)) if index not in parents):
-            path = [self.nodes[index] for index in self.path(leaf)]
-            mask, logprobs = [bit for node in path for bit in node.mask], (it for node in path for it in node.logprobs)
-            token_ids = [token for node in path for token in node.token_ids]
-            samples += [Sample(token_ids, mask, [next(logprobs) if bit else 0.0 for bit in mask])] if any(mask) else []
-        return samples
+        calls, submitted = {call.node: call for call in self.calls}, self.rollout.policy_version
+        return [
+            sample_of([(self.nodes[index], calls.get(index) or ModelCall(node=index)) for index in path], submitted)
+            for path in self.sample_paths()
+        ]
+
+    def sample_paths(self) -> list[list[int]]:
+        """Return, for each branch that has sampled tokens, the indexes of its nodes that have tokens."""
+        parents = {node.parent for node in self.nodes}
+        branches = (self.path(leaf) for leaf in range(len(self.nodes)) if leaf not in parents)
+        paths = ([index for index in branch if self.nodes[index].token_ids] for branch in branches)
+        return [path for path in paths if any(any(self.nodes[index].mask) for index in path)]
+
+    @property
+    def policy_versions(self) -> Versions | None:
+        """The oldest and the newest version that answered a call. With no such call, it is the one given at submit."""
+        return versions_of(self.calls, self.rollout.policy_version) or span_of([self.rollout.policy_version])
 
     def meta(self, namespace: str, turn: int | None = None) -> list[Any]:
         """Return a namespace's events in the order received: all of them, or only those of `turns[turn]`.
@@ -200,7 +222,7 @@ class Trace(Record, Generic[AgentConfigT]):
     def drop_tokens(self, reason: str) -> None:
         """Remove the trace's tokens and, if it had any, mark it as unfit for training."""
         for node in (node for node in self.nodes if node.token_ids):
-            node.token_ids, node.mask, node.logprobs = [], [], []
+            node.token_ids, node.mask, node.logprobs, node.experts = [], [], [], None
             self.mark_unfit(reason)
 
     def mark_unfit(self, reason: str) -> None:
@@ -220,9 +242,12 @@ class WireTrace(Trace[WireAgentConfig]):
     """A trace that loads any record, without needing the plugins that it names."""
 
 
-def to_lines(seats: Sequence[WireTrace]) -> bytes:
+def to_lines(seats: Sequence[WireTrace], may_pack: bool = False) -> bytes:
     """Serialize one rollout as it is sent and stored: one JSON line for each seat, with the primary seat first."""
-    return b"\n".join(trace.to_json() for trace in seats)
+    if not may_pack:
+        return b"\n".join(trace.to_json() for trace in seats)
+    packed_tokens.pack(primary := seats[0].model_dump())
+    return b"\n".join([encode(primary), *(trace.to_json() for trace in seats[1:])])
 
 
 def from_lines(lines: bytes) -> list[WireTrace]:

@@ -26,6 +26,7 @@ from .support import clouds
 from .support.engines import OwnEngine
 from .support.fork_server import ForkServer
 from .support.images import base_image
+from .support.inference import InferenceServer
 from .support.model import KEY, Model
 from .support.project import Fleet, Project, merge
 from .support.redis_server import DURABLE, RedisServer, free_port
@@ -84,7 +85,7 @@ def fork_server(request, fork_servers):
             fork_servers.append(ForkServer())
         return fork_servers[0]
 
-    is_quick = not any(request.node.get_closest_marker(mark) for mark in ("slow", "data", "agents"))
+    is_quick = not any(request.node.get_closest_marker(mark) for mark in ("slow", "data", "agents", "trainers"))
     return get if is_quick and not request.config.getoption("--no-fork") else None
 
 
@@ -116,6 +117,13 @@ def no_leaks(scratch, fork_servers):
 def model():
     with contextlib.closing(Model()) as model:
         yield model
+
+
+@pytest.fixture
+def inference():
+    """Starts InferenceServers."""
+    with contextlib.ExitStack() as servers:
+        yield lambda *args, **options: servers.enter_context(InferenceServer(*args, **options))
 
 
 @pytest.fixture
@@ -268,6 +276,7 @@ def service(monkeypatch):
 
 
 @pytest.fixture
-async def workers(start_redis, project, service):
-    async with Store.from_url(start_redis().url) as store, Workers(store, project, service).running() as workers:
+async def workers(start_redis, project, service, monkeypatch):
+    monkeypatch.setenv("REDIS_URL", url := start_redis().url)
+    async with Store.from_url(url) as store, Workers(store, project, service).running() as workers:
         yield workers

@@ -96,6 +96,8 @@ class ProviderUnavailable(Failure):
     remedy = "retry"
     retry_after: float | None = 0
     """The least number of seconds before the call is made again, or None if it must not be."""
+    aborted_by: Literal["server", "pause"] | None = None
+    """Who ended the call on purpose, as is done for a weight sync."""
 
 
 class AgentGaveUp(ProviderUnavailable):

@@ -19,6 +19,10 @@ class AccountReport(msgspec.Struct, omit_defaults=True):
     """The ids of the endpoints that have answered a call of the run."""
     stop: str | None = None
     """Why the run must stop, if this worker has found a reason."""
+    obeyed: int = 0
+    """The `signal` that the worker has last heard, or 0 while a pause must still wait for its calls."""
+    is_idle: bool = False
+    """Whether it will make no call before it has asked for the run's state again."""
 
 
 class AccountState(msgspec.Struct):
@@ -29,6 +33,12 @@ class AccountState(msgspec.Struct):
     """Whether the run is cancelled, done or deleted. Only a scorer is told this; an agent's calls are paused."""
     stop: str = ""
     usd_left: float | None = None
+    signal: int = 0
+    """How often the run has been paused or unpaused."""
+    aborts: bool = False
+    """Whether the pause drops the calls in flight."""
+    policy_version: int | None = None
+    """The version that the last `unpause` named."""
 
 
 class Limits(msgspec.Struct, omit_defaults=True, frozen=True):

@@ -22,6 +22,6 @@ class CallsClient:
         sender = {"worker": self.worker, "stage": self._stage, "number": next(self._numbers)}
         of_accounts, of_queues = await self.store.transition("sync_calls", accounts=accounts, queues=queues, **sender)
         return (
-            [msgspec.json.decode(state, type=AccountState) for state in of_accounts],
+            [msgspec.json.decode(state, type=AccountState, strict=False) for state in of_accounts],
             [msgspec.json.decode(state, type=QueueState, strict=False) for state in of_queues],
         )

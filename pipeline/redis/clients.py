@@ -16,6 +16,7 @@ from ...schemas.event import Event
 from ...schemas.job import Job, Remedy
 from ...schemas.messages import Error
 from ...schemas.trace import WireTrace, to_lines
+from ...schemas.versions import first_version
 from ..spend import Spend
 from .call_reports import AccountReport
 from .calls import CallsClient
@@ -23,17 +24,15 @@ from .keys import run_key
 from .likeness import first_call_likeness
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
-from .store import Store
+from .store import Store, as_text
 
 DEFAULT_LEASE = 30.0
-JOB_VERSIONS = (1, 2, 3)  # Must match KNOWN_VERSIONS in lua/common.lua
+JOB_VERSIONS = (1, 2, 3, 4)  # Must match KNOWN_VERSIONS in lua/common.lua
 
 
 def _job(fields: Sequence[Any]) -> Job:
-    run, uid, spec_version, rollout, attempt, revision, token, task, errors = fields
-    return Job(
-        run.decode(), uid.decode(), spec_version, rollout.decode(), attempt, revision, token.decode(), task, errors
-    )
+    run, uid, spec_version, rollout, attempt, revision, token, *rest = fields
+    return Job(run.decode(), uid.decode(), spec_version, rollout.decode(), attempt, revision, token.decode(), *rest)
 
 
 def _claim(job: Job, events: Iterable[Event] = ()) -> dict[str, Any]:
@@ -151,9 +150,13 @@ class SessionClient(WorkerClient):
         task: Any = await self.store.attempt(lambda: self.store.redis.hget(run_key(run, "tasks"), group))
         return task
 
-    async def publish(self, batches: Mapping[Job, Sequence[Event]]) -> None:
+    async def publish(self, batches: Mapping[Job, Sequence[Event]], versions: Mapping[Job, int] = {}) -> None:
+        """`versions` has the policy version of each attempt's first call, where that is known."""
         payloads = [event.data for events in batches.values() for event in events]
-        claims = [_claim(job, events) for job, events in batches.items()]
+        claims = [
+            _claim(job, events) | ({"version": as_text(versions[job])} if job in versions else {})
+            for job, events in batches.items()
+        ]
         await self._transition("publish_events", payloads, jobs=claims, **self._accounts())
 
     async def commit(
@@ -163,10 +166,11 @@ class SessionClient(WorkerClient):
         error: Error | None = trace.errors[-1] if remedy else None
         verdict = await self._transition(
             "commit",
-            [to_lines(seats), *(event.data for event in events)],
+            [to_lines(seats, job.may_pack), *(event.data for event in events)],
             **_claim(job, events),
             **self._accounts(),
             remedy=remedy,
+            version=as_text(first_version(trace.calls, trace.rollout.policy_version)),
             error=error and encode(error.model_dump()).decode(),
             message=error and error.message,
             likeness=first_call_likeness(seats) if remedy == "none" else None,

@@ -1,12 +1,14 @@
 """Pauses or cancels a run, retries its failed rollouts, or drops one of its feeds."""
 
+import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Container
 
 from ...configs.errors import UsageError
 from .keys import run_key
 from .status import RunStatus, get_run, list_feeds
-from .store import Store
+from .store import Store, as_text
 
 
 async def cancel_run(store: Store, run: str) -> RunStatus:
@@ -16,11 +18,28 @@ async def cancel_run(store: Store, run: str) -> RunStatus:
     return status
 
 
-async def set_paused(store: Store, run: str, paused: bool) -> RunStatus:
+async def set_paused(
+    store: Store, run: str, paused: bool, abort: bool = False, policy_version: int | None = None
+) -> RunStatus:
     """Hold or release the run's model calls and the start of its rollouts. Returns the status that it had before."""
-    status = await get_run(store, run)
-    await store.transition("pause", run=run, uid=status.uid, paused=paused)
+    status, version = await get_run(store, run), as_text(policy_version)
+    await store.transition("pause", run=run, uid=status.uid, paused=paused, abort=abort, policy_version=version)
     return status
+
+
+async def wait_for_workers(store: Store, status: RunStatus, timeout: float | None) -> list[str]:
+    """Wait until the fleet has obeyed the last pause or unpause. Return the workers that have not, at the timeout."""
+    began = time.monotonic()
+    while workers := await store.transition("list_disobeying", run=status.name, uid=status.uid):
+        if timeout is not None and time.monotonic() - began > timeout:
+            break
+        await asyncio.sleep(poll_seconds(time.monotonic() - began))
+    return sorted({worker.decode() for worker in workers})
+
+
+def poll_seconds(waited: float) -> float:
+    """Return how soon to ask again about a pause. Asking late then adds about 1% to a weight sync of any length."""
+    return min(max(0.02, waited / 50), 0.25)
 
 
 async def was_only_denied(store: Store, status: RunStatus) -> bool:
@@ -47,7 +66,7 @@ async def retry_run(store: Store, run: str, groups: Container[str] | None = None
     status = await get_run(store, run)
     if status.fed:
         raise UsageError(
-            f"the groups of run {run!r} come from a program, and cannot be retried; submit the task as a new group"
+            f"the groups of run {run!r} come from a program, and cannot be retried; submit them with retry_errors"
         )
     # Collect the ids before retrying any. A scan may return a rollout twice, and if it had failed again in between, it
     # would be retried twice.

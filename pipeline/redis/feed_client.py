@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ...configs.errors import UsageError
 from .keys import run_key
-from .store import Store
+from .store import Store, as_text
 
 READ_ENTRIES = 256
 
@@ -22,11 +22,22 @@ class FeedPage(NamedTuple):
     """The groups that the reader has partly read, and that will get no more results."""
     is_last: bool
     """Whether the run has all its results, and the reader has read them all."""
-    idle_because: Literal["", "empty", "behind"]
+    idle_because: Literal["", "empty", "behind", "paused"]
     newest_version: int | None
-    """The policy version of the most recently submitted group that had one."""
+    """The policy version that was last given to `submit`, `unpause` or `rewind`."""
     stopped_because: str
     """Why the run will get no more results until it is opened again, or ""."""
+    rewound_to: list[int]
+    """The policy version of each of the run's rewinds, in order."""
+
+
+class Freshness(NamedTuple):
+    """What a reader takes as stale."""
+
+    mode: str
+    max_staleness: int | None
+    version: int | None
+    """The trainer's version. None stands for the run's newest."""
 
 
 class FeedClient:
@@ -37,13 +48,15 @@ class FeedClient:
         self._claim = {"run": run, "uid": uid, "name": name, "token": secrets.token_hex(12)}
         self._lease_milliseconds = round(lease * 1000)
 
-    async def hold(self, late_ok: bool) -> tuple[Literal["held", "made", "late", "busy", "gone"], int]:
+    async def hold(
+        self, late_ok: bool, max_staleness: int | None = None
+    ) -> tuple[Literal["held", "made", "late", "busy", "gone"], int]:
         """Try to become the feed's reader, and return the outcome and a number.
 
         For "busy", the number is the milliseconds left of the other reader's lease. Otherwise it is how many entries
         the feed has missed.
         """
-        outcome, amount = await self._transition("hold_feed", late_ok=late_ok)
+        outcome, amount = await self._transition("hold_feed", late_ok=late_ok, max_staleness=as_text(max_staleness))
         return outcome.decode(), amount
 
     async def renew(self) -> None:
@@ -53,9 +66,12 @@ class FeedClient:
         """Let the next reader take the feed at once. It does nothing if the feed is already lost."""
         await self._store.transition("renew_feed", **self._claim, lease=0)
 
-    async def read(self, after: str, open_groups: Iterable[str]) -> FeedPage:
-        entries, settled, is_last, idle_because, version, halt = await self._transition(
-            "read_feed", after=after, count=READ_ENTRIES, open_groups=list(open_groups)
+    async def read(
+        self, after: str, open_groups: Iterable[str], freshness: Freshness | None = None, count: int = READ_ENTRIES
+    ) -> FeedPage:
+        bounds = {name: as_text(value) for name, value in freshness._asdict().items()} if freshness else {}
+        entries, settled, is_last, idle_because, version, halt, rewound_to = await self._transition(
+            "read_feed", after=after, count=count, open_groups=list(open_groups), **bounds
         )
         return FeedPage(
             [(entry_id.decode(), trace) for entry_id, _, trace in entries],
@@ -64,6 +80,7 @@ class FeedClient:
             idle_because.decode(),
             int(version) if version else None,
             halt.decode(),
+            list(map(int, rewound_to.split())),
         )
 
     async def wait_for_entry(self, milliseconds: int) -> None:

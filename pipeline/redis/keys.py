@@ -7,6 +7,10 @@ def run_key(run: str, suffix: Literal["run", "tasks", "hashes", "state", "notes"
     return f"rollstream:{run}:{suffix}"
 
 
+def replies_key(run: str, client: str) -> str:
+    return f"rollstream:{run}:replies:{client}"
+
+
 def events_key(run: str) -> str:
     """Return the key of the public events stream, for messages that tell users what to read."""
     return run_key(run, "events")

@@ -1,4 +1,4 @@
-"""A producer's client for one run in Redis. `lua/runs.lua` and `lua/groups.lua` describe each transition."""
+"""A producer's client for one run in Redis. `lua/runs.lua` describes each transition."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -72,9 +72,12 @@ class ProducerClient:
         self._store, self._run, self._uid = store, run, uid
 
     async def open(
-        self, spec: RunSpec, dropped_feeds: list[str], folder: FolderState | None = None, fed: bool = False
+        self, spec: RunSpec, dropped_feeds: list[str], folder: FolderState | None = None, client: str | None = None
     ) -> bool:
-        """Create the run, or update its settings. Returns False if another run has taken its name."""
+        """Create the run, or update its settings. Returns False if another run has taken its name.
+
+        With `client`, the id of a GroupsClient, the run is a fed one.
+        """
         config, limits = spec.config, spec.config.limits
         settings = {
             "uid": self._uid,
@@ -91,9 +94,10 @@ class ProducerClient:
             "max_cost": repr(limits.max_cost or 0),
             "endpoints": _endpoints(config),
             "has_judges": int(bool(config.judges())),
-            **({"fed": 1} if fed else {}),
+            **({"fed": 1} if client else {}),
+            **({"trains": 1} if config.env.agent.trains else {}),
         }
-        arguments = {"settings": settings, "feeds": config.feeds, "dropped_feeds": dropped_feeds}
+        arguments = {"settings": settings, "feeds": config.feeds, "dropped_feeds": dropped_feeds, "client": client}
         if folder:
             stored = folder._asdict()
             arguments |= {"spend": stored.pop("spend"), "answered": stored.pop("answered")}
@@ -116,21 +120,6 @@ class ProducerClient:
         stored = batch.stored if has_folder else None
         added = await self._transition("add_tasks", batch.bodies, tasks=batch.tasks, stored=stored)
         return None if added < 0 else added
-
-    async def add_group(self, group: str, task: Task) -> str | None:
-        """Add a group to a fed run, unless the run already has it. Returns None, or the reason why it was refused."""
-        await self._store.require_room()
-        # The version is sent as text, because Lua would round a large number.
-        version = None if task.policy_version is None else str(task.policy_version)
-        outcome = await self._transition("add_group", [encode(task.model_dump())], group=group, policy_version=version)
-        return None if outcome in (b"added", b"known") else outcome.decode()
-
-    async def cancel_group(self, group: str) -> None:
-        await self._transition("cancel_group", group=group)
-
-    async def close(self) -> None:
-        """Mark a fed run as taking no more groups."""
-        await self._transition("close_run")
 
     async def delete(self) -> None:
         await self._transition("delete_run")

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 # The files of `lua/`, in the order in which they are joined. Each may use what the earlier ones define.
 _PARTS = (
-    "common", "streams", "rq", "endpoints", "accounts", "calls", "admission", "sessions", "fleet", "scoring", "groups",
-    "storing", "feeds", "boxes", "runs",
+    "common", "streams", "rq", "endpoints", "accounts", "pauses", "calls", "admission", "groups", "staleness",
+    "sessions", "fleet", "scoring", "storing", "feeds", "boxes", "runs",
 )  # fmt: skip
 SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
 
@@ -48,6 +48,11 @@ def public_url(url: str) -> str:
     """Return the URL without its password, which may be before the host or in the query."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+
+
+def as_text(number: object) -> str | None:
+    """Prepare a user's number for a transition. Lua would round a large one."""
+    return None if number is None else str(number)
 
 
 class Store:

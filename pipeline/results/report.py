@@ -40,7 +40,13 @@ class _Judge(msgspec.Struct):
     answer: msgspec.Raw = msgspec.Raw()
 
 
+class _Samples(msgspec.Struct):
+    count: int
+    splits: dict[str, int]
+
+
 class _Info(NoticeFields):
+    samples: _Samples | None = None
     judges: dict[str, _Judge] = {}
     extracted_answers: dict[str, str | None] = {}
 
@@ -128,6 +134,8 @@ class Report:
         self._tokens: Counter[str] = Counter()
         self._judge_tokens: Counter[str] = Counter()
         self._seconds: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._sample_counts: Counter[int] = Counter()
+        self._split_reasons: Counter[str] = Counter()
         self._kept = Spend()
         for trace, lines in read_traces(folder.traces_path, self.spec.uid, Details):
             self._add(trace)
@@ -154,6 +162,9 @@ class Report:
             "cost": cost_figures(self._kept, self._spent),
             "seconds": {phase: _spread(seconds) for phase, seconds in self._seconds.items()},
         }
+        if counts := self._sample_counts:
+            mean = sum(count * rollouts for count, rollouts in counts.items()) / counts.total()
+            figures["samples"] = {"mean": mean, "max": max(counts), "splits": dict(self._split_reasons.most_common())}
         if self._by:
             splits = {value: self._splits[value].details() for value in sorted(self._splits)}
             figures["by"] = {"column": self._by, "values": splits}
@@ -171,6 +182,9 @@ class Report:
             for kind, details in trace.info.notices().items():
                 example = {"kind": kind, "count": 0, "rollout": trace.rollout.id, "example": details}
                 self._notices.setdefault(kind, example)["count"] += 1
+            if samples := trace.info.samples:
+                self._sample_counts[samples.count] += 1
+                self._split_reasons.update(samples.splits)
             self._stops[trace.stop_condition or NO_VALUE] += 1
             for name, reward in trace.rewards.items():
                 self._scores["rewards"][name].add(task, reward.score)

@@ -1,17 +1,23 @@
-"""Blocking versions of AsyncRun and AsyncFeed, for programs that are not async. The async classes document them."""
+"""Blocking versions of AsyncRun, AsyncFeed and AsyncMixture, for programs that are not async. Those document them."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 from ...configs.loading import ConfigSource
+from ...schemas.episode import WireEpisode
+from ...schemas.task import Task
 from ...schemas.trace import WireTrace
 from ..loop_thread import LoopThread
 from .feed import AsyncFeed
+from .group_options import GroupOptions, Scheduling, SubmitOptions
 from .groups import Group
-from .run import AsyncRun
+from .mixture import AsyncMixture, Source
+from .run import AsyncRun, TaskSource
 
-T = TypeVar("T", AsyncRun, AsyncFeed)
+T = TypeVar("T", AsyncRun, AsyncFeed, AsyncMixture)
+U = TypeVar("U", AsyncRun, AsyncMixture)
 
 
 class _Blocking(Generic[T]):
@@ -24,7 +30,6 @@ class _Blocking(Generic[T]):
         except BaseException:
             self._thread.close()
             raise
-        self.name = inner.name
 
     def __enter__(self) -> Self:
         return self
@@ -33,6 +38,19 @@ class _Blocking(Generic[T]):
         if not self._thread.closed:
             with contextlib.closing(self._thread):
                 self._thread.call(self._inner.__aexit__(*problem))
+
+
+class _Pausable(_Blocking[U]):
+    """What a run and a mixture have in common."""
+
+    def pause(self, *, abort: bool = False, timeout: float | None = None) -> None:
+        self._thread.call(self._inner.pause(abort=abort, timeout=timeout))
+
+    def unpause(self, policy_version: int | None = None) -> None:
+        self._thread.call(self._inner.unpause(policy_version))
+
+    def rewind(self, policy_version: int) -> None:
+        self._thread.call(self._inner.rewind(policy_version))
 
 
 class Feed(_Blocking[AsyncFeed]):
@@ -49,6 +67,7 @@ class Feed(_Blocking[AsyncFeed]):
         lease: float = 30,
     ) -> None:
         super().__init__(AsyncFeed(run, name, redis=redis, max_staleness=max_staleness, late_ok=late_ok, lease=lease))
+        self.name = name
 
     @property
     def stale(self) -> int:
@@ -78,17 +97,43 @@ class Feed(_Blocking[AsyncFeed]):
         self.__exit__(None)
 
 
-class Run(_Blocking[AsyncRun]):
+class Run(_Pausable[AsyncRun]):
     """The blocking version of AsyncRun."""
 
     def __init__(self, config: ConfigSource, *, redis: str | None = None, fresh: bool = False) -> None:
         super().__init__(AsyncRun(config, redis=redis, fresh=fresh))
-        self.group_size, self._url = self._inner.group_size, redis
+        self.name, self.group_size, self._url = self._inner.name, self._inner.group_size, redis
+
+    def tasks(self) -> Iterator[Task]:
+        return self._inner.tasks()
 
     def submit(
-        self, task: str | Mapping[str, Any], *, group: str | None = None, policy_version: int | None = None
+        self,
+        task: TaskSource,
+        *,
+        group: str | None = None,
+        policy_version: int | None = None,
+        **options: Unpack[SubmitOptions],
     ) -> str:
-        return self._thread.call(self._inner.submit(task, group=group, policy_version=policy_version))
+        return self._thread.call(self._inner.submit(task, group=group, policy_version=policy_version, **options))
+
+    def rollout(
+        self,
+        task: TaskSource,
+        base_url: str | Sequence[str] | None = None,
+        model: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        policy_version: int | None = None,
+        **options: Unpack[Scheduling],
+    ) -> WireEpisode:
+        return self._thread.call(self._inner.rollout(task, base_url, model, sampling, policy_version, **options))
+
+    def rollouts(self, task: TaskSource, **options: Unpack[GroupOptions]) -> list[WireEpisode]:
+        return self._thread.call(self._inner.rollouts(task, **options))
+
+    def start_rollouts(self, task: TaskSource, **options: Unpack[GroupOptions]) -> Future[list[WireEpisode]]:
+        """Like `rollouts`, but return at once. Cancelling the future cancels the group."""
+        return self._thread.start(self._inner.rollouts(task, **options))
 
     def cancel(self, group: str) -> None:
         self._thread.call(self._inner.cancel(group))
@@ -104,3 +149,28 @@ class Run(_Blocking[AsyncRun]):
 
     def drop_feed(self, name: str) -> None:
         self._thread.call(self._inner.drop_feed(name))
+
+
+class Mixture(_Pausable[AsyncMixture]):
+    """The blocking version of AsyncMixture."""
+
+    def __init__(self, sources: Sequence[Source], batch_size: int, **options: Any) -> None:
+        super().__init__(AsyncMixture(sources, batch_size, **options))
+
+    @property
+    def stale(self) -> int:
+        return self._inner.stale
+
+    @property
+    def equal(self) -> int:
+        return self._inner.equal
+
+    @property
+    def ended(self) -> bool:
+        return self._inner.ended
+
+    def batch(self, policy_version: int) -> list[Group]:
+        return self._thread.call(self._inner.batch(policy_version))
+
+    def ack(self) -> None:
+        self._thread.call(self._inner.ack())

@@ -11,23 +11,29 @@ from typing import Any, Self, TypeVar
 from ...configs.base import check_name
 from ...configs.errors import UsageError
 from ...schemas.trace import WireTrace
-from ..redis.feed_client import FeedClient, FeedLost
+from ..redis.feed_client import FeedClient, FeedLost, FeedPage, Freshness
 from ..redis.status import get_run
 from ..redis.store import RedisAway, Store, connect
 from .groups import Group, GroupAssembler
+from .staleness import is_rewound, is_stale
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
+T = TypeVar("T", Group, WireTrace)
 
 WAIT_MILLISECONDS = 250
 STALL_SECONDS = 10
 _STALLS = {
     "empty": "no rollout is queued or running; submitting a group id that the run has already seen adds nothing",
+    "paused": "the run is paused; if a trainer stopped during a weight sync, call unpause",
     "behind": (
         "no rollout starts while a feed is behind; "
         "if this feed is the one, raise limits.lag_bytes above the size of one batch"
     ),
 }
+_OLD_VERSION = (
+    "Feed %s of run %s skips a result as stale: it was submitted at version %d, but sampled by version %d. "
+    "After each weight sync, update the version that the server reports, or the one that unpause names."
+)
 
 
 class EntriesGone(UsageError):
@@ -68,6 +74,7 @@ class AsyncFeed:
         self._given: dict[int, tuple[object, list[str]]] = {}
         self._mode: str | None = None
         self._newest_version: int | None = None
+        self._rewound_to: list[int] = []
         self._stalled_since: float | None = None
 
     async def __aenter__(self) -> Self:
@@ -89,10 +96,10 @@ class AsyncFeed:
     ) -> list[Group]:
         """Wait for `count` whole groups and return them. Returns fewer only at the timeout or the end of the run."""
 
-        def ready() -> list[tuple[Group, list[str], int | None]]:
+        def ready() -> list[tuple[Group, list[str]]]:
             while self._unread:
                 self._assembler.add(*self._unread.popleft())
-            return [(group, group.entry_ids, group.policy_version) for group in self._assembler.whole]
+            return [(group, group.entry_ids) for group in self._assembler.whole]
 
         return await self._gather("groups", ready, self._assembler.whole, count, policy_version, timeout)
 
@@ -104,8 +111,8 @@ class AsyncFeed:
         Returns fewer only at the timeout or the end of the run.
         """
 
-        def ready() -> list[tuple[WireTrace, list[str], int | None]]:
-            return [(trace, [entry_id], trace.rollout.policy_version) for entry_id, trace in self._unread]
+        def ready() -> list[tuple[WireTrace, list[str]]]:
+            return [(trace, [entry_id]) for entry_id, trace in self._unread]
 
         return await self._gather("traces", ready, self._unread, count, policy_version, timeout)
 
@@ -124,48 +131,61 @@ class AsyncFeed:
     async def _gather(
         self,
         mode: str,
-        ready: Callable[[], list[tuple[T, list[str], int | None]]],
+        ready: Callable[[], list[tuple[T, list[str]]]],
         queue: deque[Any],
         count: int,
         policy_version: int | None,
         timeout: float | None,
     ) -> list[T]:
-        """Read until `count` items are ready, acknowledging and skipping stale ones, and return them.
+        """Read until `count` items are ready, acknowledging and skipping stale and rewound ones, and return them.
 
         Items leave the queue only as they are returned, so that a cancelled call loses none.
         """
         if (self._mode or mode) != mode:
             raise UsageError(f"this feed reads {self._mode}; open another, under another name, for {mode}")
         self._mode, deadline, is_over = mode, None if timeout is None else time.monotonic() + timeout, False
+        freshness = Freshness(mode, self.max_staleness, policy_version)
+        # Items that were read earlier may have gone stale, or been rewound, since.
+        self._note_versions(await self._client.read(self._position, (), freshness, count=0))
         while True:
             current = self._newest_version if policy_version is None else policy_version
             found = ready()
-            if stale := [
-                (index, ids) for index, (_, ids, version) in enumerate(found) if self._is_stale(version, current)
-            ]:
-                await self._client.acknowledge([entry for _, ids in stale for entry in ids], stale=len(stale))
-                for index, _ in reversed(stale):
+            rewound = {index for index, (item, _) in enumerate(found) if is_rewound(item, self._rewound_to)}
+            stale = {index for index, (item, _) in enumerate(found) if is_stale(item, current, self.max_staleness)}
+            if skipped := sorted(rewound | stale, reverse=True):
+                await self._client.acknowledge([it for at in skipped for it in found[at][1]], len(stale - rewound))
+                if not self.stale and stale - rewound:
+                    self._notice_version_gap(found[min(stale - rewound)][0], current)
+                self.stale += len(stale - rewound)
+                for index in skipped:
                     del queue[index]
-                self.stale += len(stale)
+                    self._note_skipped(found[index][0])
             elif len(found) >= count or is_over:
                 break
             else:
-                is_over = await self._read(deadline)
-        for item, ids, _ in found[:count]:
+                is_over = await self._read(deadline, freshness)
+        for item, ids in found[:count]:
             queue.popleft()
             self._given[id(item)] = item, ids
         self.ended &= not queue
-        return [item for item, _, _ in found[:count]]
+        return [item for item, _ in found[:count]]
 
-    def _is_stale(self, version: int | None, current: int | None) -> bool:
-        if self.max_staleness is None or version is None or current is None:
-            return False
-        return current - version > self.max_staleness
+    def _note_skipped(self, item: Group | WireTrace) -> None:
+        """For a subclass that replaces what is skipped."""
 
-    async def _read(self, deadline: float | None) -> bool:
+    def _notice_version_gap(self, item: Group | WireTrace, current: int | None) -> None:
+        """A server whose version is never updated makes everything stale, and the trainer would only see a wait."""
+        submitted = item.policy_version if isinstance(item, Group) else item.rollout.policy_version
+        if submitted is not None and submitted == current and (versions := item.policy_versions):
+            log.warning(_OLD_VERSION, self.name, self.run, submitted, versions[0])
+
+    def _note_versions(self, page: FeedPage) -> None:
+        self._newest_version, self._rewound_to = page.newest_version, page.rewound_to
+
+    async def _read(self, deadline: float | None, freshness: Freshness) -> bool:
         """Read one page, and wait briefly if it is empty. Returns True at the end of the run or at the deadline."""
-        page = await self._client.read(self._position, self._assembler.open)
-        self._newest_version, self.ended = page.newest_version, page.is_last
+        self._note_versions(page := await self._client.read(self._position, self._assembler.open, freshness))
+        self.ended = page.is_last
         for entry_id, line in page.entries:
             self._unread.append((entry_id, WireTrace.model_validate_json(line)))
             self._position = entry_id
@@ -198,7 +218,7 @@ class AsyncFeed:
         """
         deadline = None
         while True:
-            outcome, amount = await self._client.hold(self._late_ok)
+            outcome, amount = await self._client.hold(self._late_ok, self.max_staleness)
             if outcome == "made":
                 log.warning("%r is not in `feeds`. The run now keeps results for it, until it is dropped.", self.name)
             if outcome in ("held", "made"):

@@ -29,7 +29,7 @@ def test_through_a_fleet_a_group_closes_with_its_failures_and_a_cancel_stops_its
         assert sorted(trace.status for trace in feed.groups()[0].traces) == ["error"] + ["scored"] * 7
         status = fleet.status()
         assert (status["open"], status["feeds"][0]["lag"]) == (True, 16)
-        assert "as a new group" in fleet.run("retry", "run", code=2).stderr
+        assert "retry_errors" in fleet.run("retry", "run", code=2).stderr
         fleet.run("drop", "run", "trainer")
         with pytest.raises(FeedLost):
             feed.ack()
@@ -111,5 +111,6 @@ def test_trl_gets_a_row_for_each_prompt_and_none_of_a_failure(fleet, model):
         assert rollouts.traces[0].rollout.policy_version == 5
         with pytest.raises(UsageError, match="no rollout of the batch can be trained on: AgentCrashed"):
             rollouts(["os._exit(1)"] * 2, trainer)
-        with pytest.raises(UsageError, match="num_generations"):
-            rollouts(["a", "b"], trainer)
+        parts = TrlRollouts(run, task_of=task)([two_calls, "os._exit(1)", "os._exit(1)"], trainer)
+        assert rollouts.reward(**parts) == [1, None, None]
+        assert fleet.status()["feeds"][0]["unacknowledged"] == 2

@@ -11,7 +11,8 @@ from ..support.world import PATIENCE, ROOT, program
 
 # Blocks that need an install, an endpoint or an image are skipped. So is honcho, which test_fleet.py covers.
 OUTSIDE = re.compile(r"^make |pip install|harness install|podman|honcho", re.M)
-NOT_RUN_HERE = {"benchmarks", "deploying"}  # test_deploy.py runs the latter.
+# The last three need an engine, an inference server or a trainer. Other tests run them.
+NOT_RUN_HERE = {"benchmarks", "deploying", "samples", "trainers"}
 RUN_ELSEWHERE = ("from rollstream.pipeline import Run", "xreadgroup")
 
 
@@ -105,3 +106,11 @@ def test_the_smallest_acp_agent_answers(project):
     project.run("run", "run.toml")
     assert project.traces()["0-0"]["reward"] == 1
     assert "Nothing is left to run" in project.run("run", "run.toml").stderr
+
+
+@pytest.mark.slow
+def test_the_page_on_samples_prints_one(project, inference):
+    [code] = re.findall(r"```python\n(.*?)```", opening_of("docs/samples.md"), re.S)
+    code = code.replace("http://127.0.0.1:8000/v1", inference(version="4").url)
+    python = project.start("-c", code, program=sys.executable)
+    assert (python.finish(), python.output.endswith(" 9 (4, 4) {'temperature': 0.7}\n")) == (0, True), python.output

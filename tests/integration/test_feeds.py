@@ -7,8 +7,10 @@ import pytest
 
 from rollstream.configs import UsageError
 from rollstream.pipeline import AsyncFeed, AsyncRun, EntriesGone, FeedLost
+from rollstream.pipeline.redis.call_reports import AccountReport
 from rollstream.pipeline.redis.status import list_feeds
 from rollstream.pipeline.redis.store import Store
+from rollstream.pipeline.spend import Spend
 
 from ..support.feeds import config, ids, task
 from ..support.pipeline import Pipeline
@@ -235,3 +237,26 @@ async def test_a_run_that_an_earlier_release_left_in_redis_is_still_served(pipe)
     await pipe.store.redis.hset("rollstream:run:run", "v", "1")
     await finish(pipe)
     assert len(await pipe.store_all()) == 1
+
+
+async def test_a_higher_priority_starts_first_and_equals_keep_their_order(pipe):
+    priorities = {"low": -1, "a": 0, "b": None, "high1": 1, "top": 1000, "high2": 1}
+    async with AsyncRun(config(rollouts=5)) as run:
+        for group, priority in priorities.items():
+            await run.submit(task(), group=group, priority=priority)
+        await run.pause()
+        assert await pipe.take(100) == []
+        await run.unpause()
+        started = [job.rollout.partition("-")[0] for job in await pipe.take(100)]
+    assert started == [group for group in ("top", "high1", "high2", "a", "b", "low") for _ in range(5)]
+
+
+async def test_a_pause_waits_for_a_silent_worker_only_until_its_lease_ends(pipe):
+    async with AsyncRun(config()) as run:
+        await run.submit(task())
+        [job], worker = await pipe.take(), pipe.new_session(lease=0.5)
+        await worker.heartbeat(1)
+        await worker.calls.sync([AccountReport("account", "run", job.uid, Spend(), [])], [])
+        with pytest.raises(TimeoutError, match=worker.name):
+            await run.pause(timeout=0)
+        await run.pause()

@@ -3,9 +3,6 @@
 import json
 
 import pytest
-from pydantic import ValidationError
-
-from rollstream.configs import RunConfig
 
 from ..support.clients import RULES, Messages
 from ..support.model import Raw, bash_call
@@ -81,10 +78,9 @@ async def test_counts_that_disagree_make_a_trace_unfit_and_leave_it_scored(model
         ("plain text", "chat('a')", "gave no token ids"),
         (with_tokens([1], [2], logprobs=[]), "chat('a')", "gave no logprobs"),
         (Raw(400, "Unrecognized request argument: return_token_ids"), "chat('a')", "It gives no token ids"),
-        ("unused", "call({'input': 'a'}, '/v1/responses')", "speaks OpenAI Responses"),
     ],
 )
-async def test_a_server_or_api_without_ids_stops_the_run(model, answer, code, words):
+async def test_a_server_without_ids_stops_the_run(model, answer, code, words):
     model.answer = lambda _: answer
     attempt = await Attempt(f"{code}; say('42')", agent=training(model))
     assert (attempt.error.type, attempt.remedy, words in attempt.error.message) == ("NoTokenIds", "stop", True)
@@ -92,18 +88,13 @@ async def test_a_server_or_api_without_ids_stops_the_run(model, answer, code, wo
 
 async def test_an_agent_of_another_api_is_trained_through_translation(open_route, model):
     model.answer = by_bytes
-    route, origin = await open_route(client=training(model)["client"] | {"api": "chat"})
+    route, origin = await open_route(client=training(model)["client"])
     client = Messages(origin, route.secret)
     for prompt in "ab":
         client.user(prompt)
         assert (await client.ask()).text == "ok"
     tokens = [token for node in route.tree.nodes for token in node.token_ids]
     assert (bytes(tokens).decode(), model.requests[0]["stream"]) == (f"{RULES}|a|ok|b|ok", False)
-
-
-def test_a_preset_whose_api_has_no_ids_is_refused(model):
-    with pytest.raises(ValidationError, match="codex speaks the Responses API"):
-        RunConfig.model_validate({"name": "a", "env": {"agent": training(model) | {"harness": {"id": "codex"}}}})
 
 
 @pytest.mark.parametrize("stream", [False, True])

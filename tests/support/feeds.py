@@ -14,3 +14,9 @@ def task(code="say('ok')"):
 
 def ids(groups):
     return [group.id for group in groups]
+
+
+def training_config(server, client=None, **changes):
+    """The chat agent on an InferenceServer, for the rows of `conversation`."""
+    table = config(env={"agent": server.seat(**client or {})}, rewards={"correct": {"fn": "contains"}})
+    return merge(table, changes)

@@ -77,7 +77,10 @@ class Project:
         self.write(f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
         base = {"taskset": {"path": f"{name}.jsonl"}, "rewards": {"correct": {"fn": "exact"}}}
         table = merge(base | {"env": {"agent": puppet_seat(**agent or {})}}, changes)
-        return self.write(f"{name}.toml", "".join(f"{key} = {toml(value)}\n" for key, value in table.items()))
+        return self.write_toml(f"{name}.toml", table)
+
+    def write_toml(self, name, table):
+        return self.write(name, "".join(f"{key} = {toml(value)}\n" for key, value in table.items()))
 
     def run(self, *args, code=0, cwd=None, patience=3 * PATIENCE, **env):
         with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import itertools
@@ -59,7 +60,7 @@ def _describe(name, thing):
                 yield from _describe(f"{name}.{member}", value)
     elif inspect.isclass(thing):
         yield from _describe_class(name, thing)
-    elif inspect.isroutine(thing):
+    elif inspect.isroutine(thing) and not isinstance(thing, functools.cached_property):
         yield f"{'async ' if inspect.iscoroutinefunction(thing) else ''}{name}()", _parameters(thing)
     else:
         yield name, "attribute"
@@ -187,6 +188,8 @@ def breaks(released, current):
 def _still_works(was, now):
     if not isinstance(was, list) or not isinstance(now, list):
         return was == now
+    # An argument that was required may have been given a default.
+    now = [name if (name := it.partition("=")[0]) in was else it for it in now]
     positional = list(itertools.takewhile(lambda parameter: not parameter.startswith("*"), was))
     added_are_optional = all("=" in it or it.startswith("*") for it in set(now) - set(was))
     return now[: len(positional)] == positional and set(was) <= set(now) and added_are_optional

@@ -18,6 +18,7 @@ LAYERS = {
         ["results", "redis"],
         ["producer"],
         ["training"],
+        ["trainers"],
     ],
     "workers.": [
         ["clock", "failures", "user_code", "prime_agent"],

@@ -18,6 +18,7 @@ def test_the_released_names_commands_and_keys_are_whole():
     ("now", "works"),
     [
         (["task", "out='runs'", "fresh=False", "*", "box=None", "more=1"], True),
+        (["task=None", "out='runs'", "*", "box=None"], True),
         (["task", "*", "box=None", "out='runs'"], False),
         (["task", "fresh=False", "out='runs'", "*", "box=None"], False),
         (["task", "out='elsewhere'", "*", "box=None"], False),

@@ -1,5 +1,7 @@
 """Laying calls with token ids into samples."""
 
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,7 +23,11 @@ def test_each_sampled_token_is_in_one_sample_after_exactly_what_the_model_saw(da
         calls.append((prompt, completion := data.draw(ids)))
         messages = [Message(role="user", content="same")] * data.draw(st.integers(1, 4))
         said = Message(role="assistant", content="same")
-        sequences.add(messages, said, Tokens(prompt, completion, [-1.0 - number] * len(completion), None))
+        sequences.add(
+            SimpleNamespace(messages=messages, tools=[], sampling=None),
+            said,
+            Tokens(prompt, completion, [-1.0 - number] * len(completion), None),
+        )
     trace = make_trace()
     trace.ok, trace.nodes = True, tree.nodes
     found = [

@@ -30,6 +30,7 @@ class Call:
         self.answer_id: str | None = None
         """In a translated call, the id that the agent is given for the answer."""
         self.tokens: Tokens | None = None
+        self.sampling: Json | None = None
         self.tries = Tries()
         self.started = self.attempt_started = self.last_heard = time.time()
         self.handler = asyncio.current_task()

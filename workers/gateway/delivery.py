@@ -78,8 +78,10 @@ class Delivery(Listener, ABC):
 
     async def _answer(self) -> Failure | None:
         """Give the agent the model's answer, or else record the call's failure and return it."""
+        # A server that holds a call for a weight sync does not say so. So in training no call takes the agent's time.
         try:
-            await self._exchange.run(self)
+            with self._route.caller.clock.paused() if self._route.trains else contextlib.nullcontext():
+                await self._exchange.run(self)
         except Failure as failure:
             failure = tokens.explain_rejection(failure) if self._route.trains else failure
             self._route.end(self._call, self._hidden_context_error(failure) or failure)
@@ -109,10 +111,10 @@ class Delivery(Listener, ABC):
             self._call.last_heard = time.time()
 
     async def flush(self) -> None:
-        if self._call.answer.has_content:
+        if self._call.answer.has_content and not self._call.tries.is_dropped:
             self._call.retried_failure = None
             if events := self._new_events():
-                self.has_sent = True
+                self.has_sent = self._call.tries.has_reached_agent = True
                 await self._write(events)
 
     @abstractmethod
@@ -125,7 +127,8 @@ class Delivery(Listener, ABC):
 
     async def finish(self, sent: bytes, body: bytes | None) -> None:
         if self._route.trains:
-            self._call.tokens = await tokens.read_tokens(self._route.provider, sent, body)
+            self._call.tokens = await tokens.read_tokens(self._route.provider, sent, body, self._route.keeps_experts)
+            self._call.sampling = tokens.sampling_in(self._exchange.body, self._route.sampling)
         self._call.left_out.update(it.field for it in self._exchange.adjustments if not it.new_name)
         if self._exchange.opaque_refusal:
             self._route.opaque.note_refusal()
@@ -177,7 +180,8 @@ class Delivery(Listener, ABC):
 
     def _may_keep_alive(self) -> bool:
         # A keep-alive sends the status 200. Before the provider responds, its status could still be an error.
-        return self._provider_responded or self._call.is_delayed
+        # In training it responds only with the whole answer, which the agent would not wait for in silence.
+        return self._provider_responded or self._call.is_delayed or self._route.trains
 
     async def _keep_alive(self) -> None:
         with contextlib.suppress(ConnectionError):

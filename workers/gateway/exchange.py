@@ -58,6 +58,12 @@ class Exchange:
                     raise ((type(failure) is ProviderRejected and self.opaque_refusal) or failure) from None
                 self._listener.discard(self._answer, failure)
 
+    def change_body(self, change: Callable[[Json], Json]) -> None:
+        """Change the body, both with and without the opaque fields."""
+        self.body = change(self.body)
+        if without_opaque := self.without_opaque:
+            self.without_opaque = lambda: change(without_opaque())
+
     def _adjust(self, adjustment: Adjustment) -> None:
         self.body = adjustment.apply(self.body)
         self.adjustments.append(adjustment)

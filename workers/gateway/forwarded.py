@@ -22,8 +22,7 @@ def forwarded_exchange(route: Route, call: Call, request: web.Request) -> Exchan
 
     def body_with(changed: dict[int, Any]) -> Json:
         body = api.with_prompt(asked, [changed.get(at, it) for at, it in enumerate(pieces)]) if changed else asked
-        body = api.with_sampling(body, route.sampling)
-        return (tokens.training_request(body) if route.trains else body) | {"model": route.model}
+        return api.with_sampling(body, route.sampling) | {"model": route.model}
 
     def without_opaque() -> Json:
         return body_with({position: api.with_opaque(pieces[position], None) for position in restored})

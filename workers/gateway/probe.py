@@ -28,7 +28,7 @@ async def probe_model(seat: AgentConfig, url: str, with_tool: bool) -> Probed:
     Raises a Failure. No command is run. The API is `client.api`, or else the one that the seat's agent speaks.
     """
     assert seat.client and seat.model
-    api = ENDPOINT_APIS.get(seat.client.api or api_of(seat.harness.id).lower(), CHAT)
+    api = CHAT if seat.trains else ENDPOINT_APIS.get(seat.client.api or api_of(seat.harness.id).lower(), CHAT)
     question = PromptMessage("user", [text_part(QUESTION if with_tool else "Say ok.")])
     request = Request([question], [TOOL] if with_tool else [], stream=True)
     async with Endpoints() as endpoints:

@@ -6,9 +6,8 @@ from aiohttp import web
 
 from ...schemas.encoding import encode
 from ...schemas.messages import ToolCall
-from ..failures import Failure, LimitExceeded, NoTokenIds, ProviderRejected
+from ..failures import Failure, LimitExceeded, ProviderRejected
 from .apis.base import Api
-from .apis.known import CHAT
 from .apis.neutral import MALFORMED, Json, Untranslatable
 from .call import Call
 from .delivery import REWRITE_HEADER, Delivery, error_response
@@ -37,38 +36,37 @@ async def relay_call(api: Api, route: Route, request: web.Request, **from_path: 
         asked = route.history.decode(await request.read()) | from_path
         offers_tools = bool(asked.get("tools"))
         delivery = _delivery(api, route, asked, request)
-    except (*MALFORMED, Untranslatable, LimitExceeded, NoTokenIds, web.HTTPRequestEntityTooLarge) as error:
+    except (*MALFORMED, Untranslatable, LimitExceeded, web.HTTPRequestEntityTooLarge) as error:
         failure = _refused(api, route, error)
-        route.outcome.fail(failure, offers_tools or isinstance(failure, NoTokenIds))
+        route.outcome.fail(failure, offers_tools)
         return error_response(api, failure)
     return await delivery.run()
 
 
 def _delivery(api: Api, route: Route, asked: Json, request: web.Request) -> Delivery:
-    if route.trains and route.endpoint_api(api) is not CHAT:
-        raise NoTokenIds(
-            f'the agent speaks {api.name}, which gives no token ids; set client.api = "chat" to translate its calls'
-        )
     call = route.read_call(api, asked)
     if call.is_translated:
-        delivery = _translated(route, call, request)
-    elif REWRITE_HEADER in request.headers:
-        delivery = Rewritten(route, call, forwarded_exchange(route, call, request), request, _with_an_id)
+        translation = _translation(route, call)
+        call.left_out, call_for_agent = translation.left_out, translation.call_for_agent
+        exchange = translation.exchange(route.caller)
     else:
-        delivery = Forwarded(route, call, forwarded_exchange(route, call, request), request)
+        call_for_agent = _with_an_id if REWRITE_HEADER in request.headers else None
+        exchange = forwarded_exchange(route, call, request)
+    if route.trains:
+        exchange.change_body(lambda body: training_request(body, route.keeps_experts))
+    if call_for_agent:
+        delivery = Rewritten(route, call, exchange, request, call_for_agent)
+    else:
+        delivery = Forwarded(route, call, exchange, request)
     route.begin(call)
     return delivery
 
 
-def _translated(route: Route, call: Call, request: web.Request) -> Delivery:
+def _translation(route: Route, call: Call) -> Translation:
     neutral = call.api.read_options(call.request)
     neutral.messages, neutral.tools = call.conversation, call.tools
     opaque = route.opaque.find(neutral.messages)
-    translation = Translation(call.endpoint_api, neutral, route.model, route.sampling, opaque, route.call_ids)
-    call.left_out, exchange = translation.left_out, translation.exchange(route.caller)
-    if route.trains:
-        exchange.encode = lambda body: encode(training_request(body))
-    return Rewritten(route, call, exchange, request, translation.call_for_agent)
+    return Translation(call.endpoint_api, neutral, route.model, route.sampling, opaque, route.call_ids)
 
 
 def _with_an_id(call: ToolCall) -> tuple[ToolCall, None]:
@@ -76,8 +74,6 @@ def _with_an_id(call: ToolCall) -> tuple[ToolCall, None]:
 
 
 def _refused(api: Api, route: Route, error: Exception) -> Failure:
-    if isinstance(error, NoTokenIds):
-        return error
     if isinstance(error, Untranslatable):
         problem = f"the gateway cannot translate {error} from {api.name} to {route.endpoint_api(api).name}"
         return ProviderRejected(f"{problem}; use an endpoint that serves the agent's own API", 400)

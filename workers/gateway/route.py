@@ -46,7 +46,7 @@ class Route:
         self.calls: list[ModelCall] = []
         self.tools: dict[str, Json] = {}
         self.outcome = TurnOutcome()
-        self.trains = bool(agent.client and agent.client.type == "train")
+        self.trains, self.keeps_experts = agent.trains, bool(agent.client and agent.client.routed_experts)
         self.flaw: str | None = None
         """Why the recorded tokens are unfit for training, if they are."""
         self.silence_at_timeout = 0.0
@@ -77,10 +77,10 @@ class Route:
         return variables
 
     def endpoint_api(self, agents: Api) -> EndpointApi:
-        """Return the API in which the endpoint gets an agent's call. No endpoint speaks Gemini's."""
+        """Return the API in which the endpoint gets an agent's call. None speaks Gemini's, and only chat trains."""
         if self._agent.client and self._agent.client.api:
             return ENDPOINT_APIS[self._agent.client.api]
-        return agents if isinstance(agents, EndpointApi) else CHAT
+        return agents if isinstance(agents, EndpointApi) and not self.trains else CHAT
 
     def read_call(self, api: Api, request: Json) -> Call:
         """Raises one of MALFORMED if the request does not fit the API."""
@@ -177,8 +177,11 @@ class Route:
             record.node = self.tree.add([said], self.tree.add(call.messages), sampled=True)
             self.flaw = self.flaw or flaw
         else:
-            record.node = self._sequences.add(call.messages, said, call.tokens)
-        record.weight_versions = call.tokens.weight_versions if call.tokens else None
+            record.node, record.split_reason = self._sequences.add(call, said, call.tokens)
+        record.weight_versions, record.sampling = call.tokens and call.tokens.weight_versions, call.sampling
+        record.policy_version = call.tries.policy_version
+        if (named := self.caller.account.state.policy_version) != record.policy_version:
+            record.later_policy_version = named
         record.finish_reason = call.answer.finish_reason()
         self._remember(call, record.node, said)
         self.outcome.succeed(CallInfo(call.started, bool(call.tools), call.messages), said)

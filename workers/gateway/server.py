@@ -72,6 +72,8 @@ class Gateway:
         assert agent.client and self.endpoints
         urls = [await self._origin_of(self._scripted)] if agent.client.base_url == SCRIPTED_URL else None
         retrying, headers = Retrying(config.timeout, config.retries, config.patience), {"X-Session-ID": session_id}
+        # SGLang's router keeps a rollout on one server by this header, where others go by the first.
+        headers |= {"X-SMG-Routing-Key": session_id} if agent.trains else {}
         origin = origin or Origin(task=session_id)
         caller = await self.endpoints.connect(agent.client, agent.model or "", retrying, origin, headers, urls)
         route = Route(agent, caller, events)

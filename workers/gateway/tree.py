@@ -19,7 +19,7 @@ def canonical_arguments(arguments: str) -> Hashable:
         return arguments
 
 
-def _identity(message: Message) -> Hashable:
+def identity(message: Message) -> Hashable:
     """Return a key by which a message is recognised when the agent sends it back in a later request.
 
     The key ignores what agents change: they drop the reasoning, trim the text and encode tool arguments differently.
@@ -50,7 +50,7 @@ class MessageTree:
     def add(self, messages: Iterable[Message], parent: int | None = None, sampled: bool = False) -> int | None:
         """Add the messages as a path under `parent`, reusing nodes that exist. Return the index of the last node."""
         for message in messages:
-            key = (parent, _identity(message))
+            key = (parent, identity(message))
             if key not in self._indexes:
                 self._indexes[key] = self.append(Node(parent=parent, message=message))
             parent = self._indexes[key]

@@ -1,5 +1,6 @@
 """What an agent can reach from its box: its model, the task's MCP servers, and its environment variables."""
 
+from collections import Counter
 from typing import Any
 
 from ...configs.run import WireRunConfig
@@ -140,6 +141,9 @@ class Access:
         if not (route := self.route) or not route.calls:
             return
         trace.nodes, trace.calls, trace.tools = route.tree.nodes, route.calls, list(route.tools.values())
+        if any(node.token_ids for node in trace.nodes):
+            splits = Counter(call.split_reason for call in route.calls if call.split_reason)
+            trace.info["samples"] = {"count": 1 + splits.total(), "splits": dict(splits)}
         if route.flaw:
             trace.mark_unfit(route.flaw)
         # Token ids cannot be redacted, so drop them if the text that they encode contains a secret.

@@ -13,6 +13,7 @@ from ...schemas.encoding import map_text
 from ...schemas.job import Job, Remedy, RunSpec
 from ...schemas.task import Task, TaskInfo, WireTaskData
 from ...schemas.trace import WireTrace
+from ...schemas.versions import first_version
 from ..failures import Failure, FlowError, LimitExceeded, NotInstalled, as_error
 from ..gateway.endpoints.pool import Origin
 from ..gateway.server import Gateway
@@ -56,13 +57,20 @@ class Rollout:
         """One trace for each seat, with the primary seat's first."""
         self.remedy: Remedy | None = None
         """What to do about the attempt's failure (see `Failure.remedy`), or None if it has not failed."""
-        self._spec, self._job, self._task = spec, job, task
+        self._spec, self._job, self._task = spec.for_task(task), job, task
         self._gateway, self._events, self._redactor = gateway, events, redactor
         self._start_limiter = turnstile
         self._seats: dict[str, Seat] = {}
         self._own_agent: BaseAgent | None = None
         self._lent: Runtime | None = None
         self._overflowed = False
+        self._primary_access: Access | None = None
+
+    @property
+    def first_version(self) -> int | None:
+        """The policy version that answered the primary seat's first call, once that is known."""
+        route = self._primary_access and self._primary_access.route
+        return first_version(route.calls, self._task.policy_version) if route else None
 
     async def run(self, agent: BaseAgent | None = None, lent: Runtime | None = None) -> None:
         """Run the flow, finish the seats, clean up, and leave the results in `traces`.
@@ -149,6 +157,7 @@ class Rollout:
         events = SeatEvents(self._events, role) if len(roles) > 1 else self._events
         origin = Origin(self._spec, self._task.info.key, self.traces[0].timing.start)
         access = Access(config, self._gateway, events, self._redactor, origin)
+        self._primary_access = access if role == PRIMARY else self._primary_access
         seat = self._seats[role] = Seat(config, task, trace, agent, seat_box, access, events)
         self.traces += [] if role == PRIMARY else [trace]
         await seat.start(self._start_limiter)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,6 +38,7 @@ class _Attempt:
     job: Job
     events: EventBuffer
     redactor: Redactor
+    rollout: Rollout | None = None
     work: "asyncio.Task[None] | None" = None
     interruption: Interruption | None = None
 
@@ -151,7 +153,7 @@ class SessionWorker(Worker[SessionClient]):
         task = Task.model_validate(decode(job.task))
         rollout = Rollout(spec, job, task, self._gateway, attempt.events, attempt.redactor, self._start_limiter)
         if not attempt.interruption:
-            attempt.work = asyncio.create_task(rollout.run())
+            attempt.rollout, attempt.work = rollout, asyncio.create_task(rollout.run())
             self._prefetcher.look_ahead(spec, task)
             await asyncio.wait([attempt.work])
             if not attempt.work.cancelled():
@@ -198,8 +200,12 @@ class SessionWorker(Worker[SessionClient]):
             # Events that are not sent here are sent with the commit, so a Redis outage need not stop the worker.
             with contextlib.suppress(RedisAway):
                 if batches:
-                    await self.client.publish(batches)
+                    await self.client.publish(batches, self._first_versions(batches))
                 for job, events in batches.items():
                     if job in self._attempts:
                         self._attempts[job].events.sent(events[-1].seq)
             await asyncio.sleep(began + PUBLISH_EVERY_SECONDS - loop.time())
+
+    def _first_versions(self, jobs: Iterable[Job]) -> dict[Job, int]:
+        rollouts = ((job, self._attempts[job].rollout) for job in jobs)
+        return {job: version for job, it in rollouts if it and (version := it.first_version) is not None}

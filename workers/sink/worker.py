@@ -17,6 +17,7 @@ from ...pipeline.results.folder import FolderBusy, RunFolder
 from ...pipeline.results.tracefile import Outline, TraceFile
 from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
+from ...schemas.packed_tokens import unpack_line
 from ..worker import LARGE_BATCH_BYTES, Worker
 
 log = logging.getLogger(__name__)
@@ -159,7 +160,7 @@ class SinkWorker(Worker[SinkClient]):
             await self.client.rescore(run, await asyncio.to_thread(writer.read, rescore))
         if not entries and not edition:
             return bool(rescore)
-        traces = list(_rollouts(run, entries))
+        traces = await asyncio.to_thread(list, _rollouts(run, entries))
         await asyncio.to_thread(writer.write, traces, run.last_written, bool(edition))
         writer.warned_at = None
         if edition:
@@ -212,18 +213,19 @@ def _warn(run: OpenRun, writer: RunWriter, message: str) -> None:
 
 def _rollouts(run: OpenRun, entries: Sequence[TraceEntry]) -> Iterator[tuple[Outline, bytes]]:
     """Yield each rollout's outline with the lines of all its seats. A rollout that lacks a seat is skipped."""
-    read = [(outline, entry.line) for entry in entries if (outline := _read(run, entry))]
+    read = filter(None, (_read(run, entry) for entry in entries))
     for _, same in itertools.groupby(read, lambda trace: (trace[0].rollout.id, trace[0].rollout.revision)):
         (primary, *_), lines = zip(*same, strict=True)
         if len(lines) >= primary.rollout.seats:
             yield primary, b"\n".join(lines[: primary.rollout.seats])
 
 
-def _read(run: OpenRun, entry: TraceEntry) -> Outline | None:
+def _read(run: OpenRun, entry: TraceEntry) -> tuple[Outline, bytes] | None:
+    """Return the outline, and the line as it is stored: with plain lists of tokens, which any reader understands."""
     try:
         outline = msgspec.json.decode(entry.line, type=Outline)
         if outline.rollout.run_uid == run.uid and outline.rollout.id == entry.rollout and b"\n" not in entry.line:
-            return outline
+            return outline, unpack_line(entry.line)
     except (ValueError, RecursionError):
         pass
     log.error("Skipped entry %s of the traces stream: it is not a trace of this run", entry.id, extra={"run": run.name})

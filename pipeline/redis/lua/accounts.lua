@@ -76,10 +76,13 @@ local function describe_account(account, stage)
   local cap = number(run, 'max_cost')
   local state = {answered = get(run, 'answered') or '', usd_left = cap > 0 and cap - number(run, 'usd') or nil}
   local is_over = get(run, 'uid') ~= account.uid or get(run, 'stop') or get(run, 'done')
+  state.signal = number(run, 'signal')
   if stage ~= 'scorer' then
     -- The agents of a run that is over are about to be stopped.
     state.is_paused = (is_over or get(run, 'paused')) and true or nil
     state.stop = not is_over and get(run, 'halt') or nil
+    state.aborts = state.is_paused and get(run, 'aborts') and true or nil
+    state.policy_version = get(run, 'served_version') or nil
   elseif is_over then
     -- What the agents have finished is still judged, as far as the cap allows.
     state.is_closed, state.stop = true, cap > 0 and state.usd_left <= 0 and describe_cap(cap) or nil

@@ -64,6 +64,37 @@ local function pop_queued(run, list)
   end
 end
 
+local function priority_of(run, group)
+  return get(run, 'has_priorities') and tonumber(note(run, group, 'priority')) or 0
+end
+
+-- Returns whether the group should start before a rollout that is already in the RQ queue.
+local function outranks_window(run, group)
+  for _, rollout in ipairs(get(run, 'has_priorities') and call('SMEMBERS', key(run, 'admitted')) or {}) do
+    if priority_of(run, group_of(rollout)) < priority_of(run, group) then return true end
+  end
+end
+
+-- Adds the rollout to the backlog, among those of its priority: at the back with 'RPUSH', or at the front with 'LPUSH'.
+local function push_backlog(run, rollout, push)
+  local priority = priority_of(run, group_of(rollout))
+  if priority == 0 then return call(push, key(run, 'backlog'), rollout) end
+  local place = add(run, 'places', 1) * (push == 'LPUSH' and -1 or 1)
+  call('ZADD', key(run, 'ranked'), string.format('%.0f', place - priority * 2 ^ 40), rollout)
+end
+
+local function pop_ranked(run, highest_score)
+  while get(run, 'has_priorities') do
+    local rollout = call('ZRANGEBYSCORE', key(run, 'ranked'), '-inf', highest_score, 'LIMIT', 0, 1)[1]
+    if not rollout then return end
+    call('ZREM', key(run, 'ranked'), rollout)
+    if is_waiting(run, rollout) then return rollout end
+  end
+end
+
+-- Pops the waiting rollout of the highest priority. Those above 0 have a negative score in `ranked`.
+local function pop_backlog(run) return pop_ranked(run, 0) or pop_queued(run, 'backlog') or pop_ranked(run, '+inf') end
+
 -- Puts the rollout's job in the RQ queue. `push` is 'RPUSH' for the back of the queue, or 'LPUSH' for the front.
 local function enqueue(run, rollout, push)
   call('SADD', key(run, 'admitted'), rollout)
@@ -102,7 +133,7 @@ local function end_delays(run, time)
   if not get(run, 'has_delayed') then return end
   for _, rollout in ipairs(call('ZRANGEBYSCORE', key(run, 'delayed'), 0, time, 'LIMIT', 0, 1000)) do
     call('ZREM', key(run, 'delayed'), rollout)
-    call('RPUSH', key(run, 'backlog'), rollout)
+    push_backlog(run, rollout, 'RPUSH')
   end
   if call('EXISTS', key(run, 'delayed')) == 0 then unset(run, 'has_delayed') end
 end
@@ -113,7 +144,7 @@ local function admit(run)
   local free, why = room(run)
   if why == READER_BEHIND then return admit_for_feeds(run) end
   for _ = 1, math.min(WINDOW, free) - call('SCARD', key(run, 'admitted')) do
-    local rollout = pop_queued(run, 'backlog')
+    local rollout = pop_backlog(run)
     if not rollout then break end
     enqueue(run, rollout, 'RPUSH')
   end
@@ -123,11 +154,17 @@ end
 local function withdraw(run, rollout)
   rq.remove(run, rollout)
   call('SREM', key(run, 'admitted'), rollout)
-  call('LPUSH', key(run, 'backlog'), rollout)
+  push_backlog(run, rollout, 'LPUSH')
 end
 
+-- Withdraws the last in the queue first, so that they keep their order.
 local function withdraw_all(run)
-  for _, rollout in ipairs(call('SMEMBERS', key(run, 'admitted'))) do withdraw(run, rollout) end
+  local rollouts, places = call('SMEMBERS', key(run, 'admitted')), {}
+  for _, rollout in ipairs(rollouts) do
+    places[rollout] = call('LPOS', rq.queue_key(get(run, 'queue')), rq.job_id(run, rollout)) or -1
+  end
+  table.sort(rollouts, function(left, right) return places[left] > places[right] end)
+  for _, rollout in ipairs(rollouts) do withdraw(run, rollout) end
 end
 
 local function cancel_queued(run, rollout)
@@ -153,8 +190,22 @@ local function cancel_waiting(run, count)
   withdraw_all(run)
   end_delays(run, '+inf')
   for _ = 1, count - number(run, 'unscored') do
-    local rollout = pop_queued(run, 'suspects') or pop_queued(run, 'backlog')
+    local rollout = pop_queued(run, 'suspects') or pop_backlog(run)
     if not rollout then break end
     complete(run, rollout, '', 'cancelled')
+  end
+end
+
+-- Makes a new, stopped, halted or finished run active, and cancels the expiry of its keys.
+local function reopen(run)
+  call('SADD', RUNS, run)
+  call('ZADD', OPEN, 'NX', 0, run)
+  unset(run, 'done', 'stop', 'fatal', 'viable', 'likeness', 'alike', 'alike_tasks')
+  clear_halt(run)
+  set(run, 'unpriced_before', number(run, 'unpriced_calls'))
+  enforce_cap(run)
+  endpoint.declare_limits(run)
+  for _, suffix in ipairs(SUFFIXES) do
+    if suffix ~= 'holder' then call('PERSIST', key(run, suffix)) end
   end
 end

@@ -117,7 +117,10 @@ do
     proceed_when_full()
     record_accounts(a)
     local accounts, queues = {}, {}
-    for i, account in ipairs(a.accounts) do accounts[i] = describe_account(account, a.stage) end
+    for i, account in ipairs(a.accounts) do
+      note_caller(a, account)
+      accounts[i] = describe_account(account, a.stage)
+    end
     for i, report in ipairs(a.queues) do queues[i] = sync_queue(a, report) end
     return {accounts, queues}
   end

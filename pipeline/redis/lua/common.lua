@@ -13,8 +13,8 @@
 --
 -- ARGV: the transition's name, RQ's key prefix, a timestamp for RQ to display, the arguments as JSON, then payloads.
 
-local VERSION = '3' -- the format version of jobs and private keys
-local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, [VERSION] = true}
+local VERSION = '4' -- the format version of jobs and private keys
+local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, ['3'] = true, [VERSION] = true}
 local call = redis.call
 local transitions = {}
 
@@ -37,6 +37,7 @@ local SUFFIXES = {
   'state',     -- hash: rollout -> queued, running, completed, scored, error or cancelled
   'notes',     -- hash: ROLLOUT:NOTE -> the value of one of the rollout's notes, which are listed below
   'backlog',   -- list: rollouts that wait for admission to the RQ queue
+  'ranked',    -- sorted set: the part of the backlog that has a priority other than 0 (see admission.lua)
   'suspects',  -- list: rollouts that wait for their last attempt after their worker died
   'delayed',   -- sorted set: rollouts that failed, by when their retry may join the backlog
   'admitted',  -- set: rollouts in the RQ queue
@@ -44,12 +45,17 @@ local SUFFIXES = {
   'rescore',   -- set: rollouts whose trace the sink must read from disk and send to the scorer again
   'begun',     -- set: groups that have some of their results, but not all
   'past',      -- sorted set: the groups most recently deleted from a fed run (see groups.lua)
+  'clients',   -- sorted set: the programs that have a fed run open, by when their lease expires (see groups.lua)
+  'sampled',   -- sorted set: rollouts of a fed run, by the policy version of their first call (see staleness.lua)
+  'callers',   -- hash: a worker's account -> the last pause or unpause that it has obeyed (see pauses.lua)
   'spenders',  -- hash: a worker's account -> what it last reported to have spent (see accounts.lua)
   'holder',    -- string: the sink that holds the run
   -- The three streams, each with its list of marks (see streams.lua).
   'events', 'events-marks', 'completed', 'completed-marks', 'traces', 'traces-marks',
 }
 local function key(run, suffix) return 'rollstream:' .. run .. ':' .. suffix end
+-- A stream of the results that one client of a fed run awaits. It expires by itself.
+local function replies_key(run, client) return key(run, 'replies:' .. client) end
 
 -- No run's name has a dot, so these cannot collide with a run's keys.
 local RUNS = 'rollstream:.runs'       -- set: the name of every run
@@ -88,7 +94,11 @@ local function add(run, field, amount) uncache(run, 1, field) return call('HINCR
 -- - errors: the errors of its attempts so far, one JSON object a line.
 -- - revision: the revision of its result, which rises each time that the result is to be replaced.
 -- - finished: the agent's work ended normally but was not scored, so `retry` only needs to score it again.
--- - cancel: its group was cancelled while it was running.
+-- - cancel: it was cancelled after it had started.
+-- - errors_retried: how many of its group's `retry_errors` it has used.
+--
+-- A fed run's group has notes too, for what it was submitted with: size, priority, retry_errors, and client, the id of
+-- the client that awaits its results.
 local function note(run, rollout, name) return call('HGET', key(run, 'notes'), rollout .. ':' .. name) end
 local function set_note(run, rollout, name, value) call('HSET', key(run, 'notes'), rollout .. ':' .. name, value) end
 local function bump_note(run, rollout, name) return call('HINCRBY', key(run, 'notes'), rollout .. ':' .. name, 1) end
@@ -105,17 +115,20 @@ local function group_of(rollout) return string.match(rollout, '^(.*)%-%d+$') end
 local function state_of(run, rollout) return call('HGET', key(run, 'state'), rollout) end
 local FINAL = {scored = true, error = true, cancelled = true}
 
+local function group_note(run, group, name) return get(run, 'fed') and note(run, group, name) end
+local function size_of(run, group) return tonumber(group_note(run, group, 'size') or get(run, 'rollouts')) or 0 end
+
 -- Returns the ids of the group's rollouts. A rollout's id is GROUP-INDEX.
 local function members(run, group)
   local rollouts = {}
-  for index = 0, number(run, 'rollouts') - 1 do rollouts[index + 1] = group .. '-' .. index end
+  for index = 0, size_of(run, group) - 1 do rollouts[index + 1] = group .. '-' .. index end
   return rollouts
 end
 
 -- Returns whether every rollout of the group has its result. A rollout with no state counts as having one, because a
 -- fed run deletes a group's state only when the whole group is on disk.
 local function is_settled(run, group)
-  for index = number(run, 'rollouts') - 1, 0, -1 do
+  for index = size_of(run, group) - 1, 0, -1 do
     local state = state_of(run, group .. '-' .. index)
     if state and not FINAL[state] then return false end
   end

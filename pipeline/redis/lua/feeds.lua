@@ -4,8 +4,6 @@
 
 local READER = 'reader'
 
-local function feed_field(name, field) return 'feed:' .. name .. ':' .. field end
-
 -- Creates the feed if it does not exist, and records how many entries were trimmed before it could read them.
 local function add_feed(run, name)
   if feed_groups(run)[name] then return end
@@ -14,7 +12,9 @@ local function add_feed(run, name)
 end
 
 local function remove_feed(run, name)
-  for _, field in ipairs({'token', 'until', 'missed', 'stale'}) do unset(run, feed_field(name, field)) end
+  for _, field in ipairs({'token', 'until', 'missed', 'stale', 'unpacks', 'mode', 'max_staleness', 'version'}) do
+    unset(run, feed_field(name, field))
+  end
   return call('XGROUP', 'DESTROY', key(run, 'traces'), name)
 end
 
@@ -24,6 +24,13 @@ local function renew_reader(a)
   if get(a.run, 'uid') ~= a.uid or get(a.run, feed_field(a.name, 'token')) ~= a.token then return false end
   set(a.run, feed_field(a.name, 'until'), now + a.lease)
   return true
+end
+
+-- Records what the reader takes as stale, for staleness.lua.
+local function note_freshness(a)
+  for _, name in ipairs({'mode', 'max_staleness', 'version'}) do
+    if a[name] then set(a.run, feed_field(a.name, name), a[name]) else unset(a.run, feed_field(a.name, name)) end
+  end
 end
 
 -- Tries to make the caller the feed's reader (FeedClient.hold). Returns an outcome and a number:
@@ -41,6 +48,8 @@ function transitions.hold_feed(a)
   if missed > 0 and not a.late_ok then return {'late', missed} end
   add_feed(run, name)
   set(run, feed_field(name, 'token'), a.token, feed_field(name, 'until'), now + a.lease, feed_field(name, 'missed'), 0)
+  set(run, feed_field(name, 'unpacks'), 1)
+  note_freshness(a)
   return {known and 'held' or 'made', missed}
 end
 
@@ -59,16 +68,19 @@ function transitions.read_feed(a)
   proceed_when_full()
   local run = a.run
   if not renew_reader(a) then return false end
+  note_freshness(a)
+  stop_stale(run)
   local entries = read_traces(run, a.name, READER, a.after, a.count)
-  local settled, version = {}, get(run, 'policy_version') or ''
-  if #entries > 0 then return {entries, settled, 0, '', version, ''} end
+  local settled, version, rewound_to = {}, get(run, 'policy_version') or '', get(run, 'rewound_to') or ''
+  if #entries > 0 or a.count == 0 then return {entries, settled, 0, '', version, '', rewound_to} end
   for _, group in ipairs(a.open_groups) do
     if is_settled(run, group) then settled[#settled + 1] = group end
   end
   local idle = number(run, 'running') + number(run, 'completed') + call('HLEN', key(run, 'unwritten')) == 0
   local why = number(run, 'queued') == 0 and 'empty' or select(2, room(run)) == READER_BEHIND and 'behind' or ''
   local halted = get(run, 'parked') and get(run, 'halt') or ''
-  return {entries, settled, has_all_results(run) and 1 or 0, idle and why or '', version, halted}
+  why = get(run, 'paused') and 'paused' or idle and why or ''
+  return {entries, settled, has_all_results(run) and 1 or 0, why, version, halted, rewound_to}
 end
 
 -- Acknowledges entries, and trims the stream (FeedClient.acknowledge). `a.stale` is how many groups or traces among

@@ -53,6 +53,7 @@ function transitions.heartbeat(a)
       call('ZREM', OPEN, run)
     elseif KNOWN_VERSIONS[version] then
       restore_window(run)
+      close_if_left(run)
     else
       unknown[#unknown + 1] = run
     end

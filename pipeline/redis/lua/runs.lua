@@ -1,19 +1,5 @@
--- Creates, fills, pauses, cancels, retries, deletes and inspects runs. This is the script's last file, so it ends by
+-- Creates, fills, cancels, retries, deletes and inspects runs. This is the script's last file, so it ends by
 -- calling the requested transition.
-
--- Makes a new, stopped, halted or finished run active, and cancels the expiry of its keys.
-local function reopen(run)
-  call('SADD', RUNS, run)
-  call('ZADD', OPEN, 'NX', 0, run)
-  unset(run, 'done', 'stop', 'fatal', 'viable', 'likeness', 'alike', 'alike_tasks')
-  clear_halt(run)
-  set(run, 'unpriced_before', number(run, 'unpriced_calls'))
-  enforce_cap(run)
-  endpoint.declare_limits(run)
-  for _, suffix in ipairs(SUFFIXES) do
-    if suffix ~= 'holder' then call('PERSIST', key(run, suffix)) end
-  end
-end
 
 local function running_rollouts(run)
   local rollouts = {}
@@ -52,9 +38,10 @@ function transitions.open_run(a)
     set(run, field, string.format('%.17g', a.spend[field]))
   end
   reopen(run)
-  if a.settings.fed then set(run, 'taking', 1, 'total', number(run, 'submitted')) end
+  if a.settings.fed then join_as_client(run, a.client) end
+  set(run, 'v', VERSION)
   if get(run, 'spec') ~= spec then
-    set(run, 'v', VERSION, 'spec', spec)
+    set(run, 'spec', spec)
     add(run, 'spec_version', 1)
   end
   local function ensure_group(stream, group) redis.pcall('XGROUP', 'CREATE', key(run, stream), group, 0, 'MKSTREAM') end
@@ -124,14 +111,6 @@ function transitions.cancel(a)
   clear_halt(a.run)
   unset(a.run, 'paused')
   cancel_waiting(a.run, CANCEL_BATCH)
-end
-
--- Holds the run's model calls and the start of its rollouts or, if `a.paused` is false, releases them
--- (control.set_paused). Workers learn of it in `sync_calls`.
-function transitions.pause(a)
-  proceed_when_full()
-  if get(a.run, 'uid') ~= a.uid or get(a.run, 'done') or get(a.run, 'stop') then return end
-  if a.paused then set(a.run, 'paused', 1) else unset(a.run, 'paused') end
 end
 
 -- Redoes the errored and cancelled rollouts among `a.rollouts` under a higher revision, and returns how many there were

@@ -8,6 +8,7 @@ local CLAIM_BATCH = 256
 local DELIVERIES_TO_SUSPECT = 2
 local MAX_DELIVERIES = 5
 local CANCEL_BATCH = 256
+local REPLY_SECONDS = 3600
 
 -- Returns what a scorer needs for an entry: the Job's fields, the trace, the stop condition to use if there is no
 -- trace, and why the run was stopped. If the rollout no longer awaits scoring, acknowledges the entry and returns nil.
@@ -95,7 +96,7 @@ end
 local function forget_scored(run, rollout)
   drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'reruns', 'errors', 'finished')
   local group = group_of(rollout)
-  for index = number(run, 'rollouts') - 1, 0, -1 do
+  for index = size_of(run, group) - 1, 0, -1 do
     if state_of(run, group .. '-' .. index) ~= 'scored' then return end
   end
   call('HDEL', key(run, 'tasks'), group)
@@ -110,6 +111,27 @@ local function record_result(run, rollout, result)
   if result.finished then set_note(run, rollout, 'finished', 1) else drop_notes(run, rollout, 'finished') end
 end
 
+-- Queues a rollout again in place of publishing its error, if it has `retry_errors` left. Returns whether it did.
+local function retry_error(run, rollout, result)
+  local allowed = result.status == 'error' and tonumber(group_note(run, group_of(rollout), 'retry_errors'))
+  if not allowed or get(run, 'stop') or note(run, rollout, 'cancel') then return false end
+  if bump_note(run, rollout, 'errors_retried') > allowed then return false end
+  set_note(run, rollout, 'errors', result.errors)
+  drop_notes(run, rollout, 'spent', 'reruns')
+  forget_sampled(run, rollout)
+  requeue(run, rollout, string.match(result.errors, '([^\n]*)\n$'))
+  push_backlog(run, rollout, 'LPUSH')
+  return true
+end
+
+-- Gives a copy of the result to the client that awaits it, if there is one.
+local function reply(run, rollout, traces)
+  local client = group_note(run, group_of(rollout), 'client')
+  if not client then return end
+  call('XADD', replies_key(run, client), '*', 'traces', table.concat(traces, '\n'))
+  call('EXPIRE', replies_key(run, client), REPLY_SECONDS)
+end
+
 -- Appends one rollout's result to `traces`, as consecutive entries, one for each seat. It does nothing if another
 -- scorer has already acknowledged the entry of `completed`.
 local function publish_result(result)
@@ -117,7 +139,8 @@ local function publish_result(result)
   for i = 1, #result.seats do traces[i] = next_payload() end
   if get(run, 'uid') ~= result.uid or call('XACK', key(run, 'completed'), SCORERS, result.token) == 0 then return end
   add(run, 'unscored', -1)
-  if state_of(run, rollout) ~= 'completed' then return end
+  if state_of(run, rollout) ~= 'completed' or retry_error(run, rollout, result) then return end
+  reply(run, rollout, traces)
   for i, seat in ipairs(result.seats) do
     id = append(run, 'traces', #traces[i], 'rollout', rollout, 'revision', revision_of(run, rollout),
       'group', group_of(rollout), 'group_size', result.group_size, 'seat', seat.name, 'seats', #result.seats,

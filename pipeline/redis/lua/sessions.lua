@@ -53,6 +53,7 @@ local function release(run, rollout)
   leave_pool(run .. ':' .. rollout)
   rq.remove(run, rollout, note(run, rollout, 'token'))
   drop_notes(run, rollout, 'token', 'worker')
+  forget_sampled(run, rollout)
 end
 
 local function retries_left(run, rollout)
@@ -164,7 +165,10 @@ function transitions.take(a)
   end
   local jobs = {}
   for _, job in ipairs(taken.jobs) do
-    if note(job[1], job[2], 'token') == job[3] then jobs[#jobs + 1] = describe_job(job[1], job[2], job[3], true) end
+    if note(job[1], job[2], 'token') == job[3] then
+      jobs[#jobs + 1] = describe_job(job[1], job[2], job[3], true)
+      table.insert(jobs[#jobs], may_pack(job[1], group_of(job[2])) and 1 or 0)
+    end
   end
   return {taken.suspect, jobs}
 end
@@ -174,8 +178,10 @@ end
 -- current.
 function transitions.renew(a)
   proceed_when_full()
-  local verdicts = {}
+  local verdicts, checked = {}, {}
   for i, job in ipairs(a.jobs) do
+    if not checked[job.run] and is_served(job.run) then stop_stale(job.run) end
+    checked[job.run] = true
     verdicts[i] = 'lost'
     if holds(job) then
       lease(job.run, job.rollout, job.token, a.lease)
@@ -191,6 +197,7 @@ end
 function transitions.coming_groups(a)
   if get(a.run, 'uid') ~= a.uid or get(a.run, 'stop') then return {} end
   local groups = call('SMEMBERS', key(a.run, 'admitted'))
+  for _, rollout in ipairs(call('ZRANGE', key(a.run, 'ranked'), 0, a.count - 1)) do groups[#groups + 1] = rollout end
   for _, rollout in ipairs(call('LRANGE', key(a.run, 'backlog'), 0, a.count - 1)) do groups[#groups + 1] = rollout end
   for i, rollout in ipairs(groups) do groups[i] = group_of(rollout) end
   return groups
@@ -214,7 +221,9 @@ end
 
 -- Publishes the events of running attempts (SessionClient.publish).
 function transitions.publish_events(a)
-  for _, job in ipairs(a.jobs) do publish(job) end
+  for _, job in ipairs(a.jobs) do
+    if publish(job) then note_sampled(job) end
+  end
   record_accounts(a)
 end
 
@@ -237,7 +246,7 @@ function transitions.commit(a)
   if a.remedy == 'halt' then halt(run, a.message) end
   if a.remedy == 'halt' or a.remedy == 'rerun' and is_rerun_free(run, rollout) then
     if not requeue(run, rollout, a.error) then return 'completed' end
-    call('LPUSH', key(run, 'backlog'), rollout)
+    push_backlog(run, rollout, 'LPUSH')
     return 'retried'
   end
   if (a.remedy == 'retry' or a.remedy == 'rerun') and retries_left(run, rollout) > 0 then
@@ -255,6 +264,7 @@ function transitions.commit(a)
     add(run, 'viable', 1)
     if a.likeness then count_alike(run, rollout, a.likeness, a.message) end
   end
+  note_sampled(a)
   announce(run, rollout, 'rollout.completed', a.outcome)
   complete(run, rollout, trace, '')
   return 'completed'

@@ -75,6 +75,20 @@ local function feed_groups(run)
   return groups
 end
 
+local function feed_field(name, field) return 'feed:' .. name .. ':' .. field end
+
+-- Returns whether the group's traces may have their tokens packed (schemas/packed_tokens.py). They may if it has a
+-- reader besides the sink, and each such reader is one of ours, which unpacks them.
+local function may_pack(run, group)
+  if not get(run, 'trains') then return false end
+  local has_reader = group_note(run, group, 'client')
+  for name in pairs(feed_groups(run)) do
+    if not get(run, feed_field(name, 'unpacks')) then return false end
+    has_reader = true
+  end
+  return has_reader
+end
+
 local BATCH_BYTES = 16 * 2 ^ 20
 
 -- Reads a batch of `traces` for a consumer: first its unacknowledged entries after the id `after`, then new entries.

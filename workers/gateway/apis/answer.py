@@ -173,7 +173,10 @@ class Answer(ABC):
             raise ProviderUnavailable(f"the provider's answer has no text, no tool call and no {lacking}")
 
     def _broken_off(self) -> Failure:
-        return ProviderUnavailable(f"the provider broke off its answer (finish reason {self.raw_finish_reason!r:.100})")
+        reason = f"{self.raw_finish_reason!r:.100}"
+        failure = ProviderUnavailable(f"the provider broke off its answer (finish reason {reason})")
+        failure.aborted_by = "server" if self._reason == "abort" else None
+        return failure
 
     @property
     def _reason(self) -> str:

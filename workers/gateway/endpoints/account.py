@@ -1,27 +1,26 @@
 """One worker's part in one run's model calls: what they have cost, and whether they may go on."""
 
 import asyncio
+import contextlib
 import copy
-import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ....pipeline.redis.call_reports import AccountReport, AccountState
 from ....pipeline.spend import Spend
 from ...failures import RunStopped
+from .shared import Shared
 
 CAP_SECONDS = 1
 """Under a spending cap, calls wait if the fleet's total is older than this."""
 
 
-class Account:
+class Account(Shared):
     def __init__(self, run: str, uid: str, max_cost: float | None, sync: Callable[[], None] | None) -> None:
         """`sync` asks for a report to Redis. Without it the run is in this process alone, and `max_cost` is its cap."""
         self.spend = Spend()
         self.state = AccountState()
-        self.callers = 0
-        self.used_at = -math.inf
         self._id, self._run, self._uid, self._sync = secrets.token_hex(8), run, uid, sync
         self._answered: set[str] = set()
         self._stop: str | None = None
@@ -29,6 +28,9 @@ class Account:
         self._most_usd = None if sync else max_cost
         """What this account may spend in all, if the other workers spend no more."""
         self._heard_at: float | None = None
+        self._paused_at: float | None = None
+        self._in_flight: set[Callable[[], None]] = set()
+        """For each request in flight, the function that drops it."""
         self._reported = self.report()
         self._changed = asyncio.Event()
 
@@ -53,6 +55,21 @@ class Account:
             self._changed.clear()
             await self._changed.wait()
 
+    @property
+    def paused_seconds(self) -> float | None:
+        return self._paused_at and time.monotonic() - self._paused_at
+
+    @contextlib.contextmanager
+    def calling(self, drop: Callable[[], None]) -> Iterator[None]:
+        """Count the block as a request in flight, for which a pause waits. A pause that aborts calls `drop`."""
+        self._in_flight.add(drop)
+        try:
+            yield
+        finally:
+            self._in_flight.remove(drop)
+            if self._sync and not self._in_flight and not self.may_call:
+                self._sync()
+
     def has_answered(self, endpoint_id: str) -> bool:
         return endpoint_id in self._answered or endpoint_id in self.state.answered
 
@@ -75,7 +92,9 @@ class Account:
         self.state, self._heard_at = AccountState(), None
 
     def report(self) -> AccountReport:
-        return AccountReport(self._id, self._run, self._uid, copy.copy(self.spend), sorted(self._answered), self._stop)
+        obeyed = 0 if self._in_flight and not self.may_call else self.state.signal
+        spend, answered = copy.copy(self.spend), sorted(self._answered)
+        return AccountReport(self._id, self._run, self._uid, spend, answered, self._stop, obeyed, not self.is_in_use)
 
     def unreported(self) -> AccountReport | None:
         report = self.report()
@@ -88,4 +107,12 @@ class Account:
         if report.stop:
             self._stop = report.stop = None
         self._reported = report
+        self._paused_at = (self._paused_at or time.monotonic()) if state.is_paused else None
+        for drop in self._in_flight if state.aborts else ():
+            drop()
+        # A pause does not wait for an account that Redis takes for idle, so it must report again before it calls.
+        if report.is_idle:
+            self.forget_state()
+        if self._sync and self.is_in_use and (report.is_idle or report.obeyed != self.report().obeyed):
+            self._sync()
         self._changed.set()

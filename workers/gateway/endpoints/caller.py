@@ -20,6 +20,9 @@ from .queue import URGENT, Ticket, Turn
 
 CHECK_SECONDS = 30
 REASON_CHARACTERS = 300
+WEIGHT_SYNC_SECONDS = 30
+"""In training, a call waits this long in all for weight syncs. More refusals are taken for an outage."""
+MOST_DROPS = 100
 
 
 def hold_for(failure: Failure) -> Hold:
@@ -45,6 +48,15 @@ class Tries:
     """Whether the provider has begun to answer any of them."""
     first_refused_at: float | None = None
     recoveries_seen: tuple[int, int] | None = None
+    policy_version: int | None = None
+    """The version that a trainer had named when the latest request was sent."""
+    has_reached_agent: bool = False
+    """Whether part of the answer has been passed on, so that a pause cannot drop the request."""
+    is_dropped: bool = False
+    """Whether a pause is dropping the latest request."""
+    drops: int = 0
+    weight_sync_seconds: float = 0.0
+    """How long the call has waited for weight syncs that the server told it of, by an abort or a 503."""
     _held_seconds: float = 0.0
     _held_since: float | None = None
 
@@ -92,6 +104,7 @@ class Caller:
     started: float
     """When the rollout started, as a Unix time."""
     clock: AgentClock
+    trains: bool = False
     is_check: bool = False
     """Whether it only makes a health check, which is never held or made again."""
     api: EndpointApi | None = field(default=None, init=False)
@@ -126,6 +139,14 @@ class Caller:
     @property
     def endpoint_has_answered(self) -> bool:
         return self.account.has_answered(self.endpoint.queue.id)
+
+    def is_weight_sync(self, tries: Tries, failure: Failure) -> bool:
+        """Return whether the failure is one that a weight sync causes, and so says nothing against the server."""
+        aborted_by = failure.aborted_by if isinstance(failure, ProviderUnavailable) else None
+        if aborted_by == "pause":
+            return tries.drops < MOST_DROPS
+        has_patience = tries.weight_sync_seconds < min(self.patience, WEIGHT_SYNC_SECONDS)
+        return self.trains and self.waits and has_patience and bool(aborted_by or failure.status_code == 503)
 
     def for_check(self, url: str | None = None) -> "Caller":
         """Return a new Caller for health checks, of one replica or of all."""
@@ -170,11 +191,13 @@ class Caller:
         was_cut = True
         accepted = self._accept_unless_refused() if turn.is_probe else None
         try:
-            yield self.provider
+            async with self._in_flight(tries):
+                yield self.provider
         except Failure as failure:
             was_cut = answer.was_accepted and not failure.status_code
             self.clock.give_back(time.monotonic() - turn.began if isinstance(failure, ProviderUnavailable) else 0)
-            if isinstance(failure, ProviderUnavailable | ProviderDenied) and not self.is_check:
+            is_blamed = not self.is_check and not self.is_weight_sync(tries, failure)
+            if isinstance(failure, ProviderUnavailable | ProviderDenied) and is_blamed:
                 # A failed connection is no task's fault, so each counts as a source of its own.
                 replica.note_failure(self.task if failure.status_code else object())
             if turn.is_probe and isinstance(failure, ProviderUnavailable):
@@ -193,6 +216,29 @@ class Caller:
             queue.end_probe(turn)
             queue.release(turn, self._count_cost(Sent(size, tries.was_accepted), answer, was_cut))
             tries.was_accepted |= answer.was_accepted
+
+    @contextlib.asynccontextmanager
+    async def _in_flight(self, tries: Tries) -> AsyncIterator[None]:
+        """Let a pause wait for the block, or end it with ProviderUnavailable."""
+        tries.policy_version, tries.is_dropped = self.account.state.policy_version, False
+        until_dropped = asyncio.timeout(None)
+
+        def drop() -> None:
+            if not tries.is_dropped and not tries.has_reached_agent and not self.is_check:
+                tries.is_dropped, tries.drops = True, tries.drops + 1
+                until_dropped.reschedule(0)
+
+        try:
+            async with until_dropped:
+                with self.account.calling(drop):
+                    yield
+        except TimeoutError:
+            if not until_dropped.expired():
+                raise
+            remedy = "if it takes longer than the time between pauses, pause without abort"
+            failure = ProviderUnavailable(f"a pause has dropped this call {tries.drops} times; {remedy}")
+            failure.aborted_by, failure.retry_after = "pause", None
+            raise failure from None
 
     def note_sign_of_life(self, tries: Tries) -> None:
         """End the hold if this call is its probe. A long answer need not be whole to show that the endpoint is back."""

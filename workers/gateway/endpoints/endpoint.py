@@ -1,7 +1,6 @@
 """What a worker knows about one model at one base URL, from all the calls that it has made to it."""
 
 import asyncio
-import math
 from collections.abc import Hashable, Iterable
 
 from ....pipeline.prices import Pricing
@@ -10,17 +9,16 @@ from ..apis.base import EndpointApi
 from .meter import Meter
 from .queue import CallQueue
 from .replicas import FailureStreak, Replicas
+from .shared import Shared
 
 MAX_ADJUSTMENTS = 64
 """An agent may send a new `max_tokens` in every call, and each refused value is an adjustment of its own."""
 
 
-class Endpoint:
+class Endpoint(Shared):
     def __init__(self, name: str, queue: CallQueue) -> None:
         self.name, self.queue = name, queue
         self.replicas, self.meter, self.failures = Replicas(), Meter(), FailureStreak()
-        self.callers = 0
-        self.used_at = -math.inf
         self.listed_pricings: dict[str | None, Pricing | None] = {}
         """The price table's entry, by the config's `provider`."""
         self.answered_api: EndpointApi | None = None

@@ -11,11 +11,13 @@ from typing import NamedTuple, Self
 
 import aiohttp
 
+from ....configs.agent import ClientConfig
 from ....configs.endpoint import EndpointConfig
 from ....configs.errors import UsageError
 from ....pipeline.prices import cost_at, listed_pricing
 from ....pipeline.redis.call_reports import AccountReport, Limits
 from ....pipeline.redis.calls import CallsClient
+from ....pipeline.redis.control import poll_seconds
 from ....pipeline.redis.store import Store
 from ....pipeline.spend import Spend
 from ....schemas.job import RunSpec
@@ -36,9 +38,8 @@ SYNC_SECONDS = 0.25
 """How often a worker that makes calls reports what they cost, and learns of a pause or a stop."""
 LEAST_SYNC_SECONDS = 0.004
 LATE_SECONDS = 0.5
-IDLE_SECONDS = 5
-"""After this long with no caller, an endpoint or an account is no longer kept in step."""
-KEPT_ACCOUNTS = 256
+KEPT_IDLE = 256
+"""How many accounts, and how many endpoints, are kept when nobody uses them."""
 
 
 class Origin(NamedTuple):
@@ -126,15 +127,16 @@ class Endpoints:
             origin.task,
             origin.started or time.time(),
             origin.clock or AgentClock(),
+            trains=isinstance(config, ClientConfig) and config.type == "train",
         )
 
     def add(self, caller: Caller) -> None:
         endpoint, account = caller.endpoint, caller.account
-        if self._is_shared and not _is_in_use(endpoint):
+        if self._is_shared and not endpoint.is_in_use:
             endpoint.queue.state.is_open = False
             self._sync_wanted.set()
         # A rollout starts only in a run that is going on, so a stop that this worker knows of has been lifted.
-        if self._is_shared and (not _is_in_use(account) or (account.state.stop and not caller.is_check)):
+        if self._is_shared and (not account.is_in_use or (account.state.stop and not caller.is_check)):
             account.forget_state()
             self._sync_wanted.set()
         self._callers.add(caller)
@@ -158,7 +160,7 @@ class Endpoints:
             self._watchers[key].add_done_callback(lambda _: (self._watchers.pop(key), checker.close()))
 
     def unreported(self) -> list[AccountReport]:
-        in_use = filter(_is_in_use, self._accounts.values()) if self._is_shared else ()
+        in_use = (it for it in self._accounts.values() if it.is_in_use) if self._is_shared else ()
         return [report for account in in_use if (report := account.unreported())]
 
     def spend(self) -> Spend:
@@ -170,6 +172,9 @@ class Endpoints:
 
     def _endpoint_for(self, config: EndpointConfig, model: str) -> Endpoint:
         if (name := config.id_for(model)) not in self._endpoints:
+            # A trainer may name a new model, such as an adapter, at every step.
+            for key in [key for key, it in self._endpoints.items() if it.used_at > 0 and not it.is_in_use][:-KEPT_IDLE]:
+                del self._endpoints[key]
             queue = CallQueue(name, self._sync_wanted.set, self._is_shared)
             self._endpoints[name] = Endpoint(f"{model} at {config.base_url}", queue)
         return self._endpoints[name]
@@ -177,8 +182,8 @@ class Endpoints:
     def _account_for(self, spec: RunSpec | None) -> Account:
         run, uid, cap = (spec.name, spec.uid, spec.config.limits.max_cost) if spec else ("", "", None)
         if uid not in self._accounts:
-            idle = [key for key, account in self._accounts.items() if not _is_in_use(account)]
-            for key in idle[: max(0, len(idle) - KEPT_ACCOUNTS)]:
+            idle = [key for key, account in self._accounts.items() if not account.is_in_use]
+            for key in idle[: max(0, len(idle) - KEPT_IDLE)]:
                 self._forgotten += self._accounts.pop(key).spend
             self._accounts[uid] = Account(run, uid, cap, self._sync_wanted.set if self._is_shared else None)
         return self._accounts[uid]
@@ -200,8 +205,8 @@ class Endpoints:
 
     async def _sync(self) -> float | None:
         """Exchange reports with Redis. Return the seconds until the next exchange, or None if nothing is in use."""
-        accounts = [it for it in self._accounts.values() if self._is_shared and (_is_in_use(it) or it.unreported())]
-        endpoints = [it for it in self._endpoints.values() if _is_in_use(it)]
+        accounts = [it for it in self._accounts.values() if self._is_shared and (it.is_in_use or it.unreported())]
+        endpoints = [it for it in self._endpoints.values() if it.is_in_use]
         queues = [it.queue for it in endpoints if self._is_shared or it.queue.needs_redis]
         if not accounts and not queues:
             return None
@@ -216,8 +221,5 @@ class Endpoints:
         for caller in list(self._callers) if any(queue.hold for queue in queues) else ():
             if caller.endpoint.queue.hold and caller.api and caller.waits and caller.account.may_call:
                 self.watch(caller)
-        return min([SYNC_SECONDS, *(it.state.wait or 0.02 for it in queues if it.waiting)])
-
-
-def _is_in_use(shared: Endpoint | Account) -> bool:
-    return bool(shared.callers) or time.monotonic() - shared.used_at < IDLE_SECONDS
+        paused = [poll_seconds(seconds) for it in accounts if (seconds := it.paused_seconds) is not None]
+        return min([SYNC_SECONDS, *paused, *(it.state.wait or 0.02 for it in queues if it.waiting)])

@@ -1,10 +1,11 @@
 """Decides whether a failed call is made again, and when.
 
 A call spends one of its `gateway.retries` only for a failure that may be its own. Leaving a dead replica, and waiting
-out an outage or a rate limit, are free.
+out an outage, a rate limit or a weight sync, are free.
 """
 
 import asyncio
+import random
 import time
 
 from ...failures import ProviderDenied, ProviderUnavailable
@@ -25,6 +26,8 @@ async def seconds_before_retry(
     """Return how long to `rest` before the next try, or None if the call has failed. Raises RunStopped."""
     if caller.is_check:
         return None
+    if isinstance(failure, ProviderUnavailable) and caller.is_weight_sync(tries, failure):
+        return 0 if failure.aborted_by == "pause" else _wait_for_weights(tries, failure)
     with caller.waiting(tries):
         moves = _leave_replica(caller, tries, failure)
         if isinstance(failure, ProviderDenied):
@@ -49,10 +52,17 @@ async def seconds_before_retry(
 async def rest(caller: Caller, tries: Tries, seconds: float) -> None:
     caller.endpoint.resting_calls += 1
     try:
-        with caller.waiting(tries):
+        with caller.holding(tries) if tries.weight_sync_seconds else caller.waiting(tries):
             await asyncio.sleep(seconds)
     finally:
         caller.endpoint.resting_calls -= 1
+
+
+def _wait_for_weights(tries: Tries, failure: ProviderUnavailable) -> float:
+    """The call stays on its replica and asks often, since the server is idle from the sync's end until calls come."""
+    seconds = max(hold_for(failure).retry_after, (0.05 + tries.weight_sync_seconds / 10) * random.uniform(0.5, 1.5))
+    tries.weight_sync_seconds += seconds
+    return seconds
 
 
 def _is_out_of_retries(caller: Caller, tries: Tries, failure: ProviderUnavailable) -> bool:

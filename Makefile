@@ -1,18 +1,19 @@
 PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
+TRAINERS_PYTHON ?= python3.12
 BIN := .venv/bin
 AGENTS ?= claude-code codex pi gemini-cli qwen-code kimi-code hermes openclaw opencode rlm prime-agent
 OUTAGE_SECONDS ?= 10
 INSTALLABLE := $(filter-out rlm prime-agent,$(AGENTS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-unit test-slow test-data test-agents lint chaos provider-faults bench constraints
+.PHONY: demo test test-unit test-slow test-data test-agents test-trainers lint chaos provider-faults bench constraints
 
 demo: .venv/installed
 	$(BIN)/rollstream run demo --fresh
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow and not data and not agents"
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not slow and not data and not agents and not trainers"
 
 test-unit: .venv/installed-dev
 	$(BIN)/pytest tests/unit -m "not slow"
@@ -28,6 +29,10 @@ test-data: .venv/installed-dev
 test-agents: .venv/installed-dev
 	$(if $(INSTALLABLE),$(BIN)/rollstream harness install $(INSTALLABLE))
 	tests/offline AGENTS="$(AGENTS)" OUTAGE_SECONDS=$(OUTAGE_SECONDS) $(BIN)/pytest --timeout 600 -m agents $(ARGS)
+
+# slime is in no registry; its test skips unless SLIME is the path of a checkout.
+test-trainers: .venv/installed-dev .venv-verifiers/installed .venv-trainers/installed
+	tests/offline SLIME="$(SLIME)" $(BIN)/pytest --timeout 600 -m trainers $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -78,4 +83,13 @@ $(BIN)/python:
 .venv-harbor/installed:
 	$(HARBOR_PYTHON) -m venv .venv-harbor
 	.venv-harbor/bin/pip install --quiet harbor==0.26.0
+	touch $@
+
+# verl and SkyRL declare GPU libraries and pins that conflict, so they get only what their CPU parts import.
+.venv-trainers/installed: pyproject.toml
+	$(TRAINERS_PYTHON) -m venv --system-site-packages .venv-trainers
+	.venv-trainers/bin/pip install --quiet --editable . trl==1.20.0 sglang-router==0.3.2 'transformers==5.10.*' \
+		'ray==2.61.*' 'tensordict==0.10.*' TransferQueue==0.1.11 peft==0.21.0 skyrl-gym==0.4.0 cachetools cloudpathlib \
+		codetiming fastapi httpx hydra-core jaxtyping loguru pillow pybase64 pylatexenc torchdata uvicorn zstandard
+	.venv-trainers/bin/pip install --quiet --no-deps verl==0.9.1 skyrl==0.5.0
 	touch $@

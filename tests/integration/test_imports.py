@@ -12,8 +12,12 @@ import pytest
         ("rollstream.cli.main", ["pydantic", "redis"]),
         ("rollstream.cli.watch", ["pydantic", "aiohttp"]),
         (
-            "rollstream.pipeline.training.trl",
+            "rollstream.pipeline.trainers.trl",
             ["acp", "click", "aiohttp", "torch", "rollstream.workers", "rollstream.cli"],
+        ),
+        (
+            ", ".join(f"rollstream.pipeline.trainers.{name}" for name in ("verl", "skyrl", "slime", "prime_rl")),
+            ["zmq", "numpy", "rollstream.workers"],
         ),
         ("rollstream.schemas", ["redis", "aiohttp", "rollstream.workers"]),
         ("rollstream.workers.scorer.child", ["redis", "aiohttp"]),

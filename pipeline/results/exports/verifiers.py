@@ -40,15 +40,19 @@ def _without_max_cost(trace: dict[str, Any]) -> None:
         trace["info"]["max_cost"] = trace["agent"]["config"].pop("max_cost")
 
 
+def record_of(episode: WireEpisode) -> dict[str, Any]:
+    record = episode.model_dump()
+    for trace in record["traces"]:
+        _with_a_known_runtime(trace)
+        _with_known_client_keys(trace)
+        _without_max_cost(trace)
+    return record
+
+
 def write(episodes: Iterable[WireEpisode], path: Path) -> int:
     count = 0
     with path.open("wb") as file:
         for episode in episodes:
-            record = episode.model_dump()
-            for trace in record["traces"]:
-                _with_a_known_runtime(trace)
-                _with_known_client_keys(trace)
-                _without_max_cost(trace)
-            file.write(encode(record) + b"\n")
+            file.write(encode(record_of(episode)) + b"\n")
             count += 1
     return count

@@ -2,7 +2,7 @@
 
 import sys
 
-from . import boxes, commands, fleet, growth, peers, remote, sessions, stages
+from . import boxes, commands, fleet, growth, peers, remote, sessions, stages, training
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -14,6 +14,7 @@ BENCHMARKS = {
         *(commands.commands, commands.reports),
         *(fleet.sharing, fleet.recovery, boxes.boxes),
         *(remote.remote_delay, remote.remote_sessions),
+        training.weight_syncs,
     )
 }
 

@@ -23,8 +23,9 @@ LIVE = 200
 def run_all_live(fleet, inference, mode):
     """Return the traces of LIVE rollouts that were all live at once, and the servers."""
     rng, servers = random.Random(0), [inference(tokens_a_step=4, version="0") for _ in range(2)]
-    # The syncs alone take longer than the agent may.
-    agent = {"timeout": {"rollout": 4}, "retries": {"max_retries": 0}}
+    # The first sync outlasts the gateway's retries or, where the server holds the calls, all of the agent's time.
+    longest, seconds_allowed = (16, 15) if mode == "server holds" else (5, 120)
+    agent = {"timeout": {"rollout": seconds_allowed}, "retries": {"max_retries": 0}}
     name = (mode or "undisturbed").replace(" ", "-")
     settings = training_config(servers[0], {"replicas": [servers[1].url]}, name=name, env={"agent": agent}, feeds=[])
     rows = [conversation(*(rng.randint(20, 200) for _ in range(8)), name=n, right=n % 3) for n in range(LIVE // 2)]
@@ -38,7 +39,7 @@ def run_all_live(fleet, inference, mode):
         version = 0
         while mode and not all(group.done() for group in started):
             time.sleep(2)
-            sync_weights(mode, run, servers, version := version + 1, seconds=5 if version == 1 else 0.5)
+            sync_weights(mode, run, servers, version := version + 1, seconds=longest if version == 1 else 0.5)
         return [episode.traces[0] for group in started for episode in group.result(60)], servers
 
 

@@ -254,7 +254,7 @@ async def test_a_higher_priority_starts_first_and_equals_keep_their_order(pipe):
 async def test_a_pause_waits_for_a_silent_worker_only_until_its_lease_ends(pipe):
     async with AsyncRun(config()) as run:
         await run.submit(task())
-        [job], worker = await pipe.take(), pipe.new_session(lease=0.5)
+        [job], worker = await pipe.take(), pipe.new_session(lease=1.5)
         await worker.heartbeat(1)
         await worker.calls.sync([AccountReport("account", "run", job.uid, Spend(), [])], [])
         with pytest.raises(TimeoutError, match=worker.name):

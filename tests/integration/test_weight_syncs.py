@@ -99,11 +99,11 @@ async def test_a_version_that_is_named_without_a_pause_marks_the_calls_in_flight
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 async def test_a_call_that_the_server_holds_is_not_the_agents_time_and_has_both_versions(inference, kind):
     server = inference(kind, tokens_a_step=1, version="0")
-    agent = server.seat() | {"timeout": {"rollout": 1}}
+    agent = server.seat() | {"timeout": {"rollout": 2}}
     attempt = asyncio.ensure_future(Attempt("40", agent=agent))
     await until_sampling(server)
     server.pause("keep")
-    await asyncio.sleep(1.2)
+    await asyncio.sleep(2.2)
     server.resume(version=1)
     trace = (await attempt).trace
     trace.ok, [served] = trace.is_completed, server.log
@@ -113,7 +113,7 @@ async def test_a_call_that_the_server_holds_is_not_the_agents_time_and_has_both_
 
 
 async def test_aborts_and_refusals_past_the_retries_remake_only_the_call(inference):
-    server = inference(tokens_a_step=2)
+    server = inference(tokens_a_step=1)
     server.pause("abort")
     attempt = asyncio.ensure_future(Attempt("10", "40", agent=server.seat(), gateway={"retries": 1}))
     await eventually(lambda: server.refusals > 3 or attempt.done())

@@ -25,7 +25,7 @@ class Probed(NamedTuple):
 async def probe_model(seat: AgentConfig, url: str, with_tool: bool) -> Probed:
     """Make a streamed call to one replica. If the model calls the tool, make a second with its result.
 
-    Raises a Failure. No command is run. The API is `client.api`, or else the one that the seat's agent speaks.
+    Raises a Failure. No command is run. The API is the one in which the endpoint gets the seat's calls.
     """
     assert seat.client and seat.model
     api = CHAT if seat.trains else ENDPOINT_APIS.get(seat.client.api or api_of(seat.harness.id).lower(), CHAT)

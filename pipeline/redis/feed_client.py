@@ -49,7 +49,7 @@ class FeedClient:
         self._lease_milliseconds = round(lease * 1000)
 
     async def hold(
-        self, late_ok: bool, max_staleness: int | None = None
+        self, late_ok: bool, max_staleness: int | None
     ) -> tuple[Literal["held", "made", "late", "busy", "gone"], int]:
         """Try to become the feed's reader, and return the outcome and a number.
 
@@ -67,9 +67,9 @@ class FeedClient:
         await self._store.transition("renew_feed", **self._claim, lease=0)
 
     async def read(
-        self, after: str, open_groups: Iterable[str], freshness: Freshness | None = None, count: int = READ_ENTRIES
+        self, after: str, open_groups: Iterable[str], freshness: Freshness, count: int = READ_ENTRIES
     ) -> FeedPage:
-        bounds = {name: as_text(value) for name, value in freshness._asdict().items()} if freshness else {}
+        bounds = {name: as_text(value) for name, value in freshness._asdict().items()}
         entries, settled, is_last, idle_because, version, halt, rewound_to = await self._transition(
             "read_feed", after=after, count=count, open_groups=list(open_groups), **bounds
         )

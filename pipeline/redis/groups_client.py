@@ -18,7 +18,7 @@ class GroupsClient:
         self.id, self._store, self._run, self._uid = client_id, store, run, uid
         self._rewinds = 0
 
-    async def add_group(self, group: str, task: Task, notes: Mapping[str, int | str | None] = {}) -> str | None:
+    async def add_group(self, group: str, task: Task, notes: Mapping[str, int | str | None]) -> str | None:
         """Add a group, unless the run already has it. Returns None, or the reason why it was refused.
 
         `lua/common.lua` lists a group's notes.
@@ -50,7 +50,7 @@ class GroupsClient:
         )
         return {entry_id.decode(): fields[b"traces"] for entry_id, fields in (found[0][1] if found else ())}
 
-    async def renew(self, read: Sequence[str] = ()) -> tuple[str, bool]:
+    async def renew(self, read: Sequence[str]) -> tuple[str, bool]:
         """Renew the lease and delete the replies that were `read`.
 
         Returns why no more replies will come, or "", and whether the sink or a feed is too far behind.

@@ -124,7 +124,10 @@ class AsyncFeed:
             raise UsageError(
                 f"ack takes {self._mode or 'items'} that this feed returned, and that are not yet acknowledged"
             )
-        await self._client.acknowledge([entry for key in keys for entry in self._given[key][1]])
+        await self._acknowledge_given(keys)
+
+    async def _acknowledge_given(self, keys: list[int], stale: int | None = None) -> None:
+        await self._client.acknowledge([entry for key in keys for entry in self._given[key][1]], stale)
         for key in keys:
             self._given.pop(key, None)
 
@@ -152,11 +155,12 @@ class AsyncFeed:
             found = ready()
             rewound = {index for index, (item, _) in enumerate(found) if is_rewound(item, self._rewound_to)}
             stale = {index for index, (item, _) in enumerate(found) if is_stale(item, current, self.max_staleness)}
+            stale -= rewound
             if skipped := sorted(rewound | stale, reverse=True):
-                await self._client.acknowledge([it for at in skipped for it in found[at][1]], len(stale - rewound))
-                if not self.stale and stale - rewound:
-                    self._notice_version_gap(found[min(stale - rewound)][0], current)
-                self.stale += len(stale - rewound)
+                await self._client.acknowledge([it for at in skipped for it in found[at][1]], len(stale))
+                if not self.stale and stale:
+                    self._notice_version_gap(found[min(stale)][0], current)
+                self.stale += len(stale)
                 for index in skipped:
                     del queue[index]
                     self._note_skipped(found[index][0])

@@ -29,9 +29,7 @@ class _Feed(AsyncFeed):
         self.supply.note_over(item.id, _sampled_by(item))
 
     async def skip_as_stale(self, groups: list[Group]) -> None:
-        await self._client.acknowledge([entry for group in groups for entry in group.entry_ids], len(groups))
-        for group in groups:
-            del self._given[id(group)]
+        await self._acknowledge_given([id(group) for group in groups], stale=len(groups))
         self.stale += len(groups)
 
 

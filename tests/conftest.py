@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -40,6 +41,8 @@ sys.dont_write_bytecode = False
 # Every pytest process collects every test file. So a test imports a slow library, such as an SDK, inside its function.
 # Collecting garbage as often as Python does by default slows the tests, with so many modules loaded.
 gc.set_threshold(20_000, 20, 20)
+# A script's background job ignores Ctrl-C, and so would the programs to which the tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -42,6 +42,8 @@ class GatewayConfig(Config):
     """How often to retry a model call after a 429, a 5xx, a network error or a broken answer."""
     patience: Annotated[float, Field(ge=0)] = 900
     """How many seconds an outage is waited out before the run stops."""
+    journal: Omitted[bool] = None
+    """Whether to keep each answered call in Redis, so that a later attempt at the rollout need not pay for it."""
 
 
 class _Run(ScoringConfig):

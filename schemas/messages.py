@@ -148,6 +148,8 @@ class ModelCall(Record):
     usage: Omitted[Usage] = None
     cost: Omitted[float] = None
     """In dollars. It is left out if the price is not known."""
+    replayed: Omitted[bool] = None
+    """True if an earlier attempt paid for the answer, and this one got it from the journal."""
     weight_versions: Omitted[list[WeightVersion]] = None
     policy_version: Omitted[int] = None
     """The version that the trainer's `unpause` had last named when the call was sent."""

@@ -55,6 +55,16 @@ class AgentClock:
         self._count(less=seconds)
         self._set_deadline()
 
+    def read(self) -> float:
+        """Return the seconds used up to this moment."""
+        self.give_back(0)
+        return self.used
+
+    def advance_to(self, used: float) -> None:
+        """Count the time that an earlier attempt had used when it got as far."""
+        self.used = max(self.read(), used)
+        self._set_deadline()
+
     def _count(self, less: float = 0) -> None:
         if self._ends_at is not None and not self._pauses:
             self.used += max(0.0, time.monotonic() - self._counting_since - less)

@@ -1,5 +1,6 @@
 """The workers' clients for Redis, one class for each stage. The files in `lua/` describe each transition."""
 
+import hashlib
 import os
 import secrets
 import socket
@@ -20,14 +21,14 @@ from ...schemas.versions import first_version
 from ..spend import Spend
 from .call_reports import AccountReport
 from .calls import CallsClient
-from .keys import run_key
+from .keys import journal_key, run_key
 from .likeness import first_call_likeness
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
 from .store import Store, as_text
 
 DEFAULT_LEASE = 30.0
-JOB_VERSIONS = (1, 2, 3, 4)  # Must match KNOWN_VERSIONS in lua/common.lua
+JOB_VERSIONS = (1, 2, 3, 4, 5)  # Must match KNOWN_VERSIONS in lua/common.lua
 
 
 def _job(fields: Sequence[Any]) -> Job:
@@ -158,6 +159,16 @@ class SessionClient(WorkerClient):
             for job, events in batches.items()
         ]
         await self._transition("publish_events", payloads, jobs=claims, **self._accounts())
+
+    async def kept_calls(self, job: Job) -> list[bytes]:
+        entries: Any = await self.store.attempt(lambda: self.store.redis.hvals(journal_key(job.run, job.rollout)))
+        return entries
+
+    async def keep_calls(self, job: Job, entries: Sequence[bytes]) -> None:
+        """Add entries to the rollout's journal. They are dropped if Redis needs its memory for results."""
+        if not await self.store.is_nearly_full():
+            digests = [hashlib.sha256(entry).hexdigest()[:24] for entry in entries]
+            await self._transition("keep_calls", entries, digests=digests, **_claim(job), **self._accounts())
 
     async def commit(
         self, job: Job, events: Sequence[Event], seats: Sequence[WireTrace], remedy: Remedy | None

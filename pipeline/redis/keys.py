@@ -11,6 +11,10 @@ def replies_key(run: str, client: str) -> str:
     return f"rollstream:{run}:replies:{client}"
 
 
+def journal_key(run: str, rollout: str) -> str:
+    return f"rollstream:{run}:journal:{rollout}"
+
+
 def events_key(run: str) -> str:
     """Return the key of the public events stream, for messages that tell users what to read."""
     return run_key(run, "events")

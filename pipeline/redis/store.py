@@ -65,7 +65,8 @@ class Store:
         self.failures = 0
         self._sha = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
         self._rq_prefix = os.environ.get("RQ_KEY_PREFIX", "rq")
-        self._warned_at = -float("inf")
+        self._warned_at = self._measured_at = -float("inf")
+        self._is_nearly_full = False
 
     @classmethod
     def from_url(cls, url: str) -> Self:
@@ -129,12 +130,21 @@ class Store:
         """
 
         async def check() -> None:
-            memory = await self._info("memory")
-            if memory and memory["used_memory"] > FULL_SHARE * memory["maxmemory"] > 0:
+            if await self._measure():
                 raise exceptions.OutOfMemoryError
 
         if self.label != IN_PROCESS:
             await self.attempt(check)
+
+    async def is_nearly_full(self) -> bool:
+        """Return whether Redis uses over FULL_SHARE of its memory. The answer may be a second old."""
+        if self.label != IN_PROCESS and time.monotonic() - self._measured_at > 1:
+            self._is_nearly_full, self._measured_at = await self.attempt(self._measure), time.monotonic()
+        return self._is_nearly_full
+
+    async def _measure(self) -> bool:
+        memory = await self._info("memory")
+        return bool(memory and memory["used_memory"] > FULL_SHARE * memory["maxmemory"] > 0)
 
     async def _info(self, *sections: str) -> dict[str, Any] | None:
         """Return the answer to INFO, or None if it is forbidden, as by the common ACL `+@all -@dangerous`."""

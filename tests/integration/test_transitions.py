@@ -438,3 +438,16 @@ async def test_workers_take_turns_to_create_boxes_and_one_survivor_gets_a_dead_w
     for seen, left in ((dead.seen - 1, 3), (dead.seen, 2)):
         await staying.forget_owner("a", seen)
         assert await pipe.store.redis.hlen("rollstream:.owners") == left
+
+
+async def test_the_journal_is_fenced_and_goes_with_the_result(pipe):
+    await pipe.submit(1)
+    [first] = await pipe.take()
+    for _ in range(2):
+        await pipe.session.keep_calls(first, [b"paid"])
+    await pipe.session.hand_back(first, [])
+    [second] = await pipe.take()
+    await pipe.session.keep_calls(first, [b"too late"])
+    assert await pipe.session.kept_calls(second) == [b"paid"]
+    await pipe.commit(second, "none")
+    assert await pipe.store.redis.keys("*journal*") == []

@@ -6,6 +6,7 @@ from rollstream.configs.run import RunConfig, WireRunConfig
 from rollstream.schemas import WireTrace
 from rollstream.schemas.job import Job, RunSpec
 from rollstream.schemas.task import Task, TaskInfo, WireTaskData
+from rollstream.workers.gateway.journal import Journal
 from rollstream.workers.gateway.server import Gateway
 from rollstream.workers.redaction import Redactor
 from rollstream.workers.rollout.rollout import Rollout
@@ -30,16 +31,19 @@ def make_trace(spec=None, key="0", index=0, **data):
 
 
 class Attempt:
-    def __init__(self, prompt, *followups, data=None, hidden=None, images=(), **config):
+    def __init__(self, prompt, *followups, data=None, hidden=None, images=(), journal=None, **config):
+        """`journal` is a list that stands in for Redis, and that attempts at one rollout share."""
         self.spec = make_spec(**config)
         self._trace = make_trace(self.spec, prompt=prompt, followups=list(followups), **data or {})
         self._task = Task(info=self._trace.task, hidden_files=hidden or {}, images=list(images))
         self._redactor = Redactor()
+        self._journal = None if journal is None else Journal(list(journal), journal.append, self._redactor)
         self.buffer = EventBuffer(self._redactor, lambda: None)
 
     async def run(self):
         async with Gateway() as gateway:
-            rollout = Rollout(self.spec, Job.first(self.spec, "0-0"), self._task, gateway, self.buffer, self._redactor)
+            job = Job.first(self.spec, "0-0")
+            rollout = Rollout(self.spec, job, self._task, gateway, self.buffer, self._redactor, None, self._journal)
             try:
                 await rollout.run()
             finally:

@@ -83,7 +83,8 @@ def test_any_tool_gets_a_name_that_providers_take_and_its_calls_find_it_again(na
     translation = Translation(api, Request([], [Tool("function", {"name": name}) for name in names]), "m", {})
     sent = [tool.name for tool in api.read_tools(translation.body)]
     assert all(len(name) <= 64 and name.isascii() and name.replace("-", "_").isidentifier() for name in sent)
-    assert [translation.call_for_agent(ToolCall(id="", name=name, arguments=""))[0].name for name in sent] == names
+    calls = [ToolCall(id="", name=name, arguments="") for name in sent]
+    assert [translation.call_for_agent(call, "spare")[0].name for call in calls] == names
 
 
 async def answer_from(api, chunks):

@@ -51,7 +51,8 @@ class Call:
             left_out=sorted(self.left_out) or None,
             raw_finish_reason=answer.raw_finish_reason and answer.raw_finish_reason[:100],
             usage=answer.usage,
-            cost=answer.cost,
+            cost=answer.cost and (0.0 if self.tries.is_replayed else answer.cost),
+            replayed=self.tries.is_replayed or None,
             time=Span(start=started, end=time.time()),
             error=failure and as_error(failure),
         )

@@ -56,7 +56,7 @@ class Delivery(Listener, ABC):
 
     def __init__(self, route: Route, call: Call, exchange: Exchange, request: web.Request) -> None:
         self._route, self._call, self._exchange, self._request = route, call, exchange, request
-        exchange.tries = call.tries
+        exchange.tries, exchange.journal = call.tries, route.journal
         call.tries.retries_made = route.retries_made(call)
         self._provider_responded = False
         self._response: web.StreamResponse | None = None
@@ -133,6 +133,7 @@ class Delivery(Listener, ABC):
         if self._exchange.opaque_refusal:
             self._route.opaque.note_refusal()
             self._call.left_out.add("reasoning")
+        self._exchange.keep_answer()
         rest = self._rest(body)
         # The call is recorded before the agent gets the answer's end, because the agent may end its turn at once.
         self._route.end(self._call, said=rest.said)

@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import math
+import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -14,10 +17,21 @@ from .apis.neutral import Json
 from .endpoints import retries
 from .endpoints.caller import Caller, Tries
 from .events import Listener, read_stream
+from .journal import Kept, SeatJournal
 from .opaque import is_about_opaque
 
 DRAIN_SECONDS = 1
 """How long to wait, after an answer's end, for the response's end. Only then can the connection be used again."""
+
+
+async def _at_once(data: bytes) -> AsyncGenerator[bytes]:
+    yield data
+
+
+async def _copying(chunks: AsyncIterator[bytes], copy: list[bytes]) -> AsyncGenerator[bytes]:
+    async for chunk in chunks:
+        copy.append(chunk)
+        yield chunk
 
 
 @dataclass
@@ -38,6 +52,9 @@ class Exchange:
     opaque_refusal: Failure | None = field(default=None, init=False)
     """The refusal after which the opaque fields were left out, if they were."""
     tries: Tries = field(default_factory=Tries, init=False)
+    journal: SeatJournal | None = field(default=None, init=False)
+    id_seed: str = field(default_factory=lambda: secrets.token_hex(11), init=False)
+    """For making up ids that the provider left out. A kept answer must get the same ids again."""
 
     async def run(self, listener: Listener | None = None) -> Answer:
         """Return the model's answer. Raises a Failure.
@@ -45,6 +62,11 @@ class Exchange:
         While the listener has passed nothing on, a failed call is made again, and a refused one is adjusted.
         """
         self._listener = listener or Listener()
+        if self.journal:
+            path, headers = self.api.path + self.query, self.api.upstream_headers(self.headers, None)
+            self._digest, self._asked_at = self.journal.digest(path, headers, self.body, self.encode), time.time()
+            if kept := self.journal.take(self._digest):
+                return await self._replay(kept)
         for known in self.caller.endpoint.adjustments:
             if known.fits(self.body, self.optional):
                 self._adjust(known)
@@ -63,6 +85,53 @@ class Exchange:
         self.body = change(self.body)
         if without_opaque := self.without_opaque:
             self.without_opaque = lambda: change(without_opaque())
+
+    def keep_answer(self) -> None:
+        """Put the answer in the journal, if there is one. The listener calls this once it finds the answer fit."""
+        if not self.journal or self.tries.is_replayed:
+            return
+        kept = Kept(
+            self._digest,
+            self._asked_at,
+            self.caller.provider.without_secrets(b"".join(self._received)),
+            self._is_stream,
+            self._answer.cost,
+            self.caller.clock.read(),
+            self.tries.policy_version,
+            self.tries.later_policy_version,
+            self.adjustments,
+            bool(self.opaque_refusal),
+            self.id_seed,
+        )
+        self.journal.keep(kept, self._answer)
+
+    async def _replay(self, kept: Kept) -> Answer:
+        """Take the kept answer as if the provider had just sent it, so that it is delivered and recorded as before."""
+        tries, answer = self.tries, self.api.answer_type()
+        tries.is_replayed, self.id_seed = True, kept.id_seed
+        tries.policy_version, tries.later_policy_version = kept.policy_version, kept.later_policy_version
+        if kept.without_opaque and self.without_opaque:
+            self.body, self.opaque_refusal = self.without_opaque(), ProviderRejected("it refused its own fields")
+        for adjustment in kept.adjustments:
+            self._adjust(adjustment)
+        self._listener.start(answer)
+        answer.was_accepted, answer.cost, body = True, kept.cost, None
+        if kept.is_stream:
+            await read_stream(self._renamed(_at_once(kept.response)), answer, self._listener, math.inf)
+        else:
+            answer.add_body(body := self._renamed_body(kept.response))
+        self.caller.clock.advance_to(kept.clock)
+        await self._listener.finish(self._request(), body)
+        return answer
+
+    def _request(self) -> bytes:
+        return self.journal.renaming.request(self.encode(self.body)) if self.journal else self.encode(self.body)
+
+    def _renamed(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        return self.journal.renaming.stream(chunks) if self.journal and self.journal.renaming.is_needed else chunks
+
+    def _renamed_body(self, body: bytes) -> bytes:
+        return self.journal.renaming.body(body) if self.journal else body
 
     def _adjust(self, adjustment: Adjustment) -> None:
         self.body = adjustment.apply(self.body)
@@ -105,16 +174,22 @@ class Exchange:
 
     async def _attempt(self) -> Answer:
         answer = self._answer = self.api.answer_type()
-        sent = self.encode(self.body)
-        async with self._answering(sent, answer, self._listener) as body:
+        sent, self._received = self._request(), []
+        async with self._answering(sent, answer, self._listener, self._received) as body:
+            self._is_stream = body is None
             await self._require_finish_reason(sent, answer)
             self.caller.endpoint.learn(self.adjustments)
             await self._listener.finish(sent, body)
         return answer
 
     @contextlib.asynccontextmanager
-    async def _answering(self, sent: bytes, answer: Answer, listener: Listener) -> AsyncIterator[bytes | None]:
-        """Wait for a turn, send the request and read its answer. Yield the body, or None for a stream."""
+    async def _answering(
+        self, sent: bytes, answer: Answer, listener: Listener, received: list[bytes]
+    ) -> AsyncIterator[bytes | None]:
+        """Wait for a turn, send the request and read its answer. Yield the body, or None for a stream.
+
+        For the journal, the provider's own bytes are added to `received`.
+        """
         body = chunks = None
         async with contextlib.AsyncExitStack() as connection:
             async with self.caller.request(self.tries, self.api, len(sent), answer) as provider:
@@ -127,9 +202,11 @@ class Exchange:
                 if response.content_type == "text/event-stream":
                     chunks = await connection.enter_async_context(contextlib.aclosing(provider.chunks(response)))
                     read = self._probing(chunks, answer) if self.tries.turn.is_probe else chunks
+                    read = self._renamed(_copying(read, received)) if self.journal else read
                     await read_stream(read, answer, listener, provider.timeout, provider.without_secrets)
                 else:
-                    answer.add_body(body := await provider.read(response))
+                    received.append(await provider.read(response))
+                    answer.add_body(body := self._renamed_body(received[0]))
             yield body
             if chunks:
                 with contextlib.suppress(Failure, TimeoutError):
@@ -154,7 +231,7 @@ class Exchange:
             return
         async with endpoint.finding_out:
             if kind not in endpoint.gives_finish_reasons:
-                async with self._answering(sent, second := self.api.answer_type(), Listener()):
+                async with self._answering(sent, second := self.api.answer_type(), Listener(), []):
                     endpoint.gives_finish_reasons.setdefault(kind, bool(second.raw_finish_reason))
                 why = "the call was repeated, to see whether the server ever gives a finish reason"
                 self._listener.discard(second, ProviderUnavailable(why))

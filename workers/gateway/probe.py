@@ -35,7 +35,7 @@ async def probe_model(seat: AgentConfig, url: str, with_tool: bool) -> Probed:
         caller = await endpoints.connect(seat.client, seat.model, Retrying(SECONDS, 0, 0), Origin(), urls=[url])
         translation = Translation(api, request, seat.model, seat.sampling.model_dump())
         answer = await translation.exchange(caller).run()
-        if calls := [translation.call_for_agent(call.record())[0] for call in answer.calls]:
+        if calls := [translation.call_for_agent(it.record(), f"call_{at}")[0] for at, it in enumerate(answer.calls)]:
             request.messages.append(PromptMessage.of(assistant(answer.text, [], calls)))
             request.messages += [PromptMessage("tool", [text_part("ok")], call_id=call.id) for call in calls]
             opaque, ids = {1: kept} if (kept := answer.opaque()) else {}, {call.id for call in calls}

@@ -15,7 +15,7 @@ from .forwarded import Forwarded, forwarded_exchange
 from .rewritten import Rewritten
 from .route import Route
 from .tokens import training_request
-from .translation import Translation, new_call_id
+from .translation import Translation
 
 
 def refusal(status: int, message: str) -> web.Response:
@@ -69,8 +69,8 @@ def _translation(route: Route, call: Call) -> Translation:
     return Translation(call.endpoint_api, neutral, route.model, route.sampling, opaque, route.call_ids)
 
 
-def _with_an_id(call: ToolCall) -> tuple[ToolCall, None]:
-    return call.model_copy(update={"id": call.id or new_call_id()}), None
+def _with_an_id(call: ToolCall, spare_id: str) -> tuple[ToolCall, None]:
+    return call.model_copy(update={"id": call.id or spare_id}), None
 
 
 def _refused(api: Api, route: Route, error: Exception) -> Failure:

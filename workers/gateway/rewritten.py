@@ -13,7 +13,8 @@ from .delivery import Delivery, Rest
 from .exchange import Exchange
 from .route import Route
 
-CallForAgent = Callable[[ToolCall], tuple[ToolCall, Tool | None]]
+CallForAgent = Callable[[ToolCall, str], tuple[ToolCall, Tool | None]]
+"""It gets one of the model's calls, and an id to use if the call's own will not do."""
 
 
 class Rewritten(Delivery):
@@ -45,7 +46,7 @@ class Rewritten(Delivery):
         for streamed in answer.calls[len(self._calls) :]:
             if not is_over and not streamed.is_whole:
                 break
-            call, tool = self._call_for_agent(streamed.record())
+            call, tool = self._call_for_agent(streamed.record(), f"call_{self._exchange.id_seed}{len(self._calls):02}")
             # The agent could not tell that a custom tool's text was cut off, and would run it.
             if tool and tool.kind == "custom" and answer.ending == "length" and not streamed.is_whole:
                 break

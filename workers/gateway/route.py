@@ -21,6 +21,7 @@ from .earlier_answers import EarlierAnswers
 from .endpoints.caller import Caller
 from .errors import ABOUT_MAX_TOKENS
 from .history import History
+from .journal import SeatJournal
 from .opaque import OpaqueStore
 from .provider import Provider, backoff_seconds
 from .sequences import Sequences
@@ -43,6 +44,7 @@ class Route:
         self.model = agent.model or ""
         self.sampling = agent.sampling.model_dump()
         self.caller, self.budget = caller, Budget(agent, caller.prices.configured or caller.prices.listed)
+        self.journal: SeatJournal | None = None
         self.calls: list[ModelCall] = []
         self.tools: dict[str, Json] = {}
         self.outcome = TurnOutcome()
@@ -179,9 +181,7 @@ class Route:
         else:
             record.node, record.split_reason = self._sequences.add(call, said, call.tokens)
         record.weight_versions, record.sampling = call.tokens and call.tokens.weight_versions, call.sampling
-        record.policy_version = call.tries.policy_version
-        if (named := self.caller.account.state.policy_version) != record.policy_version:
-            record.later_policy_version = named
+        record.policy_version, record.later_policy_version = call.tries.policy_version, call.tries.later_policy_version
         record.finish_reason = call.answer.finish_reason()
         self._remember(call, record.node, said)
         self.outcome.succeed(CallInfo(call.started, bool(call.tools), call.messages), said)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import secrets
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -35,10 +34,6 @@ _TEXT_SCHEMA = {
     "properties": {TEXT_ARGUMENT: {"type": "string", "description": "The tool's whole input, as plain text."}},
     "required": [TEXT_ARGUMENT],
 }
-
-
-def new_call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
 
 
 def _digest(text: str) -> str:
@@ -110,7 +105,7 @@ class Translation:
         without_opaque = (lambda: self._write(with_opaque=False)) if has_opaque else None
         return Exchange(caller, self._api, self.body, optional, without_opaque)
 
-    def call_for_agent(self, call: ToolCall) -> tuple[ToolCall, Tool | None]:
+    def call_for_agent(self, call: ToolCall, spare_id: str) -> tuple[ToolCall, Tool | None]:
         """Return one of the model's tool calls as the agent must get it, and the agent's tool that it calls."""
         tool, arguments = self._tools.get(call.name), call.arguments
         if tool and tool.kind == "custom" and isinstance(text := dig(parse_object(arguments), TEXT_ARGUMENT), str):
@@ -118,7 +113,7 @@ class Translation:
         elif not arguments.strip():
             arguments = "{}"
         # Some servers give no id, or the same one in every answer. Agents need them to differ.
-        call_id = call.id if call.id and call.id not in self._ids else new_call_id()
+        call_id = call.id if call.id and call.id not in self._ids else spare_id
         self._ids.add(call_id)
         return ToolCall(id=call_id, name=tool.name if tool else call.name, arguments=arguments), tool
 

@@ -1,6 +1,9 @@
 """What an agent can reach from its box: its model, the task's MCP servers, and its environment variables."""
 
+import posixpath
+import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ...configs.run import WireRunConfig
@@ -10,6 +13,7 @@ from ..clock import AgentClock
 from ..failures import AgentGaveUp, ContextExceeded, Failure, ProviderUnavailable
 from ..gateway.endpoints.outages import is_excused, is_silence_excused
 from ..gateway.endpoints.pool import Origin
+from ..gateway.journal import SeatJournal
 from ..gateway.route import Route
 from ..gateway.server import Gateway
 from ..gateway.tool_route import ToolRoute
@@ -20,12 +24,28 @@ from .agent import BaseAgent
 from .stdio_servers import describe_stdio_server
 
 
+def _names_of(box: Runtime, origin: str) -> list[str]:
+    """Return what differs between two boxes for the same task, and may be in a prompt or a tool's output."""
+    # Claude Code names a project's folder after the workspace, with a hyphen for all but letters and digits.
+    as_one_word = re.sub("[^A-Za-z0-9]", "-", box.workspace)
+    root = posixpath.commonpath([box.workspace, box.home])
+    return [box.workspace, box.home, root, as_one_word, box.id, origin.partition("://")[2]]
+
+
 class Access:
     """One seat's routes through the gateway. It opens and closes them, and reports their failures and records."""
 
     def __init__(
-        self, config: WireRunConfig, gateway: Gateway, events: Events, redactor: Redactor, origin: Origin
+        self,
+        config: WireRunConfig,
+        gateway: Gateway,
+        events: Events,
+        redactor: Redactor,
+        origin: Origin,
+        open_journal: Callable[[list[str]], SeatJournal] | None = None,
     ) -> None:
+        """`open_journal` gives the seat's journal, for the paths and addresses of its box."""
+        self._open_journal = open_journal
         self.clock = AgentClock()
         self._origin = origin._replace(clock=self.clock)
         self.route: Route | None = None
@@ -54,7 +74,12 @@ class Access:
             self._redactor.add(self._tools.keys.values())
 
     async def environment(self, box: Runtime) -> dict[str, str]:
-        return self._env | (self.route.environment(await box.reach(self._gateway)) if self.route else {})
+        if not self.route:
+            return dict(self._env)
+        origin = await box.reach(self._gateway)
+        if self._open_journal and not self.route.journal:
+            self.route.journal = self._open_journal(_names_of(box, origin))
+        return self._env | self.route.environment(origin)
 
     async def mcp_servers(self, box: Runtime) -> list[dict[str, Any]]:
         """Return the task's MCP servers in the form that ACP's `session/new` takes."""

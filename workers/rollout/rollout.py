@@ -1,6 +1,7 @@
 """One attempt at a task, from empty boxes to a trace for each seat."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Iterable
 
@@ -16,6 +17,7 @@ from ...schemas.trace import WireTrace
 from ...schemas.versions import first_version
 from ..failures import Failure, FlowError, LimitExceeded, NotInstalled, as_error
 from ..gateway.endpoints.pool import Origin
+from ..gateway.journal import Journal
 from ..gateway.server import Gateway
 from ..host.process import uninterrupted
 from ..recording import Events, SeatEvents
@@ -50,6 +52,7 @@ class Rollout:
         events: Events,
         redactor: Redactor,
         turnstile: StartLimiter | None = None,  # This name is in the released API, so it cannot change.
+        journal: Journal | None = None,
     ) -> None:
         self.task = task.info.data
         """The task's `prompt`, `followups` and columns."""
@@ -59,7 +62,7 @@ class Rollout:
         """What to do about the attempt's failure (see `Failure.remedy`), or None if it has not failed."""
         self._spec, self._job, self._task = spec.for_task(task), job, task
         self._gateway, self._events, self._redactor = gateway, events, redactor
-        self._start_limiter = turnstile
+        self._start_limiter, self._journal = turnstile, journal
         self._seats: dict[str, Seat] = {}
         self._own_agent: BaseAgent | None = None
         self._lent: Runtime | None = None
@@ -156,7 +159,8 @@ class Rollout:
         )
         events = SeatEvents(self._events, role) if len(roles) > 1 else self._events
         origin = Origin(self._spec, self._task.info.key, self.traces[0].timing.start)
-        access = Access(config, self._gateway, events, self._redactor, origin)
+        open_journal = self._journal and functools.partial(self._journal.for_seat, role)
+        access = Access(config, self._gateway, events, self._redactor, origin, open_journal)
         self._primary_access = access if role == PRIMARY else self._primary_access
         seat = self._seats[role] = Seat(config, task, trace, agent, seat_box, access, events)
         self.traces += [] if role == PRIMARY else [trace]

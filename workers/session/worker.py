@@ -12,6 +12,7 @@ from ...pipeline.redis.store import RedisAway
 from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
 from ...schemas.task import Task
+from ..gateway.journal import Journal
 from ..gateway.server import Gateway
 from ..host import disk
 from ..redaction import Redactor
@@ -21,6 +22,7 @@ from ..rollout.start_limiter import StartLimiter
 from ..runtimes.remote.accounts import workers_accounts
 from ..worker import CrashIsolation, ModelCalls, Worker, ids
 from .events import EventBuffer
+from .journal_writer import JournalWriter
 from .prefetch import Prefetcher
 from .remote_boxes import RemoteBoxes
 
@@ -151,13 +153,20 @@ class SessionWorker(Worker[SessionClient]):
             return "fenced"
         self._warn_once(spec, job)
         task = Task.model_validate(decode(job.task))
-        rollout = Rollout(spec, job, task, self._gateway, attempt.events, attempt.redactor, self._start_limiter)
+        journal, writer = None, JournalWriter(self.client, job)
+        if spec.config.gateway.journal:
+            stored = await self.client.kept_calls(job) if job.attempt > 1 else []
+            journal = Journal(stored, writer.save, attempt.redactor)
+        rollout = Rollout(
+            spec, job, task, self._gateway, attempt.events, attempt.redactor, self._start_limiter, journal
+        )
         if not attempt.interruption:
             attempt.rollout, attempt.work = rollout, asyncio.create_task(rollout.run())
             self._prefetcher.look_ahead(spec, task)
             await asyncio.wait([attempt.work])
             if not attempt.work.cancelled():
                 attempt.work.result()
+        await writer.flush()
         trace, events = rollout.traces[0], attempt.events.pending(last=True)
         if attempt.interruption == "lost":
             return "fenced"

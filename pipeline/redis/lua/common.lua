@@ -13,8 +13,8 @@
 --
 -- ARGV: the transition's name, RQ's key prefix, a timestamp for RQ to display, the arguments as JSON, then payloads.
 
-local VERSION = '4' -- the format version of jobs and private keys
-local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, ['3'] = true, [VERSION] = true}
+local VERSION = '5' -- the format version of jobs and private keys
+local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, ['3'] = true, ['4'] = true, [VERSION] = true}
 local call = redis.call
 local transitions = {}
 
@@ -49,6 +49,7 @@ local SUFFIXES = {
   'sampled',   -- sorted set: rollouts of a fed run, by the policy version of their first call (see staleness.lua)
   'callers',   -- hash: a worker's account -> the last pause or unpause that it has obeyed (see pauses.lua)
   'spenders',  -- hash: a worker's account -> what it last reported to have spent (see accounts.lua)
+  'journaled', -- set: rollouts that have a journal
   'holder',    -- string: the sink that holds the run
   -- The three streams, each with its list of marks (see streams.lua).
   'events', 'events-marks', 'completed', 'completed-marks', 'traces', 'traces-marks',
@@ -56,6 +57,9 @@ local SUFFIXES = {
 local function key(run, suffix) return 'rollstream:' .. run .. ':' .. suffix end
 -- A stream of the results that one client of a fed run awaits. It expires by itself.
 local function replies_key(run, client) return key(run, 'replies:' .. client) end
+-- A hash of a rollout's answered model calls, kept for its later attempts (workers/gateway/journal.py). Each is stored
+-- under its own digest, so that sending it twice stores it once.
+local function journal_key(run, rollout) return key(run, 'journal:' .. rollout) end
 
 -- No run's name has a dot, so these cannot collide with a run's keys.
 local RUNS = 'rollstream:.runs'       -- set: the name of every run
@@ -109,6 +113,12 @@ local function note_fields(rollout, ...)
 end
 local function notes(run, rollout, ...) return unpack(call('HMGET', key(run, 'notes'), note_fields(rollout, ...))) end
 local function drop_notes(run, rollout, ...) call('HDEL', key(run, 'notes'), note_fields(rollout, ...)) end
+
+local function drop_journal(run, rollout)
+  if get(run, 'has_journals') and call('SREM', key(run, 'journaled'), rollout) == 1 then
+    call('UNLINK', journal_key(run, rollout))
+  end
+end
 
 local function revision_of(run, rollout) return tonumber(note(run, rollout, 'revision')) or 1 end
 local function group_of(rollout) return string.match(rollout, '^(.*)%-%d+$') end

@@ -71,6 +71,7 @@ local function reconcile(run, rollout, stored)
     if state == 'running' then release(run, rollout) end
     if stored.revision > revision then set_note(run, rollout, 'revision', stored.revision) end
     if stored.status ~= 'scored' then set_note(run, rollout, 'attempt', stored.attempt) end
+    drop_journal(run, rollout)
     record_result(run, rollout, stored)
   end
 end
@@ -144,6 +145,7 @@ function transitions.delete_run(a)
   if get(a.run, 'uid') ~= a.uid then return end
   withdraw_all(a.run)
   for _, rollout in ipairs(running_rollouts(a.run)) do release(a.run, rollout) end
+  for _, rollout in ipairs(call('SMEMBERS', key(a.run, 'journaled'))) do drop_journal(a.run, rollout) end
   for _, suffix in ipairs(SUFFIXES) do call('UNLINK', key(a.run, suffix)) end
   call('SREM', RUNS, a.run)
   call('ZREM', OPEN, a.run)

@@ -227,6 +227,16 @@ function transitions.publish_events(a)
   record_accounts(a)
 end
 
+-- Adds entries to the rollout's journal, unless the attempt's token is stale (SessionClient.keep_calls).
+function transitions.keep_calls(a)
+  proceed_when_full()
+  record_accounts(a)
+  if not holds(a) then return end
+  if not get(a.run, 'has_journals') then set(a.run, 'has_journals', 1) end
+  call('SADD', key(a.run, 'journaled'), a.rollout)
+  for _, digest in ipairs(a.digests) do call('HSET', journal_key(a.run, a.rollout), digest, next_payload()) end
+end
+
 -- Returns whether an attempt that failed with the remedy 'rerun' runs again without using a retry. There is a bound,
 -- because an agent may be too impatient for every wait at a limit.
 local function is_rerun_free(run, rollout)

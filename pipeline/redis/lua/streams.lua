@@ -140,6 +140,7 @@ end
 -- the stop condition `stop`.
 local function complete(run, rollout, trace, stop)
   set_state(run, rollout, 'completed')
+  drop_journal(run, rollout)
   local id = append(run, 'completed', #trace, 'rollout', rollout, 'stop', stop, 'trace', trace)
   set(run, 'completed_last', id)
   add(run, 'unscored', 1)

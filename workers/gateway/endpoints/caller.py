@@ -50,6 +50,10 @@ class Tries:
     recoveries_seen: tuple[int, int] | None = None
     policy_version: int | None = None
     """The version that a trainer had named when the latest request was sent."""
+    later_policy_version: int | None = None
+    """Another version that it had named by the end of that request."""
+    is_replayed: bool = False
+    """Whether the answer comes from the journal, so that no request is sent."""
     has_reached_agent: bool = False
     """Whether part of the answer has been passed on, so that a pause cannot drop the request."""
     is_dropped: bool = False
@@ -213,6 +217,8 @@ class Caller:
         finally:
             if accepted:
                 accepted.cancel()
+            named = self.account.state.policy_version
+            tries.later_policy_version = None if named == tries.policy_version else named
             queue.end_probe(turn)
             queue.release(turn, self._count_cost(Sent(size, tries.was_accepted), answer, was_cut))
             tries.was_accepted |= answer.was_accepted

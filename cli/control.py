@@ -1,9 +1,17 @@
-"""`rollstream pause`, `unpause`, `cancel`, `retry` and `drop`."""
+"""`rollstream pause`, `unpause`, `cancel`, `retry`, `drop` and `forget`."""
 
 import asyncio
 from collections.abc import Sequence
 
-from ..pipeline.redis.control import cancel_run, drop_feed, list_tasks, retry_run, set_paused, wait_for_workers
+from ..pipeline.redis.control import (
+    cancel_run,
+    drop_feed,
+    forget_run,
+    list_tasks,
+    retry_run,
+    set_paused,
+    wait_for_workers,
+)
 from ..pipeline.redis.store import Store, connect
 from ..pipeline.tasks.id_patterns import IdPatterns
 from .exits import Exit
@@ -66,6 +74,17 @@ async def _groups_of(store: Store, run: str, tasks: Sequence[str]) -> set[str]:
     groups = {group async for group, task_id in list_tasks(store, run) if patterns.matches(task_id)}
     patterns.require_matches()
     return groups
+
+
+def forget(run: str, url: str | None) -> int:
+    async def act() -> None:
+        async with connect(url) as store:
+            before = await forget_run(store, run)
+        show(f"Redis no longer has {run}. Its results are in {before.home}.")
+
+    set_up_logging()
+    asyncio.run(act())
+    return Exit.OK
 
 
 def drop(run: str, feed: str, url: str | None) -> int:

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from ..configs.env import WireEnvConfig
 from ..configs.errors import UsageError
 from ..configs.loading import find_config, load_source
+from ..pipeline.files.base import Location
+from ..pipeline.files.opening import open_files
 from ..pipeline.producer import Plan
 from ..pipeline.results.folder import RunFolder
+from ..pipeline.results.segments import TRACES
 from ..schemas.job import RunSpec
 from ..schemas.task import Task
 from ..schemas.trace import WireTrace
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 DEBUG_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
-def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, command: Sequence[str]) -> int:
+def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Location, command: Sequence[str]) -> int:
     set_up_logging()
     plan = Plan(*load_source(config, overrides), only=task_id)
     assert plan.first
@@ -43,8 +45,8 @@ def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, co
     except NotInstalled as error:
         raise UsageError(str(error)) from None
     warn_of_the_box(plan)
-    out.mkdir(parents=True, exist_ok=True)
-    hide(out, find_config(config))
+    (files := open_files(out)).prepare()
+    hide(files.location, find_config(config))
 
     async def work() -> WireTrace:
         await check_rewards(spec, scored_here=True)
@@ -55,7 +57,7 @@ def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Path, co
         return trace
 
     trace = run_with_children(work())
-    folder = _save(spec, trace, RunFolder(out / spec.name))
+    folder = _save(spec, trace, RunFolder(files / spec.name))
     if verify := trace.info.get("verify"):
         say(f"{verify['stdout']}{verify['stderr']}".rstrip() or "The verify command printed nothing.")
     error = trace.errors[-1] if trace.errors else None
@@ -80,11 +82,11 @@ def _without_the_agent(spec: RunSpec, task: Task) -> tuple[RunSpec, Task]:
 
 
 def _save(spec: RunSpec, trace: WireTrace, folder: RunFolder) -> RunFolder:
-    if folder.path.exists():
-        with folder.lock("run"):
+    if folder.files.exists():
+        with folder.files.lock("run"):
             folder.move_aside()
-    folder.path.mkdir(parents=True)
-    folder.write_spec(spec)
-    folder.traces_path.write_bytes(trace.to_json() + b"\n")
-    folder.summarise(spec.uid)
+    with folder.files.drafting() as draft:
+        RunFolder(draft).write_spec(spec)
+        (draft / TRACES).write_bytes(trace.to_json() + b"\n")
+        RunFolder(draft).summarise(spec.uid)
     return folder

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..configs.errors import UsageError
+from ..pipeline.files.base import Location
 from ..pipeline.results.exports import atif, messages, parquet, verifiers
 from ..pipeline.results.folder import RunFolder, read_episodes
 from ..schemas.episode import WireEpisode
@@ -24,7 +25,7 @@ FORMATS = {
 class _SelectedEpisodes:
     """The run's episodes that pass `--min-reward`. Each iteration reads them from disk again."""
 
-    folder: Path
+    folder: Location
     min_reward: float | None
 
     def __iter__(self) -> Iterator[WireEpisode]:
@@ -33,7 +34,7 @@ class _SelectedEpisodes:
                 yield episode
 
 
-def export(folder: Path, kind: str, out: Path, min_reward: float | None) -> int:
+def export(folder: Location, kind: str, out: Path, min_reward: float | None) -> int:
     """Write the export to a temporary path and rename it at the end, so that `out` is never partial."""
     RunFolder(folder).read_spec()
     if out.exists():

@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from ..configs.errors import UsageError
+from ..configs.paths import is_s3_url
 from ..workers.local.private_link import private_url
 
 
 def locate_run(run: str, url: str | None) -> tuple[str, str]:
     """Return the run's name and its Redis URL. `run` is a name or a folder."""
-    folder = Path(run) if "/" in run else Path("runs", run)
+    folder = run if is_s3_url(run) else Path(run) if "/" in run else Path("runs", run)
     if url := url or private_url(folder):
-        return folder.name, url
+        return Path(folder).name, url
     raise UsageError(
         f"no `rollstream run` is writing to {folder} with a private Redis. Read a finished run with `rollstream show` "
         "or `rollstream report`; for a fleet's run, pass --redis URL or set REDIS_URL"

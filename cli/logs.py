@@ -24,10 +24,7 @@ class _Handler(logging.Handler):
             line = " ".join([*origin, *(f"{key}={value}" for key, value in ids.items()), message])
             # Indent continuation lines, so that an agent's stderr in a message cannot be mistaken for a log line.
             line = line.replace("\n", "\n    ")
-        try:
-            say(line)
-        except OSError:
-            self.handleError(record)
+        say(line)
 
 
 def set_up_logging(level: str = "warning", style: str = "text", stage: str | None = None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ..configs.errors import UsageError
-from ..configs.paths import refuse_url
+from ..configs.paths import is_s3_url, refuse_unknown_url, refuse_url
 from .exits import Exit
 from .overrides import ConfigCommand
 from .terminal import say
@@ -33,7 +33,15 @@ class _LocalPath(click.Path):
         return super().convert(value, param, ctx)
 
 
-FOLDER = _LocalPath(file_okay=False, path_type=Path)
+class _Folder(click.Path):
+    """A folder of results, on this machine or in an object store."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        refuse_unknown_url(value)
+        return value if is_s3_url(value) else super().convert(value, param, ctx)
+
+
+FOLDER = _Folder(file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 SECONDS = click.FloatRange(min=0, max=10**6)
 # A copy of the types in schemas/event.py. Importing that package would load pydantic, which is slow.
@@ -43,7 +51,9 @@ EVENT_TYPES = (
 )
 
 redis = click.option("--redis", "url", metavar="URL", envvar="REDIS_URL", help="The Redis server. Default: $REDIS_URL.")
-out = click.option("--out", type=FOLDER, default="runs", metavar="DIR", help="Where to put run folders. Default: runs.")
+out = click.option(
+    "--out", type=FOLDER, default="runs", metavar="DIR", help="A folder or s3:// URL for the runs. Default: runs."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 config_options = _options(
     click.argument("config"),
@@ -249,6 +259,16 @@ def retry(**options: Any) -> int:
 
 @cli.command()
 @click.argument("run")
+@redis
+def forget(**options: Any) -> int:
+    """Free a finished run's keys in Redis. Its folder stays."""
+    from .control import forget
+
+    return forget(**options)
+
+
+@cli.command()
+@click.argument("run")
 @click.argument("feed")
 @redis
 def drop(**options: Any) -> int:
@@ -307,7 +327,7 @@ def dashboard(**options: Any) -> int:
 
 
 @cli.command()
-@click.argument("folder", type=FOLDER, default=".", metavar="[DIR]")
+@click.argument("folder", type=_LocalPath(file_okay=False, path_type=Path), default=".", metavar="[DIR]")
 @click.option(
     "--agent",
     type=click.Choice(["bash", "acp"]),

@@ -1,8 +1,8 @@
 """`rollstream replay`"""
 
-from pathlib import Path
-
 from ..configs.errors import UsageError
+from ..pipeline.files.base import Location
+from ..pipeline.files.opening import open_files
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.results.report import Report
 from ..workers.local.checks import check_rewards, check_variables
@@ -15,19 +15,19 @@ from .startup import run_with_children
 from .terminal import say, show
 
 
-def replay(folder: Path, config: str | None, out: Path, fresh: bool) -> int:
+def replay(folder: Location, config: str | None, out: Location, fresh: bool) -> int:
     set_up_logging()
     source = RunFolder(folder)
     spec = replaying.replay_spec(source, config)
-    target = RunFolder(out / spec.name)
-    if target.path.resolve() == folder.resolve():
+    target = RunFolder(open_files(out) / spec.name)
+    if target.home == source.home:
         raise UsageError(f"{folder} is the run to replay, and a replay never overwrites; choose another --out")
     check_variables(spec, with_agent=False)
 
     async def work() -> None:
         await check_rewards(spec, scored_here=True)
-        if fresh and target.path.exists():
-            with target.lock("run"), target.lock():
+        if fresh and target.files.exists():
+            with target.files.lock("run"), target.files.writing():
                 say(f"Moved the earlier run to {target.move_aside()}.")
         async with Scoring() as scoring:
             await replaying.replay(source, spec, target, scoring)

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ..configs.errors import UsageError
+from ..pipeline.files.base import Location
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.results.notices import NOTICES
 from ..pipeline.results.report import UNSPENT, Report, compare
@@ -18,7 +18,7 @@ CHANGED_SHOWN = 20
 Figures = dict[str, Any]
 
 
-def report(folder: Path, second: Path | None, by: str | None, as_json: bool) -> int:
+def report(folder: Location, second: Location | None, by: str | None, as_json: bool) -> int:
     if second and by:
         raise UsageError("--by works on a single run; leave it out to compare two runs")
     first = Report(RunFolder(folder), by)
@@ -116,7 +116,7 @@ def _full(figures: Figures) -> str:
     return "\n\n".join([top, *(table([header, *rows]) for header, rows in sections.items() if rows)])
 
 
-def _comparison(figures: Figures, *folders: Path) -> str:
+def _comparison(figures: Figures, *folders: Location) -> str:
     runs = [
         (place, folder, _estimate(run["reward"]), _counts(run))
         for place, folder, run in zip(("first", "second"), folders, figures["runs"], strict=True)

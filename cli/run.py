@@ -6,11 +6,12 @@ import signal
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..pipeline.files.base import Location
+from ..pipeline.files.opening import open_files
 from ..pipeline.producer import Plan
 from ..pipeline.results.folder import RunFolder
-from ..pipeline.tasks.checks import refuse_mounting
 from ..workers import run as run_locally
-from ..workers.local.checks import check_settings
+from ..workers.local.checks import check_out_folder, check_settings
 from .dry_run import check_and_show
 from .exits import Exit, exit_status
 from .logs import set_up_logging
@@ -24,14 +25,13 @@ def run(
     config: str,
     overrides: Mapping[str, str],
     url: str | None,
-    out: Path,
+    out: Location,
     fresh: bool,
     dry_run: bool,
     retry_errors: bool,
     fail_under: float | None,
     workers: int,
 ) -> int:
-    out = out.expanduser()
     set_up_logging()
     # Do not log each failed rollout: the summary at the end lists the failures by cause.
     for stage in ("session", "scorer"):
@@ -39,7 +39,7 @@ def run(
     if dry_run:
         plan = Plan.load(config, overrides)
         check_settings(plan, say)
-        refuse_mounting(plan.config, out, "the results")
+        check_out_folder(plan, open_files(out))
         return check_and_show(plan)
     prepare_for_children()
     # Both signals raise KeyboardInterrupt, even where a shell started this command with SIGINT ignored.
@@ -60,7 +60,7 @@ def run(
             )
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
-    folder = RunFolder(out / figures["run"])
+    folder = RunFolder(open_files(out) / figures["run"])
     show(f"{headline(figures)}\nTraces: {folder.traces_path}")
     reader = shlex.join(["rollstream", "show", str(folder.path), *(["--errors"] if figures["errors"] else [])])
     browser = shlex.join(["rollstream", "dashboard", *([] if out == Path("runs") else [str(out)])])

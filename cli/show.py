@@ -1,12 +1,12 @@
 """`rollstream show`"""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ..configs.errors import UsageError
+from ..pipeline.files.base import Location
 from ..pipeline.results.folder import RunFolder, read_seats
-from ..pipeline.results.tracefile import Outline, read_traces
+from ..pipeline.results.lines import Outline
 from ..schemas.messages import ToolCallReport
 from ..schemas.trace import WireTrace
 from . import terminal, trace_view
@@ -16,9 +16,9 @@ from .terminal import dollars
 SHOWN_CHARACTERS = 4000
 
 
-def show(folder: Path, rollout: str | None, errors: bool, full: bool) -> int:
+def show(folder: Location, rollout: str | None, errors: bool, full: bool) -> int:
     run, shown, known = RunFolder(folder), 0, []
-    for outline, lines in read_traces(run.traces_path, run.read_spec().uid, Outline):
+    for outline, lines in run.read_traces(run.read_spec().uid, Outline):
         known += [outline.rollout.id] if len(known) < 5 else []
         if rollout in (None, outline.rollout.id, outline.task.key) and not (errors and outline.ok):
             for trace in read_seats(lines, f"{folder}, rollout {outline.rollout.id}"):

@@ -1,10 +1,11 @@
 """`rollstream submit`"""
 
+import functools
 from collections.abc import Mapping
-from pathlib import Path
 
 from ..configs.errors import UsageError
 from ..pipeline import producer
+from ..pipeline.files.base import Location
 from ..pipeline.redis.progress import GO_ON, wait_until_done
 from ..pipeline.redis.status import get_run, list_workers
 from ..pipeline.redis.store import connect
@@ -25,7 +26,7 @@ def submit(
     fresh: bool,
     dry_run: bool,
     wait: bool,
-    resume: Path | None,
+    resume: Location | None,
 ) -> int:
     if fresh and resume:
         raise UsageError("--fresh starts over and --resume continues a run; choose one")
@@ -33,7 +34,7 @@ def submit(
     plan = producer.Plan.load(config, overrides)
     check_settings(plan, say)
     name, folder = plan.spec.name, RunFolder(resume) if resume else None
-    if folder and {folder.read_spec().name, folder.path.resolve().name} != {name}:
+    if folder and {folder.read_spec().name, folder.files.name} != {name}:
         raise UsageError(f"--resume: {resume} is not the folder of a run named {name!r}; pass --name, or rename it")
     if dry_run:
         return check_and_show(plan)
@@ -49,7 +50,8 @@ def submit(
                     say(f"Note: {obstacle}")
                 return Exit.OK
             with ProgressDisplay() as progress:
-                status = await wait_until_done(store, name, plan.spec.uid, progress.update, say)
+                again = functools.partial(producer.submit, store, plan, folder, False)
+                status = await wait_until_done(store, plan.spec, again, progress.update, say)
         show(f"{status.scored} scored, {status.errors} errors, {status.cancelled} cancelled. Results: {status.home}")
         if status.spend.is_known:
             show(f"Cost: {dollars(status.spend.usd)}")

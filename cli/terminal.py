@@ -1,6 +1,8 @@
 """Prints text from agents and users with control characters escaped, so that it cannot control the terminal."""
 
+import contextlib
 import math
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -32,7 +34,13 @@ def show(text: str = "") -> None:
 
 def say(text: str) -> None:
     """Print a note or a warning to stderr."""
-    print(printable(text), file=sys.stderr, flush=True)
+    # A log on a full disk must not end a run. Unlike `print`, this keeps no failed text for Python's last flush.
+    with contextlib.suppress(OSError):
+        data = f"{printable(text)}\n"
+        if sys.stderr is not sys.__stderr__:  # A progress bar or a test has replaced it.
+            print(data, end="", file=sys.stderr, flush=True)
+        else:
+            os.write(sys.stderr.fileno(), data.encode(sys.stderr.encoding, "backslashreplace"))
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -7,16 +7,19 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..configs.base import check_name
+from ..pipeline.files.base import Location
+from ..pipeline.files.local import LocalFiles
+from ..pipeline.files.opening import open_files
 from ..pipeline.redis.clients import ScorerClient, SessionClient, SinkClient
 from ..pipeline.redis.store import RedisAway, Store, open_store
 from ..workers.worker import Worker
 from .exits import Exit
 from .logs import set_up_logging
 from .startup import run_with_children
+from .terminal import say
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +62,19 @@ def scorer(concurrency: int, processes: int, **common: Any) -> int:
     )
 
 
-def sink(out: Path, **common: Any) -> int:
+def sink(out: Location, **common: Any) -> int:
     from ..workers.sink.worker import SinkWorker
 
     options = Options(**common)
-    out.mkdir(parents=True, exist_ok=True)
-    return _serve("sink", options, lambda store: SinkWorker(SinkClient(store, options.lease, options.only), out))
+    files = open_files(out)
+    try:
+        files.prepare()
+    except OSError as problem:
+        if isinstance(files, LocalFiles):
+            raise
+        # Like Redis, a store may be away when a worker starts. A wrong bucket or key is a UsageError.
+        say(f"Note: {problem}. The sink will keep trying.")
+    return _serve("sink", options, lambda store: SinkWorker(SinkClient(store, options.lease, options.only), files))
 
 
 def _serve(stage: str, options: Options, build: Callable[[Store], Worker[Any]]) -> int:

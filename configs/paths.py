@@ -16,6 +16,18 @@ def is_url(path: str | Path) -> bool:
     return bool(_URL.match(str(path)))
 
 
+def is_s3_url(path: str | Path) -> bool:
+    return str(path).lower().startswith("s3:/")
+
+
+def refuse_unknown_url(path: str | Path) -> None:
+    if is_url(path) and not is_s3_url(path):
+        raise UsageError(
+            f"results cannot be kept at a {str(path).partition(':')[0]}:// URL; give a path on this machine, or "
+            "s3://BUCKET/PATH, with AWS_ENDPOINT_URL for any other store that has S3's API"
+        )
+
+
 def refuse_url(path: str | Path, what: str) -> None:
     """Raise UsageError if the path is a URL, which would otherwise become a local folder named like "s3:"."""
     if is_url(path):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +18,16 @@ from ..configs.user_files import read_sources
 from ..schemas.job import RunSpec
 from ..schemas.provenance import Provenance
 from ..schemas.task import Task
+from .files.base import FolderBusy
 from .prices import require_prices
 from .provenance import record_provenance
 from .redis.control import retry_run, was_only_denied
+from .redis.lost_runs import find_offer, is_lost
 from .redis.producer_client import FolderState, ProducerClient, TaskBatch
 from .redis.specs import fetch_spec
 from .redis.status import RunStatus, find_run
 from .redis.store import Store
-from .results.folder import FolderBusy, RunFolder, read_seats
+from .results.folder import RunFolder
 from .results.tracefile import TraceFile
 from .spend import Spend
 from .tasks.answers.advice import unsuitable_rewards
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 BATCH_ROLLOUTS = 500
 BATCH_BYTES = 4 * 2**20
 SAMPLE_TASKS = 200
+OFFER_SECONDS = 0.6
+"""How long live sinks take to offer the runs that an emptied Redis has lost."""
 # These now leave out thinking and prefer a marked answer, which they did not in runs that record no provenance.
 READ_REPLIES_ANEW = ("exact", "contains", "numeric", "regex", "judge")
 # A trainer's weights change at every step, and these keys may change with them.
@@ -176,12 +180,15 @@ class Submission:
     """The number of results that already existed."""
 
 
-async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fresh: bool = False) -> Submission:
+async def submit(
+    store: Store, plan: Plan, folder: RunFolder | None = None, fresh: bool = False, lost_home: str | None = None
+) -> Submission:
     """Queue the rollouts that neither Redis nor the folder has.
 
     If a folder is given it must exist, and it becomes the run's home: the place where its results are written.
+    `lost_home` is for submitting a plan again: the home that its run had, or "" if it had none.
     """
-    submission = await _submit(store, plan, folder, fresh)
+    submission = await _submit(store, plan, folder, fresh, lost_home)
     # A run whose key was wrong from the start has nothing worth keeping, so it goes on like one whose key died later.
     status = await find_run(store, plan.spec.name) if submission.reused else None
     if status and await was_only_denied(store, status):
@@ -190,21 +197,22 @@ async def submit(store: Store, plan: Plan, folder: RunFolder | None = None, fres
     return submission
 
 
-async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: bool) -> Submission:
+async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: bool, lost_home: str | None) -> Submission:
     status = await find_run(store, plan.spec.name)
     _refuse_other_kind(status, plan, fresh)
     if folder is None:
         earlier = await _join_redis(store, plan, status, replace=fresh)
         if status and status.done and status.submitted == plan.total and earlier == plan.spec:
             return Submission(0, status.results)
-        await _open(store, plan, earlier)
-        return Submission(await _add_tasks(store, plan, None), status.results if status and earlier else 0)
+        if not status and not fresh and lost_home is None:
+            lost_home = await _continue_lost(store, plan)
+        await _open(store, plan, earlier, lost_home=lost_home)
+        return Submission(await _add_tasks(store, plan), status.results if status and earlier else 0)
 
-    # No sink can write while we hold the lock, so a result that is missing from the file is not about to appear in it.
-    async with _write_lock(folder):
-        stored = folder.find_spec()
-        with closing(TraceFile(folder.traces_path, (stored or plan.spec).uid)) as traces:
-            traces.catch_up()
+    stored = await asyncio.to_thread(folder.find_spec)
+    with closing(folder.open_traces((stored or plan.spec).uid)) as traces:
+        async with _write_lock(folder):
+            await asyncio.to_thread(traces.catch_up)
             # Skip the check for changes if the folder has no results and Redis does not have its run. There is nothing
             # to keep consistent then, for example after a mistake in the config.
             if stored and (traces.results or (status and status.uid == stored.uid)):
@@ -214,14 +222,12 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: boo
                 plan.spec.uid = stored.uid  # It is the same run, so what it has spent still counts.
             replace = fresh or _is_another_run(status, plan, folder, traces)
             earlier = await _join_redis(store, plan, status, replace)
-            folder.write_spec(plan.spec)
-            await _open(
-                store,
-                plan,
-                earlier,
-                _folder_state(folder, traces, stored if stored and stored.uid == plan.spec.uid else None),
-            )
-            return Submission(await _add_tasks(store, plan, traces), len(traces.results))
+            await asyncio.to_thread(folder.write_spec, plan.spec)
+            state = _folder_state(folder, traces, stored if stored and stored.uid == plan.spec.uid else None)
+            await _open(store, plan, earlier, state)
+        # A folder whose run had no result may have just got a new uid.
+        traces.uid, reused = plan.spec.uid, len(traces.results)
+        return Submission(await _add_tasks(store, plan, (folder, traces)), reused)
 
 
 async def open_fed(store: Store, plan: Plan, fresh: bool, client: str) -> None:
@@ -232,9 +238,31 @@ async def open_fed(store: Store, plan: Plan, fresh: bool, client: str) -> None:
         earlier = await _join_redis(store, plan, status, replace=fresh)
         if earlier and earlier.config.rollouts != plan.spec.config.rollouts:
             raise UsageError(f"run {earlier.name!r} has rollouts = {earlier.config.rollouts}; keep it, or {START_OVER}")
+        lost_home = None if status or fresh else await _continue_lost(store, plan, OFFER_SECONDS)
         with suppress(_NameTaken):
-            return await _open(store, plan, earlier, client=client)
+            return await _open(store, plan, earlier, client=client, lost_home=lost_home)
         fresh = False  # Another process of the same trainer has just made the run.
+
+
+async def reopen_fed(store: Store, plan: Plan, client: str) -> bool:
+    """Open the run again, under its uid, if Redis has lost it. Returns whether it did."""
+    if not await is_lost(store, plan.spec.name, plan.spec.uid):
+        return False
+    offer = await find_offer(store, plan.spec.name, OFFER_SECONDS)
+    await _open(store, plan, None, client=client, lost_home=offer.home if offer else "")
+    return True
+
+
+async def _continue_lost(store: Store, plan: Plan, wait: float = 0) -> str | None:
+    """If a sink has an unfinished run of this name that Redis has lost, and the plan may resume it, return its home."""
+    if not (lost := await find_offer(store, plan.spec.name, wait)) or plan.fed != (not lost.spec.tasks):
+        return None
+    try:
+        plan.continue_from(lost.spec, lost.task_hashes.items(), lost.home, lost.has_scores)
+    except UsageError:
+        return None
+    log.warning("Redis had lost run %s. It goes on from its results in %s", plan.spec.name, lost.home)
+    return lost.home
 
 
 def _refuse_other_kind(status: RunStatus | None, plan: Plan, fresh: bool) -> None:
@@ -248,7 +276,7 @@ async def _write_lock(folder: RunFolder) -> AsyncIterator[None]:
     with ExitStack() as stack:
         for tries_left in reversed(range(300)):
             try:
-                stack.enter_context(folder.lock())
+                stack.enter_context(folder.files.writing())
                 break
             except FolderBusy:
                 if not tries_left:
@@ -298,44 +326,35 @@ def _has_scores(traces: TraceFile) -> bool:
 
 def _folder_state(folder: RunFolder, traces: TraceFile, stored: RunSpec | None) -> FolderState:
     rewards = [result.reward for result in traces.results.values() if result.reward is not None]
-    last = next(reversed(traces.results), None)
-    last_written = f"{last} {traces.results[last].revision}" if last else ""
     spend = folder.read_spend(stored.uid) if stored else Spend()
     has_scores = _has_scores(traces)
     # With no score yet, only the first endpoint, which is the primary seat's, is known to have answered.
     used = list(stored.config.endpoints().values()) if stored else []
     answered = [it.id_for(model) for it, model in (used if has_scores else used[:1] if spend.is_anything else [])]
-    return FolderState(folder.home, last_written, sum(rewards), len(rewards), spend, answered)
+    return FolderState(folder.home, traces.last_written, sum(rewards), len(rewards), spend, answered)
 
 
 async def _open(
-    store: Store, plan: Plan, earlier: RunSpec | None, folder: FolderState | None = None, client: str | None = None
+    store: Store,
+    plan: Plan,
+    earlier: RunSpec | None,
+    folder: FolderState | None = None,
+    client: str | None = None,
+    lost_home: str | None = None,
 ) -> None:
     spec = plan.spec
     dropped = [feed for feed in (earlier.config.feeds if earlier else []) if feed not in spec.config.feeds]
-    if not await ProducerClient(store, spec.name, spec.uid).open(spec, dropped, folder, client):
+    if not await ProducerClient(store, spec.name, spec.uid).open(spec, dropped, folder, client, lost_home):
         raise _NameTaken(f"another producer has just started a run named {spec.name!r}; run this again to join it")
 
 
-def _add_stored_result(batch: TaskBatch, traces: TraceFile, rollout: str) -> None:
-    result = traces.results[rollout]
-    if result.status == "scored":
-        batch.add_scored(rollout, result.revision)
-    else:
-        batch.add_failed(rollout, read_seats(traces.line(rollout), f"{traces.path}, rollout {rollout}")[0])
-
-
-def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[TaskBatch]:
+def _batches(plan: Plan) -> Iterator[TaskBatch]:
     rollouts = plan.spec.config.rollouts
     batch, count = TaskBatch(), 0
     for count, task in enumerate(plan.tasks, 1):
         if plan.hashes.get(task.info.key) != task.info.hash:
             raise UsageError(f"{plan.spec.config.taskset.path} changed while it was read; run this again")
-        group = group_of(task.info.key)
-        batch.add_task(group, task)
-        for rollout in (f"{group}-{index}" for index in range(rollouts)):
-            if traces and rollout in traces.results:
-                _add_stored_result(batch, traces, rollout)
+        batch.add_task(group_of(task.info.key), task)
         if count == plan.spec.tasks or len(batch.tasks) * rollouts >= BATCH_ROLLOUTS or batch.size >= BATCH_BYTES:
             yield batch
             batch = TaskBatch()
@@ -343,12 +362,33 @@ def _batches(plan: Plan, traces: TraceFile | None) -> Iterator[TaskBatch]:
         raise UsageError(f"{plan.spec.config.taskset.path} changed while it was read; run this again")
 
 
-async def _add_tasks(store: Store, plan: Plan, traces: TraceFile | None) -> int:
+def _add_stored_results(batch: TaskBatch, rollouts: int, traces: TraceFile) -> None:
+    traces.catch_up()
+    ids = (f"{group}-{index}" for group, _ in batch.tasks for index in range(rollouts))
+    stored = {rollout: traces.results[rollout] for rollout in ids if rollout in traces.results}
+    for rollout, result in stored.items():
+        if result.status == "scored":
+            batch.add_scored(rollout, result.revision)
+    for rollout, lines in traces.read([rollout for rollout, it in stored.items() if it.status != "scored"]).items():
+        try:
+            batch.add_failed(rollout, lines)
+        except ValueError as error:
+            raise UsageError(f"the stored result of rollout {rollout} is damaged ({error}); delete its line") from None
+
+
+async def _add_tasks(store: Store, plan: Plan, stored: tuple[RunFolder, TraceFile] | None = None) -> int:
     client, added = ProducerClient(store, plan.spec.name, plan.spec.uid), 0
-    for batch in _batches(plan, traces):
-        new = await client.add_tasks(batch, has_folder=traces is not None)
-        if new is None:
-            log.warning("Run %s was cancelled or replaced while it was being submitted", plan.spec.name)
-            break
-        added += new
+    for batch in _batches(plan):
+        missing: Collection[str] = ()
+        # Sinks go on writing. So a result is known to be missing only if Redis had it as written before it was sought.
+        for _ in range(2):
+            if stored:
+                async with _write_lock(stored[0]):
+                    await asyncio.to_thread(_add_stored_results, batch, plan.spec.config.rollouts, stored[1])
+            if not (reply := await client.add_tasks(batch, bool(stored), missing)):
+                log.warning("Run %s was cancelled or replaced while it was being submitted", plan.spec.name)
+                return added
+            added, missing = added + reply[0], reply[1]
+            if not missing:
+                break
     return added

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from operator import not_
 from typing import Any, Generic, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+import msgspec
+from pydantic import Field, ValidationError, field_validator, model_validator
 from typing_extensions import TypeVar
 
 from ..configs.agent import AgentConfig, WireAgentConfig
@@ -251,4 +252,14 @@ def to_lines(seats: Sequence[WireTrace], may_pack: bool = False) -> bytes:
 
 
 def from_lines(lines: bytes) -> list[WireTrace]:
-    return [WireTrace.model_validate_json(line) for line in lines.strip().split(b"\n")]
+    return [_from_line(line) for line in lines.strip().split(b"\n")]
+
+
+def _from_line(line: bytes) -> WireTrace:
+    try:
+        return WireTrace.model_validate_json(line)
+    except ValidationError as error:
+        # An earlier release stored rows that are nested more deeply than pydantic's own parser allows.
+        if "recursion limit" not in error.errors()[0]["msg"]:
+            raise
+        return WireTrace.model_validate(msgspec.json.decode(line))

@@ -1,20 +1,24 @@
-"""Puts a run through a fleet while it kills, freezes and restarts every kind of process and Redis, then checks it.
+"""Puts a run through a fleet while it kills, freezes and restarts every kind of process, and then checks the run.
 
-Agents and a judge call a provider that goes down, limits them and cuts answers off. The reported spend must be within
-1% of the provider's own count. Under --partition the workers cannot reach it, so that run makes no model calls.
+Redis is a master and a replica under Sentinel, whose failovers lose writes. Results go to an S3 server that goes away.
+Agents, with the journal, and a judge call a provider that goes down, limits them and cuts answers off. The reported
+spend must be within 1% of the provider's own count.
 
     make chaos ARGS="--seed 2"
-    make chaos ARGS="--partition"         each worker in its own network namespace, cut off in turn (root, ip, nft)
-    make chaos ARGS="--without-fencing"   must fail: it shows that the checker can
+    make chaos ARGS="--durable"           one Redis that loses nothing, and a local folder
+    make chaos ARGS="--partition"         that, with no model, and each worker cut off in turn (needs root, ip and nft)
+    make chaos ARGS="--durable --without-fencing"     must fail: it shows that the checker can
 
-The seed fixes the tasks and the order of the faults, not the moments at which they land.
+The seed fixes the tasks and the order in which faults are tried, not the moments at which they land.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import random
+import re
 import shlex
 import shutil
 import signal
@@ -31,7 +35,9 @@ from .support.network import Network
 from .support.project import Fleet
 from .support.provider import Cut, ErrorInside, Reply
 from .support.redis_server import DURABLE, RedisServer
-from .support.service import ASKER, LIMITED, OVERLOADED, PRICE, Service, asking
+from .support.s3_server import S3Server
+from .support.sentinel import NAME, Sentinels
+from .support.service import ASKER, LIMITED, OVERLOADED, PRICE, VERDICT, Service
 from .support.world import ROLLSTREAM, boxes_in, processes_of, wait_for
 
 LEASE = 2
@@ -39,9 +45,12 @@ STAGES = ["session"] * 3 + ["scorer"] * 2 + ["sink"] * 2
 STREAM, FEED = "rollstream:run:traces", "checker"
 
 # The agent leaves a process in a session of its own. Part of its reply is unique to the attempt.
-AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & sleep "$pause"; echo "$HOME $reply" """
-# Its reply is wrong unless the model has answered.
-ASKING = f"""; echo {shlex.quote(asking("it", calls=2))} | {shlex.join(ASKER)} | grep -qx ok || echo unanswered"""
+AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & %s sleep "$pause"; echo "$HOME $reply" """
+# The model repeats what it is asked. The reply is wrong unless the answer names this task and this attempt's box.
+ASKING = (
+    f"""printf '{{"name": "%s", "calls": 2}}' "$PWD $reply" | {shlex.join(ASKER)} | grep -qxF "ok $PWD $reply 1" """
+)
+ASKING += "|| reply=unanswered;"
 PROVIDER_FAULTS = {
     "outage": (lambda _: OVERLOADED, 1.0),
     "limit": (lambda _: LIMITED, 0.7),
@@ -66,20 +75,22 @@ main()
 
 
 class Chaos:
-    def __init__(self, options, fleet, network, service):
-        self.options, self.fleet, self.network, self.service = options, fleet, network, service
-        self.provider_fault = None, 0
+    def __init__(self, options, fleet, network, service, store):
+        self.options, self.fleet, self.network, self.service, self.store = options, fleet, network, service, store
+        self.out = store.new_folder() if store else "runs"
+        self.spoiling = None, 0
         service.fault = self.answer
+        service.answer = lambda text: VERDICT if "Criteria:" in text else f"ok {text}"
         self.random = random.Random(options.seed)
         self.faults = Counter()
         self.unexpected_exits = []
-        self.stream = {}
+        self.stream, self.servers = {}, set()
         self.workers = []
-        self.undo = []
-        """When to end a fault, what it holds, and how to end it."""
+        self.under_way = {}
+        """For each thing that has a fault, when the fault goes on, and the generator of its remaining steps."""
 
     def answer(self, text):
-        spoil, share = self.provider_fault
+        spoil, share = self.spoiling
         return spoil(self.service.answer(text)) if random.random() < share else None
 
     def write_tasks(self):
@@ -90,14 +101,15 @@ class Chaos:
             tasks.append({"prompt": f"{self.random.uniform(0, 0.6):.2f} {number + (not right)}\n", "answer": number})
             expected |= {f"{number}-{index}": float(right) for index in range(4)}
         self.fleet.write("reward.py", REWARD)
-        agent = {"harness": {"id": "command", "command": ["sh", "-c", AGENT]}, "retries": {"max_retries": 20}}
+        agent = {"harness": {"id": "command", "command": ["sh", "-c", AGENT % ""]}, "retries": {"max_retries": 20}}
         # Small bounds, so that trimming and backpressure are at work throughout.
         limits = {"lag_bytes": 500_000, "tail_bytes": 100_000}
         rewards = {"correct": {"fn": "reward.py:correct"}}
         settings = {"rollouts": 4, "feeds": [FEED], "limits": limits, "rewards": rewards}
         if not self.network:
-            harness = {"id": "command", "command": ["sh", "-c", AGENT + ASKING]}
+            harness = {"id": "command", "command": ["sh", "-c", AGENT % ASKING]}
             agent |= self.service.seat(price=PRICE) | {"harness": harness}
+            settings["gateway"] = {"journal": True}
             settings["metrics"] = {"judged": self.service.judge(price=PRICE, retries=8)["correct"]}
         self.fleet.config(tasks, agent=agent, **settings)
         return expected
@@ -105,7 +117,9 @@ class Chaos:
     def start_worker(self, slot):
         argv = [sys.executable, "-P", "-c", WITHOUT_FENCING] if self.options.without_fencing else [ROLLSTREAM]
         argv += ["worker", STAGES[slot], "--lease", LEASE, "--drain", 1, "--log-level", "warning"]
-        argv += ["--concurrency", 6] if STAGES[slot] == "session" else []
+        argv += {"session": ["--concurrency", self.options.concurrency], "sink": ["--out", self.out]}.get(
+            STAGES[slot], []
+        )
         if self.network:
             argv = [*self.network.enter(slot), *argv, "--redis", self.network.redis_url]
         return self.fleet.start(*argv[1:], program=argv[0])
@@ -116,93 +130,162 @@ class Chaos:
             assert producer.poll() in (None, 0), producer.output
         producer.kill()
         self.faults["producer", "kill"] += 1
-        self.fleet.run("submit", "run.toml")
+        return self.fleet.start("submit", "run.toml", "--wait")
 
-    def plan_faults(self):
+    def kinds_of_fault(self):
+        """Yields every kind again and again, in a new order each time."""
         kinds = [(stage, action) for stage in dict.fromkeys(STAGES) for action in ("kill", "freeze", "restart")]
         kinds += [("redis", action) for action in ("kill", "freeze", "restart")]
         kinds += [(stage, "partition") for stage in STAGES[1:]] if self.network else []
         kinds += [] if self.network else [("provider", action) for action in PROVIDER_FAULTS]
-        plan = []
-        while len(plan) < self.options.faults:
-            plan += self.random.sample(kinds, len(kinds))
-        return [(*kind, self.random.random(), self.random.random()) for kind in plan[: self.options.faults]]
+        if self.store:
+            kinds += [("redis", "lose writes"), ("redis", "fail over"), ("sentinel", "kill")]
+            kinds += [("store", action) for action in ("refusing", "deaf", "freeze")]
+        for round_number in itertools.count(1):
+            # The store takes some 20 s to come back from a kill.
+            extra = [("store", "kill")] if self.store and round_number % 8 == 0 else []
+            yield from self.random.sample(kinds + extra, len(kinds + extra))
 
-    def inject(self, kind, action, which, how_long):
-        """Returns False if every process of that kind is already under another fault."""
+    def inject(self, kind, action):
+        """Does nothing if everything of that kind is already under another fault."""
         slots = [kind] if kind not in STAGES else [slot for slot, stage in enumerate(STAGES) if stage == kind]
-        free = [slot for slot in slots if slot not in [held for _, held, _ in self.undo]]
-        if not free:
-            return False
-        slot = free[int(which * len(free))]
-        process = self.workers[slot] if kind in STAGES else self.fleet.redis.process
-        seconds = how_long * LEASE
-        if kind == "provider":
-            self.provider_fault = PROVIDER_FAULTS[action]
-            seconds, undo = (0.5 + 3 * how_long) * LEASE, lambda: setattr(self, "provider_fault", (None, 0))
-        elif action == "freeze":
+        which, how_long = self.random.random(), self.random.random()
+        if free := [slot for slot in slots if slot not in self.under_way]:
+            slot = free[int(which * len(free))]
+            fault = self.worker_fault if kind in STAGES else getattr(self, f"{kind}_fault")
+            self.under_way[slot] = 0, fault(action, how_long, *([slot] if kind in STAGES else []))
+            self.faults[kind, action] += 1
+
+    # Each fault is a generator of its steps, which yields the seconds to wait before the next.
+
+    def process_fault(self, process, action, how_long, restart):
+        if action == "freeze":
             process.send_signal(signal.SIGSTOP)
-            seconds, undo = (0.5 + 2 * how_long) * LEASE, lambda: process.send_signal(signal.SIGCONT)
-        elif action == "partition":
-            self.network.cut(slot)
-            seconds, undo = (1 + 2 * how_long) * LEASE, lambda: self.network.heal(slot)
+            yield (0.5 + 2 * how_long) * LEASE
+            process.send_signal(signal.SIGCONT)
         else:
-            process.send_signal(signal.SIGKILL if action == "kill" else signal.SIGTERM)
+            process.send_signal(signal.SIGTERM if action == "restart" else signal.SIGKILL)
+            yield how_long * LEASE
+            yield from until(lambda: process.poll() is not None, "a process to end")
+            restart()
 
-            def undo():
-                process.wait(60)
-                if kind == "redis":
-                    self.fleet.redis.start()
-                else:
-                    self.workers[slot] = self.start_worker(slot)
+    def worker_fault(self, action, how_long, slot):
+        if action == "partition":
+            self.network.cut(slot)
+            yield (1 + 2 * how_long) * LEASE
+            self.network.heal(slot)
+        else:
 
-        self.undo.append((time.monotonic() + seconds, slot, undo))
-        self.faults[kind, action] += 1
-        return True
+            def restart():
+                self.workers[slot] = self.start_worker(slot)
+
+            yield from self.process_fault(self.workers[slot], action, how_long, restart)
+
+    def provider_fault(self, action, how_long):
+        self.spoiling = PROVIDER_FAULTS[action]
+        yield (0.5 + 3 * how_long) * LEASE
+        self.spoiling = None, 0
+
+    def redis_fault(self, action, how_long):
+        servers = self.fleet.redis
+        if not self.store:
+            yield from self.process_fault(servers.process, action, how_long, servers.start)
+            return
+        master = servers.master
+        if action == "fail over":
+            with contextlib.suppress(redis.ResponseError):  # The Sentinels may have just begun one themselves.
+                servers.sentinels[-1].client.sentinel_failover(NAME)
+            yield LEASE
+        elif action == "lose writes":
+            mend = servers.cut_off_the_replica()
+            yield 1 + 3 * how_long
+            master.kill()
+            with contextlib.suppress(AssertionError):  # A Sentinel that is short of CPU stays inactive for a while.
+                yield from until(lambda: servers.master is not master, "the failover", 8)
+            mend()
+            master.start()
+        else:
+            yield from self.process_fault(master.process, action, how_long, master.start)
+        yield from until(servers.can_fail_over, "the replica to catch up")
+
+    def sentinel_fault(self, action, how_long):
+        sentinel = self.fleet.redis.sentinels[0]
+        yield from self.process_fault(sentinel.process, action, how_long, sentinel.start)
+
+    def store_fault(self, action, how_long):
+        if action in ("freeze", "kill"):
+            yield from self.process_fault(self.store.process, action, how_long, self.store.start)
+            yield from until(self.store.takes_writes, "the store")
+        else:
+            self.store.relay.mode = action
+            yield (0.5 + 2 * how_long) * LEASE
+            self.store.relay.mode = "open"
 
     def tick(self):
-        """End the faults that are due, and read the feed. Returns whether the run is done."""
-        for item in sorted(self.undo, key=lambda item: item[1] != "redis"):
-            if item[0] <= time.monotonic():
-                item[2]()
-                self.undo.remove(item)
-        held = [slot for _, slot, _ in self.undo]
+        """Take the faults' steps that are due, and read the feed."""
+        for slot, (due, steps) in list(self.under_way.items()):
+            if due <= time.monotonic():
+                if (seconds := next(steps, None)) is None:
+                    del self.under_way[slot]
+                else:
+                    self.under_way[slot] = time.monotonic() + seconds, steps
         for slot, worker in enumerate(self.workers):
-            if slot not in held and worker.poll() is not None:
+            if slot not in self.under_way and worker.poll() is not None:
                 self.unexpected_exits.append(f"a {STAGES[slot]} worker exited by itself: {worker.output[-500:]}")
                 self.workers[slot] = self.start_worker(slot)
-        if "redis" in held:
-            return False
-        client, done = self.fleet.redis.client, False
-        with contextlib.suppress(redis.ConnectionError):
-            done = bool(self.fleet.count("done"))
-            for position in ("0", ">"):
-                for _, entries in client.xreadgroup(FEED, FEED, {STREAM: position}):
-                    self.stream |= entries
-                    if entries:
-                        client.xack(STREAM, FEED, *dict(entries))
-        return done
+        self.service.provider.requests.clear()
+        if self.store or "redis" not in self.under_way:
+            with contextlib.suppress(redis.RedisError):
+                self.read_feed(self.fleet.redis.client)
+
+    def read_feed(self, client):
+        with client.pipeline() as both:
+            both.info("replication").xreadgroup(FEED, FEED, {STREAM: ">"}).xreadgroup(FEED, FEED, {STREAM: "0"})
+            replication, _, [[_, entries]] = both.execute()
+        self.servers.add(server := replication["master_replid"] if self.store else "")
+        for entry_id, fields in entries:
+            self.stream.setdefault(entry_id, fields | {"server": server})
+        if entries:
+            client.xack(STREAM, FEED, *dict(entries))
 
     def run(self):
-        expected, plan = self.write_tasks(), self.plan_faults()
-        self.kill_the_producer_midway()
+        expected, kinds, wanted = self.write_tasks(), self.kinds_of_fault(), self.options.faults
+        producer = self.kill_the_producer_midway()
+        producer.wait_to_say("reusing")
         self.workers = [self.start_worker(slot) for slot in range(len(STAGES))]
-        progress, progressed_at, injected = 0, time.monotonic(), 0
-        while not self.tick() and time.monotonic() - progressed_at < 60:
+        progress, progressed_at = 0, time.monotonic()
+        while producer.poll() is None and time.monotonic() - progressed_at < 120:
+            self.tick()
             # Faults are paced by results, so that all of them land while there is work under way.
-            due = injected < len(plan) and len(self.stream) > 0.8 * len(expected) * injected / len(plan)
-            if due and self.inject(*plan[injected]):
-                injected += 1
+            landed = self.faults.total() - 1
+            if landed < wanted and 0.8 * landed / wanted < len(self.stream) / len(expected) < 1:
+                self.inject(*next(kinds))
             if len(self.stream) > progress:
+                if len(self.stream) // 5000 > progress // 5000:
+                    print(f"{len(self.stream)} results, {landed} faults", flush=True)
                 progress, progressed_at = len(self.stream), time.monotonic()
             time.sleep(0.05)
-        wait_for(lambda: (self.tick(), not self.undo)[1])
+        wait_for(lambda: (self.tick(), not self.under_way)[1], "the faults to end", 200)
+        self.tick()
+        status = self.fleet.status()
         for worker in self.workers:
             worker.terminate()
         for worker in self.workers:
             worker.wait(60)
-        short = [f"only {injected} of {len(plan)} faults landed; use more rollouts"] * (injected < len(plan))
-        return expected, self.unexpected_exits + short
+        problems = [f"only {landed} of {wanted} faults landed; use more rollouts"] * (landed < wanted)
+        if producer.poll() != 0 or (status["scored"], status["done"]) != (len(expected), True):
+            problems.append(f"`submit --wait` ended with {producer.poll()}, and the status is {status}")
+        return expected, self.unexpected_exits + problems
+
+
+def until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(redis.RedisError):
+            if condition():
+                return
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        yield 0.25
 
 
 def leftovers(scratch):
@@ -222,6 +305,8 @@ def main():
     parser.add_argument(
         "--spend-within", type=float, default=1, help="percent; in a short run, the calls lost to one kill can pass 1"
     )
+    parser.add_argument("--concurrency", type=int, default=6, help="of each of the three session workers")
+    parser.add_argument("--durable", action="store_true")
     parser.add_argument("--server", default="redis-server")
     parser.add_argument("--partition", action="store_true")
     parser.add_argument("--without-fencing", action="store_true")
@@ -232,26 +317,40 @@ def main():
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(Network(len(STAGES))) if options.partition else None
         placement = {"launcher": network.enter("hub")} if network else {}
-        server = RedisServer(options.server, *DURABLE, *(network.redis_options if network else ()), **placement)
+        store = None if network or options.durable else stack.enter_context(contextlib.closing(S3Server()))
+        if store:
+            server = Sentinels(options.server, down_after=1)
+        else:
+            server = RedisServer(options.server, *DURABLE, *(network.redis_options if network else ()), **placement)
         stack.callback(server.close)
         fleet = stack.enter_context(contextlib.closing(Fleet(folder, server)))
         fleet.env["TMPDIR"] = str(scratch)
         service = stack.enter_context(Service(seconds=0.02))
-        fleet.env |= service.env
-        chaos = Chaos(options, fleet, network, service)
+        fleet.env = {name: value for name, value in fleet.env.items() if not name.startswith("AWS_")}
+        fleet.env |= service.env | (store.env if store else {})
+        chaos = Chaos(options, fleet, network, service, store)
         expected, problems = chaos.run()
-        cost = json.loads(fleet.run("report", "runs/run", "--json").stdout)["cost"]
+        cost = json.loads(fleet.run("report", f"{chaos.out}/run", "--json").stdout)["cost"]
+        for name in store.names(chaos.out) if store else ():
+            (path := folder / "runs" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(store.read(chaos.out, name))
     (folder / "stream.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in chaos.stream.values()))
-    found, attempts = chaos_checker.check(folder / "runs/run", folder / "stream.jsonl", expected)
+    found, counts = chaos_checker.check(folder / "runs/run", folder / "stream.jsonl", expected)
     problems += found + leftovers(scratch)
     fenced = sum(command.output.count(": fenced") for command in fleet.commands)
 
-    print(f"Seed {options.seed}: {len(expected)} rollouts in {time.monotonic() - started:.0f} s, {attempts} attempts")
+    print(f"Seed {options.seed}: {len(expected)} rollouts in {time.monotonic() - started:.0f} s")
     print(
         f"{chaos.faults.total()} faults:",
         ", ".join(f"{' '.join(kind)} {n}" for kind, n in sorted(chaos.faults.items())),
     )
-    print(f"{fenced} attempts ended fenced")
+    counts["attempts ended fenced"] = fenced
+    if store:
+        said = "".join(command.output for command in fleet.commands)
+        counts["changes of Redis's master"] = len(chaos.servers) - 1
+        counts["stored results given back to Redis"] = sum(map(int, re.findall(r"had lost (\d+) stored", said)))
+        counts["requests to the store"] = store.relay.requests
+    print(", ".join(f"{count} {what}" for what, count in counts.items()))
     if not network:
         billed = service.billed_usd()
         off = (cost["usd"] or 0) / billed - 1
@@ -261,7 +360,7 @@ def main():
         problems += ["the reported spend is too far off"] * (100 * abs(off) > options.spend_within)
     if problems:
         sys.exit("\n".join([f"FAILED with {len(problems)} problems; the files are in {folder}", *problems[:10]]))
-    print("Each rollout is in the file and in the stream exactly once, with the right reward. Nothing is left behind.")
+    print("Each rollout is stored exactly once, with the right reward, and is in the stream. Nothing is left behind.")
     shutil.rmtree(folder)
 
 

@@ -31,6 +31,7 @@ from .support.inference import InferenceServer
 from .support.model import KEY, Model
 from .support.project import Fleet, Project, merge
 from .support.redis_server import DURABLE, RedisServer, free_port
+from .support.s3_server import S3Server
 from .support.service import Service
 from .support.workers import Workers
 from .support.world import STOCK_SERVER, accepts, boxes_in, processes_of, program, require, wait_for
@@ -58,6 +59,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "image" in item.fixturenames or "[podman" in item.name:
             item.add_marker(pytest.mark.xdist_group("podman"))
+        elif "s3" in item.fixturenames or "[s3" in item.name:
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.xdist_group("s3"))
         elif "cloud" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(item.callspec.params["own_cloud"]))
         elif "engine" in item.fixturenames:
@@ -92,14 +96,36 @@ def fork_server(request, fork_servers):
     return get if is_quick and not request.config.getoption("--no-fork") else None
 
 
+@pytest.fixture(scope="session")
+def s3_servers():
+    """Holds this process's one server, once a test has needed it."""
+    servers = []
+    yield servers
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def s3(s3_servers, monkeypatch):
+    """An S3 server, which this process and its children use. `s3.out` is a URL that no other test has."""
+    s3_servers += [] if s3_servers else [S3Server()]
+    [server] = s3_servers
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    server.out, server.relay.mode, server.relay.requests = server.new_folder(), "open", 0
+    return server
+
+
 @pytest.fixture(autouse=True)
-def no_leaks(scratch, fork_servers):
+def no_leaks(scratch, fork_servers, s3_servers):
     def leaks():
         found = []
         for process in {*processes_of(scratch), *psutil.Process().children(recursive=True)}:
             with contextlib.suppress(psutil.Error):
                 our_reaper = process.ppid() == os.getpid() and "reaper.py" in " ".join(process.cmdline())
-                is_server = any(process.pid == server.process.pid for server in fork_servers)
+                is_server = any(process.pid == server.process.pid for server in (*fork_servers, *s3_servers))
                 if not our_reaper and not is_server and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
@@ -238,8 +264,8 @@ def stock_url(project):
 
 @pytest.fixture
 def engine_first(request):
-    """A project copies the environment, so an engine or a cloud must have set its variables by then."""
-    for name in {"engine", "cloud"} & set(request.fixturenames):
+    """A project copies the environment, so an engine, a cloud or a store must have set its variables by then."""
+    for name in {"engine", "cloud", "s3"} & set(request.fixturenames):
         request.getfixturevalue(name)
 
 

@@ -1,27 +1,29 @@
 """Finds the runs to show: the run folders under the dashboard's folder, and the runs in Redis."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 from ...configs.errors import UsageError, suggest
+from ...pipeline.files.base import Files
 from ...pipeline.redis.specs import fetch_spec
 from ...pipeline.redis.status import RunStatus, WorkerInfo, find_run, list_runs, list_workers
 from ...pipeline.redis.store import Store
 from ...pipeline.results.folder import RunFolder
 from ...schemas.job import RunSpec
 from ...workers.local.private_link import private_url
+from .folders import Folders, FoundFolder
 from .run_view import RunView
 
 
 class Catalog:
-    def __init__(self, root: Path, store: Store | None) -> None:
+    def __init__(self, root: Files, store: Store | None) -> None:
         self.root, self.store = root, store
         self.runs: dict[str, RunView] = {}
         self.workers: list[WorkerInfo] = []
         self.problems: list[str] = []
         self._private_stores: dict[str, Store] = {}
-        self._specs: dict[Path, tuple[int, RunSpec]] = {}
+        self._folders, self._finding = Folders(root), asyncio.Lock()
 
     async def aclose(self) -> None:
         for store in filter(None, [self.store, *self._private_stores.values()]):
@@ -37,9 +39,9 @@ class Catalog:
 
     async def refresh(self) -> None:
         problems: list[str] = []
-        folders = list(self._folders(problems))
-        live, workers = await self._ask_redis([folder for _, folder, _ in folders], problems)
-        runs = {name: self._view(name, spec, folder) for name, folder, spec in folders}
+        folders = await self._find_folders(problems)
+        live, workers = await self._ask_redis([it.folder for it in folders], problems)
+        runs = {it.name: self._view(it.name, it.spec, it) for it in folders}
         for store, status in live:
             views = [view for view in runs.values() if view.spec.uid == status.uid]
             with _collect_errors(problems):
@@ -51,22 +53,21 @@ class Catalog:
             view.store, view.status = by_uid.get(view.spec.uid, (None, None))
         self.runs, self.workers, self.problems = runs, workers, list(dict.fromkeys(problems))
 
-    def _view(self, name: str, spec: RunSpec, folder: RunFolder | None) -> RunView:
+    def _view(self, name: str, spec: RunSpec, found: FoundFolder | None) -> RunView:
         view = self.runs.get(name)
-        if not view or view.spec.uid != spec.uid or bool(view.folder) != bool(folder):
-            return RunView(name, spec, folder)
+        if not view or view.spec.uid != spec.uid or bool(view.folder) != bool(found):
+            return RunView(name, spec, found)
         view.spec = view.results.spec = spec
+        view.found = found
         return view
 
-    def _folders(self, problems: list[str]) -> Iterator[tuple[str, RunFolder, RunSpec]]:
-        for traces in (found for depth in range(3) for found in self.root.glob("*/" * depth + "traces.jsonl")):
-            folder = RunFolder(traces.parent)
-            name = self.root.resolve().name if folder.path == self.root else str(folder.path.relative_to(self.root))
-            with _collect_errors(problems):
-                changed = folder.config_path.stat().st_mtime_ns if folder.config_path.exists() else 0
-                if self._specs.get(folder.path, (None,))[0] != changed:
-                    self._specs[folder.path] = changed, folder.read_spec()
-                yield name, folder, self._specs[folder.path][1]
+    async def _find_folders(self, problems: list[str]) -> list[FoundFolder]:
+        found = []
+        with _collect_errors(problems):
+            async with self._finding:
+                found = await asyncio.to_thread(self._folders.find)
+        problems += [str(it) for it in found if isinstance(it, Exception)]
+        return [it for it in found if isinstance(it, FoundFolder)]
 
     async def _ask_redis(
         self, folders: list[RunFolder], problems: list[str]

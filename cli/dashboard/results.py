@@ -1,21 +1,24 @@
 """Keeps a summary row for each result of a run, and adds rows as new results arrive."""
 
-import os
+import asyncio
+import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
 from ...configs.errors import UsageError
+from ...pipeline.files.base import Changed, File, Files
+from ...pipeline.files.local import LocalFiles
 from ...pipeline.redis.live import read_results
 from ...pipeline.redis.store import Store
+from ...pipeline.results.lines import scan
 from ...pipeline.results.notices import NOTICES
 from ...pipeline.results.report import NO_VALUE, UNSPENT, Details, spend_of
+from ...pipeline.results.segments import TRACES, Parts, find_parts, replaces, scan_segments
 from ...pipeline.results.statistics import Tally
-from ...pipeline.results.tracefile import scan
 from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 from ...schemas.trace import Status
@@ -23,6 +26,7 @@ from ...schemas.trace import Status
 EXCERPT_CHARACTERS = 160
 # How many of the last bytes read are kept, to detect that the file has been rewritten.
 LAST_READ_BYTES = 256
+SLICE_SECONDS = 0.02
 
 
 class _Turn(msgspec.Struct):
@@ -36,10 +40,18 @@ class _RowFields(Details, kw_only=True):
     turns: list[_Turn] = []
 
 
+class Place(NamedTuple):
+    segment: File | None
+    """None stands for `traces.jsonl`."""
+    offset: int
+    size: int
+
+
 class Row(msgspec.Struct, gc=False):
     id: str
     task: str
     task_hash: int
+    revision: int
     status: Status
     reward: float | None
     full_marks: float
@@ -58,8 +70,8 @@ class Row(msgspec.Struct, gc=False):
     spend: Spend
     seconds: float
     ended: float
-    place: tuple[int, int] | str
-    """Where the trace is: its offset and size in the file, or the ids of its first and last entries in the stream."""
+    place: Place | str
+    """Where the trace is: in the folder, or the ids of its first and last entries in the stream."""
 
     @property
     def group(self) -> str:
@@ -76,7 +88,7 @@ def _summarise_error(message: str) -> str:
     return f"{first.partition('; its stderr')[0]}: {rest[-1].strip()}" if rest else first
 
 
-def _row(trace: _RowFields, lines: bytes, place: tuple[int, int] | str) -> Row:
+def _row(trace: _RowFields, lines: bytes, place: Place | str) -> Row:
     error = trace.errors[-1] if trace.errors and not trace.ok else None
     spans = [span for phase, span in trace.spans().items() if phase != "scoring"]
     usages = [call.usage for call in trace.calls if call.usage]
@@ -85,6 +97,7 @@ def _row(trace: _RowFields, lines: bytes, place: tuple[int, int] | str) -> Row:
         id=trace.rollout.id,
         task=trace.task.key,
         task_hash=hash(trace.task.hash),
+        revision=trace.revision,
         status=trace.status,
         reward=trace.reward,
         full_marks=trace.full_marks,
@@ -103,6 +116,17 @@ def _row(trace: _RowFields, lines: bytes, place: tuple[int, int] | str) -> Row:
     )
 
 
+def _next_slice(rows: Iterator[Row]) -> list[Row | Exception]:
+    """Return the rows of about SLICE_SECONDS. An error comes last, so that the rows before it are kept."""
+    batch, deadline = list[Row | Exception](), time.monotonic() + SLICE_SECONDS
+    try:
+        while (not batch or time.monotonic() < deadline) and (row := next(rows, None)):
+            batch.append(row)
+    except (UsageError, OSError) as problem:
+        batch.append(problem)
+    return batch
+
+
 class Results:
     def __init__(self, spec: RunSpec) -> None:
         self.spec = spec
@@ -111,8 +135,10 @@ class Results:
     def _clear(self) -> None:
         self.rows: dict[str, Row] = {}
         self.groups: dict[str, dict[str, Row]] = defaultdict(dict)
-        self._offset = 0
-        self._last_read, self._line, self._entry = b"", 1, "0-0"
+        self._parts: Parts | None = None
+        self._read_to = 0, b""
+        """The offset in `traces.jsonl`, and the last bytes before it. They are one value, since a thread sets them."""
+        self._segments_read, self._line, self._entry = 0, 1, "0-0"
         self._tally: Tally | None = None
 
     @property
@@ -139,35 +165,63 @@ class Results:
                 found[row.task].append(row)
         return found
 
-    def read_lines(self, path: Path, offset: int, size: int) -> bytes:
-        with path.open("rb") as file:
-            if not self._is_unchanged(file):
-                raise UsageError(f"{path} has just been rewritten; load this page again.")
-            return os.pread(file.fileno(), size, offset)
+    def read_lines(self, files: Files, place: Place) -> bytes:
+        with contextlib.suppress(Changed):
+            if part := place.segment or (self._parts and self._parts.file):
+                with files.open(part) as file:
+                    if place.segment or self._is_unchanged(file):
+                        file.seek(place.offset)
+                        return file.read(place.size)
+        raise UsageError(f"{files}/{TRACES} has just been rewritten; load this page again.")
 
     def _is_unchanged(self, file: BinaryIO) -> bool:
-        """Return whether the last bytes read are still at the same offset.
+        """Return whether the last bytes read are still at the same offset. If not, the file has been rewritten."""
+        offset, last_read = self._read_to
+        file.seek(offset - len(last_read))
+        return file.read(len(last_read)) == last_read
 
-        If not, a retry or a user has rewritten the file.
-        """
-        return os.pread(file.fileno(), len(self._last_read), self._offset - len(self._last_read)) == self._last_read
+    async def read_folder(self, files: Files) -> None:
+        """Read the new results. A thread reads them a slice at a time, and pages show those that have been read."""
+        while True:
+            with contextlib.suppress(Changed):
+                parts = await asyncio.to_thread(find_parts, files, self.spec.uid, self._parts)
+                if not await asyncio.to_thread(self._only_adds, files, parts):
+                    self._clear()
+                self._parts, rows = parts, self._new_rows(files, parts)
+                while batch := await asyncio.to_thread(_next_slice, rows):
+                    for row in batch:
+                        if isinstance(row, Exception):
+                            raise row
+                        if replaces(row.revision, self.rows.get(row.id)):
+                            self._add(row)
+                return
+            self._clear()
 
-    def read_file(self, path: Path, seconds: float) -> bool:
-        """Read new results from the file for about `seconds`. Return whether the end of the file was reached."""
-        deadline = time.monotonic() + seconds
-        with path.open("rb", buffering=2**20) as file:
-            if not self._is_unchanged(file):
-                self._clear()
-            file.seek(self._offset)
-            for trace, lines in scan(file, self.spec.uid, _RowFields, self._line):
-                if trace:
-                    self._add(_row(trace, lines, (self._offset, len(lines))))
-                self._offset += len(lines)
-                self._line += trace.rollout.seats if trace else 1
-                self._last_read = (self._last_read + lines[-LAST_READ_BYTES:])[-LAST_READ_BYTES:]
-                if time.monotonic() > deadline:
-                    return False
+    def _only_adds(self, files: Files, parts: Parts) -> bool:
+        if self._parts and self._parts.version != parts.version:
+            return False
+        # A user's editor may rewrite a local file in place.
+        if parts.file and isinstance(files, LocalFiles):
+            with files.open(parts.file) as file:
+                return self._is_unchanged(file)
         return True
+
+    def _new_rows(self, files: Files, parts: Parts) -> Iterator[Row]:
+        offset, last_read = self._read_to
+        if parts.file and parts.is_ours and parts.file.size > offset:
+            with files.open(parts.file) as file:
+                file.seek(offset)
+                for trace, lines in scan(file, f"{files}/{TRACES}", self.spec.uid, _RowFields, self._line):
+                    place = Place(None, offset, len(lines))
+                    self._line += trace.rollout.seats if trace else 1
+                    offset, last_read = offset + len(lines), (last_read + lines[-LAST_READ_BYTES:])[-LAST_READ_BYTES:]
+                    self._read_to = offset, last_read
+                    if trace:
+                        yield _row(trace, lines, place)
+        new = parts.segments[self._segments_read :]
+        for segment, offset, trace, lines in scan_segments(files, self.spec.uid, new, _RowFields):
+            yield _row(trace, lines, Place(segment, offset, len(lines)))
+        self._segments_read = len(parts.segments)
 
     async def read_stream(self, store: Store) -> bool:
         """Read the next batch of results from the traces stream. Return whether the end of the stream was reached."""

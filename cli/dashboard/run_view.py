@@ -1,7 +1,6 @@
-"""The dashboard's view of one run, read from its folder if that is on this host, and from Redis while it is there."""
+"""The dashboard's view of one run, read from its folder if that can be reached, and from Redis while it is there."""
 
 import asyncio
-import json
 from collections import Counter, deque
 from typing import Any
 
@@ -9,22 +8,22 @@ from ...configs.errors import UsageError
 from ...pipeline.redis import live
 from ...pipeline.redis.status import RunStatus
 from ...pipeline.redis.store import Store
-from ...pipeline.results.folder import RunFolder, read_seats
+from ...pipeline.results.folder import read_seats
 from ...pipeline.results.report import cost_figures
 from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace
 from . import charts
+from .folders import FoundFolder
 from .results import Results, Row
 
 READ_WAIT_SECONDS = 1
-SLICE_SECONDS = 0.02
 KEPT_EVENTS = 100_000
 
 
 class RunView:
-    def __init__(self, name: str, spec: RunSpec, folder: RunFolder | None) -> None:
-        self.name, self.spec, self.folder = name, spec, folder
+    def __init__(self, name: str, spec: RunSpec, found: FoundFolder | None) -> None:
+        self.name, self.spec, self.found, self.folder = name, spec, found, found and found.folder
         self.store: Store | None = None
         self.status: RunStatus | None = None
         self.results = Results(spec)
@@ -56,7 +55,7 @@ class RunView:
 
     @property
     def changed_at(self) -> float:
-        return self.folder.traces_path.stat().st_mtime if self.folder else 0
+        return self.found.changed_at if self.found else 0
 
     @property
     def unseen(self) -> int:
@@ -68,14 +67,7 @@ class RunView:
 
         It lets the list of runs avoid reading every finished run's traces.
         """
-        if self.folder and not self.is_live:
-            try:
-                path = self.folder.path / "summary.json"
-                summary = json.loads(path.read_bytes())
-                return summary if path.stat().st_mtime >= self.changed_at and "mean" in summary["reward"] else None
-            except (OSError, ValueError, LookupError, TypeError):
-                return None
-        return None
+        return self.found.summary if self.found and not self.is_live else None
 
     def overview(self) -> dict[str, Any]:
         """Return the figures and charts over all results. They are recomputed only when there are new results."""
@@ -99,7 +91,7 @@ class RunView:
 
     def cost(self) -> dict[str, float | None]:
         """Return what `report` gives as `cost`, with the estimate for the whole run while it is live."""
-        stored = self.folder.read_spend(self.spec.uid) if self.folder and not self.status else Spend()
+        stored = self.found.spend if self.found else Spend()
         cost = cost_figures(self.overview()["kept"], self.status.spend if self.status else stored)
         if self.status and self.is_live:
             # Running attempts, and results that are not read yet, would show as discarded.
@@ -117,8 +109,8 @@ class RunView:
 
     async def _read(self) -> None:
         try:
-            while self.folder and not self.results.read_file(self.folder.traces_path, SLICE_SECONDS):
-                await asyncio.sleep(0)
+            if self.folder:
+                await self.results.read_folder(self.folder.files)
             while not self.folder and self.store and not await self.results.read_stream(self.store):
                 pass
             self.problem = ""
@@ -128,7 +120,7 @@ class RunView:
     async def lines(self, row: Row) -> bytes:
         """Return the rollout's traces as stored, one line for each seat."""
         if self.folder and not isinstance(row.place, str):
-            return self.results.read_lines(self.folder.traces_path, *row.place)
+            return await asyncio.to_thread(self.results.read_lines, self.folder.files, row.place)
         found = await live.read_results(self.store, self.spec.name, *str(row.place).split()) if self.store else []
         if not found:
             home = self.status.home if self.status else "the sink's folder"

@@ -9,6 +9,8 @@ from pathlib import Path
 from aiohttp import web
 
 from ...configs.errors import UsageError
+from ...pipeline.files.base import Location
+from ...pipeline.files.opening import open_files
 from ...pipeline.redis.store import open_store
 from ..exits import Exit
 from ..logs import set_up_logging
@@ -45,12 +47,12 @@ async def _guard(
     return response
 
 
-def dashboard(folder: Path, url: str | None, port: int, host: str = "127.0.0.1") -> int:
+def dashboard(folder: Location, url: str | None, port: int, host: str = "127.0.0.1") -> int:
     async def serve() -> None:
         stopped = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-        async with contextlib.aclosing(Catalog(folder, open_store(url) if url else None)) as catalog:
+        async with contextlib.aclosing(Catalog(root, open_store(url) if url else None)) as catalog:
             app = web.Application(middlewares=[_guard])
             app.add_routes([*Pages(catalog).routes(), web.static("/static", Path(__file__).with_name("static"))])
             runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
@@ -62,7 +64,7 @@ def dashboard(folder: Path, url: str | None, port: int, host: str = "127.0.0.1")
                 await runner.cleanup()
 
     set_up_logging()
-    if not folder.is_dir():
+    if not (root := open_files(folder)).exists():
         say(f"Note: there is no folder {folder} yet. New runs will appear; to see runs elsewhere, pass their folder.")
     asyncio.run(serve())
     return Exit.OK

@@ -23,6 +23,8 @@ class AccountReport(msgspec.Struct, omit_defaults=True):
     """The `signal` that the worker has last heard, or 0 while a pause must still wait for its calls."""
     is_idle: bool = False
     """Whether it will make no call before it has asked for the run's state again."""
+    confirmed: Spend | None = None
+    """The part of `spend` that Redis has had before. If Redis has lost that, the run's folder counts it."""
 
 
 class AccountState(msgspec.Struct):

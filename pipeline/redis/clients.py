@@ -47,7 +47,7 @@ def _outcome(trace: WireTrace, failed: bool, **more: Any) -> str:
     return encode({**more, "stop_condition": trace.stop_condition, **error}).decode()
 
 
-def result_fields(trace: WireTrace) -> dict[str, Any]:
+def _result_fields(trace: WireTrace) -> dict[str, Any]:
     """Return the fields of a result that Redis keeps, so that `retry` can replace it."""
     errors = b"".join(encode(error.model_dump()) + b"\n" for error in trace.errors)
     return {"status": trace.status, "errors": errors.decode(), "finished": trace.is_completed}
@@ -75,8 +75,9 @@ class WorkerClient:
 
         Returns the names of the open runs whose version this worker does not know.
         """
+        refused = [it.partition(" ")[0] for it in self.specs.unreadable.values()]
         host, pid = socket.gethostname(), os.getpid()
-        info = WorkerInfo(self.name, self.stage, host, pid, busy, self.queue, self.only, handled)
+        info = WorkerInfo(self.name, self.stage, host, pid, busy, self.queue, self.only, handled, refused)
         return [run.decode() for run in await self._transition("heartbeat", worker=info)]
 
     async def backlog(self) -> int:
@@ -90,7 +91,8 @@ class WorkerClient:
         return {"accounts": self.unreported_accounts() or None, "stage": self.stage}
 
     async def _transition(self, transition: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
-        return await self.store.transition(transition, payloads, **(self._identity | arguments))
+        unreadable = self.specs.unreadable or None
+        return await self.store.transition(transition, payloads, unreadable=unreadable, **(self._identity | arguments))
 
 
 class Owner(msgspec.Struct):
@@ -200,6 +202,8 @@ class Completed:
     """One JSON line for each seat. Empty if the rollout ended without a trace, for example because its worker died."""
     stop_condition: str
     stop_reason: str
+    scorer_lost: bytes = b""
+    """An error to add to the trace in place of scoring it, because it has crashed too many scorers."""
 
 
 class ScorerClient(WorkerClient):
@@ -218,7 +222,9 @@ class ScorerClient(WorkerClient):
         suspected, found = await self._transition(
             "take_completed", count=count, held=by_run, suspect=suspect, turn=secrets.randbelow(1000)
         )
-        entries = [Completed(_job(job), trace, stop.decode(), reason.decode()) for job, trace, stop, reason in found]
+        entries = [
+            Completed(_job(job), trace, stop.decode(), why.decode(), lost) for job, trace, stop, why, lost in found
+        ]
         return entries, next((entry.job for entry in entries if entry.job.token == suspected.decode()), None)
 
     async def renew(self, jobs: Iterable[Job], release: bool = False) -> None:
@@ -226,10 +232,11 @@ class ScorerClient(WorkerClient):
             "renew_completed", jobs=[_claim(job) for job in jobs], release=release, **self._accounts()
         )
 
-    async def publish(self, results: Sequence[tuple[Job, Sequence[WireTrace]]]) -> None:
+    async def publish(self, results: Sequence[tuple[Job, Sequence[WireTrace]]]) -> set[str]:
+        """Returns the runs that take no result yet. Theirs must be published again later."""
         described = [
             _claim(job)
-            | result_fields(trace := seats[0])
+            | _result_fields(trace := seats[0])
             | {
                 "group_size": trace.rollout.group_size,
                 "seats": [
@@ -246,7 +253,8 @@ class ScorerClient(WorkerClient):
             for job, seats in results
         ]
         lines = [trace.to_json() for _, seats in results for trace in seats]
-        await self._transition("publish_results", lines, results=described, **self._accounts())
+        deferred = await self._transition("publish_results", lines, results=described, **self._accounts())
+        return {run.decode() for run in deferred}
 
 
 class OpenRun(NamedTuple):
@@ -255,12 +263,17 @@ class OpenRun(NamedTuple):
     spec_version: int
     holder: str
     home: str
-    """The run's folder, as "HOST:PATH". Empty until the folder has been created."""
+    """The run's folder, as "HOST:PATH" or a URL. Empty until the folder has been created."""
     last_written: str
     """The last result written, as "ROLLOUT REVISION".
 
     Results are always written in the same order, so a copy of the file that has this result has all the earlier ones.
     """
+    unchecked: str
+    """Not empty if Redis may have lost writes, so that the sink must compare the run with its folder."""
+    is_fed: bool
+    is_urgent: bool
+    """Whether the sink should write at once what there is, and not wait for a larger batch."""
 
 
 class TraceEntry(NamedTuple):
@@ -284,11 +297,24 @@ class SinkClient(WorkerClient):
     """A sink's transitions, which are in `lua/storing.lua`."""
 
     stage = "sink"
+    epoch = b""
+    """As of the last survey. It changes whenever Redis may have lost writes."""
 
     async def survey(self) -> list[OpenRun]:
+        self.epoch, runs = await self._transition("survey")
         return [
-            OpenRun(name.decode(), uid.decode(), version, holder.decode(), home.decode(), written.decode())
-            for name, uid, version, holder, home, written in await self._transition("survey")
+            OpenRun(
+                name.decode(),
+                uid.decode(),
+                version,
+                holder.decode(),
+                home.decode(),
+                last.decode(),
+                unchecked.decode(),
+                bool(fed),
+                bool(urgent),
+            )
+            for name, uid, version, holder, home, last, unchecked, fed, urgent in runs
         ]
 
     async def hold(self, run: OpenRun) -> bool:

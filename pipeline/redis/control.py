@@ -1,4 +1,4 @@
-"""Pauses or cancels a run, retries its failed rollouts, or drops one of its feeds."""
+"""Pauses or cancels a run, retries its failed rollouts, drops one of its feeds, or forgets it."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ def poll_seconds(waited: float) -> float:
 
 async def was_only_denied(store: Store, status: RunStatus) -> bool:
     """Return whether the run has errors and no score, and each error is the provider's denial, as of a wrong key."""
-    if status.scored or not status.errors or status.fed:
+    if status.scored or not status.errors or status.fed or status.has_freed_errors:
         return False
     async for page in store.scan_hash(run_key(status.name, "notes")):
         for errors in (value for field, value in page.items() if field.endswith(b":errors") and value):
@@ -83,6 +83,20 @@ async def retry_run(store: Store, run: str, groups: Container[str] | None = None
     for start in range(0, len(failed), 200):
         retried += await store.transition("retry", run=run, uid=status.uid, rollouts=failed[start : start + 200])
     return retried
+
+
+async def forget_run(store: Store, run: str) -> RunStatus:
+    """Delete the keys of a run that is over. Returns the status that it had."""
+    status = await get_run(store, run)
+    if await store.transition("forget_run", run=run, uid=status.uid):
+        return status
+    unread = [feed.name for feed in await list_feeds(store, run) if feed.lag != 0]
+    if status.is_over and unread:
+        remedy = f"let it, or use `rollstream drop {run} {unread[0]}`"
+        raise UsageError(f"the feed {unread[0]!r} has not read all of run {run!r}; {remedy}")
+    raise UsageError(
+        f"run {run!r} has work that is not stored yet; wait for it, or use `rollstream cancel {run}` first"
+    )
 
 
 async def drop_feed(store: Store, run: str, name: str) -> None:

@@ -22,7 +22,7 @@ class FeedPage(NamedTuple):
     """The groups that the reader has partly read, and that will get no more results."""
     is_last: bool
     """Whether the run has all its results, and the reader has read them all."""
-    idle_because: Literal["", "empty", "behind", "paused"]
+    idle_because: Literal["", "empty", "behind", "paused", "abandoned"]
     newest_version: int | None
     """The policy version that was last given to `submit`, `unpause` or `rewind`."""
     stopped_because: str
@@ -47,16 +47,20 @@ class FeedClient:
         self._store, self._run, self._name = store, run, name
         self._claim = {"run": run, "uid": uid, "name": name, "token": secrets.token_hex(12)}
         self._lease_milliseconds = round(lease * 1000)
+        self.epoch: str | None = None
+        """The epoch in which it last got the feed. In a later one it must `hold` the feed again."""
 
     async def hold(
         self, late_ok: bool, max_staleness: int | None
-    ) -> tuple[Literal["held", "made", "late", "busy", "gone"], int]:
+    ) -> tuple[Literal["held", "made", "late", "busy", "gone", "lost"], int]:
         """Try to become the feed's reader, and return the outcome and a number.
 
         For "busy", the number is the milliseconds left of the other reader's lease. Otherwise it is how many entries
         the feed has missed.
         """
-        outcome, amount = await self._transition("hold_feed", late_ok=late_ok, max_staleness=as_text(max_staleness))
+        bounds = {"late_ok": late_ok, "max_staleness": as_text(max_staleness)}
+        outcome, amount, epoch = await self._transition("hold_feed", **bounds)
+        self.epoch = epoch.decode() if outcome.decode() in ("held", "made") else self.epoch
         return outcome.decode(), amount
 
     async def renew(self) -> None:
@@ -93,7 +97,7 @@ class FeedClient:
 
     async def _transition(self, transition: str, /, **arguments: Any) -> Any:
         if reply := await self._store.transition(
-            transition, **self._claim, lease=self._lease_milliseconds, **arguments
+            transition, **self._claim, lease=self._lease_milliseconds, epoch=self.epoch, **arguments
         ):
             return reply
         raise FeedLost(

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...schemas.encoding import encode
 from ...schemas.job import stored_group
@@ -13,28 +13,66 @@ from .store import Store, as_text
 READ_REPLIES = 32
 
 
+class Submitted(NamedTuple):
+    """A group as it is sent to Redis."""
+
+    group: str
+    stored: str
+    """Its id in the run."""
+    rewinds: int
+    body: bytes
+    notes: dict[str, str]
+    policy_version: str | None
+
+
+class Look(NamedTuple):
+    epoch: str
+    control: str
+    """The run's pause, policy version and rewinds, to pass to `restore`."""
+    stored: set[int]
+    """The places of the stored groups, among those that were asked about."""
+    last_result: tuple[int, ...]
+    first_needed: tuple[int, ...]
+    """The id in the traces stream from which a reader still needs it. Empty if none does."""
+
+
 class GroupsClient:
     def __init__(self, store: Store, run: str, uid: str, client_id: str) -> None:
         self.id, self._store, self._run, self._uid = client_id, store, run, uid
         self._rewinds = 0
 
-    async def add_group(self, group: str, task: Task, notes: Mapping[str, int | str | None]) -> str | None:
-        """Add a group, unless the run already has it. Returns None, or the reason why it was refused.
+    def stored_id(self, group: str) -> str:
+        return stored_group(group, self._rewinds)
 
-        `lua/common.lua` lists a group's notes.
+    def describe(self, group: str, task: Task, notes: Mapping[str, int | str | None]) -> Submitted:
+        """`lua/common.lua` lists a group's notes."""
+        body = encode(task.model_copy(update={"rewinds": self._rewinds or None}).model_dump())
+        given = {name: str(it) for name, it in notes.items() if it}
+        return Submitted(group, self.stored_id(group), self._rewinds, body, given, as_text(task.policy_version))
+
+    async def add_group(self, it: Submitted, epoch: str | None) -> str:
+        """Add a group, unless the run already has it. Returns "added", "known", or the reason why it was refused.
+
+        It is "rewound" if the group must be described anew, and "rolled" if the run is lost or `epoch` is over.
         """
         await self._store.require_room()
-        arguments = {
-            "notes": {name: str(it) for name, it in notes.items() if it},
-            "policy_version": as_text(task.policy_version),
-        }
-        while True:
-            body = encode(task.model_copy(update={"rewinds": self._rewinds or None}).model_dump())
-            stored = stored_group(group, self._rewinds)
-            outcome = await self._transition("add_group", [body], group=stored, rewinds=self._rewinds, **arguments)
-            if not isinstance(outcome, int):
-                return None if outcome in (b"added", b"known") else outcome.decode()
-            self._rewinds = outcome
+        fields = {"group": it.stored, "rewinds": it.rewinds, "notes": it.notes, "policy_version": it.policy_version}
+        outcome = await self._transition("add_group", [it.body], epoch=epoch, **fields)
+        if not isinstance(outcome, int):
+            return outcome.decode()
+        self._rewinds = outcome
+        return "rewound"
+
+    async def look(self, groups: Sequence[str]) -> Look | None:
+        """Returns None if Redis does not have the run."""
+        if not (reply := await self._transition("look_as_client", groups=groups)):
+            return None
+        epoch, control, stored, *ids = reply
+        last, needed = (tuple(map(int, it.split(b"-"))) if it else () for it in ids)
+        return Look(epoch.decode(), control.decode(), set(stored), last, needed)
+
+    async def restore(self, control: str) -> None:
+        await self._transition("restore_control", control=control)
 
     async def cancel_group(self, group: str) -> None:
         await self._transition("cancel_group", group=group)

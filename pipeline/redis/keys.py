@@ -3,7 +3,9 @@
 from typing import Literal
 
 
-def run_key(run: str, suffix: Literal["run", "tasks", "hashes", "state", "notes", "events", "traces"]) -> str:
+def run_key(
+    run: str, suffix: Literal["run", "tasks", "hashes", "state", "notes", "unwritten", "events", "traces"]
+) -> str:
     return f"rollstream:{run}:{suffix}"
 
 

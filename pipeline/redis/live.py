@@ -57,6 +57,16 @@ async def read_results(store: Store, run: str, start: str, end: str = "+") -> li
     return results
 
 
+async def read_unwritten(store: Store, run: str) -> AsyncIterator[list[list[bytes]]]:
+    """Yield, in batches, the lines of the results that no sink has written."""
+    last_ids = {it.decode() async for page in store.scan_hash(run_key(run, "unwritten")) for it in page.values()}
+    start = "-"
+    while results := await read_results(store, run, start):
+        start = f"({results[-1][1]}"
+        if unwritten := [lines for _, last, lines in results if last in last_ids]:
+            yield unwritten
+
+
 async def follow_events(store: Store, run: str) -> AsyncIterator[dict[str, str]]:
     """Yield the events that Redis still has, then new ones, until the run is over, deleted or replaced."""
     uid = (await get_run(store, run)).uid

@@ -1,6 +1,6 @@
 """A producer's client for one run in Redis. `lua/runs.lua` describes each transition."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,12 +10,11 @@ from ...configs.run import WireRunConfig
 from ...schemas.encoding import encode
 from ...schemas.job import RunSpec
 from ...schemas.task import Task
-from ...schemas.trace import WireTrace
 from ..spend import Spend
 from .call_reports import Limits
-from .clients import result_fields
 from .keys import run_key
 from .store import Store
+from .stored_results import describe_stored
 
 
 class FolderState(NamedTuple):
@@ -60,11 +59,9 @@ class TaskBatch:
     def add_scored(self, rollout: str, revision: int) -> None:
         self.stored[rollout] = {"status": "scored", "revision": revision}
 
-    def add_failed(self, rollout: str, trace: WireTrace) -> None:
+    def add_failed(self, rollout: str, lines: bytes) -> None:
         """Add an error or a cancellation. Redis keeps its errors, since `retry` carries them into the next trace."""
-        counts = {"revision": trace.rollout.revision, "attempt": trace.rollout.attempt}
-        self.stored[rollout] = result_fields(trace) | counts
-        self.size += len(self.stored[rollout]["errors"])
+        self.stored[rollout] = describe_stored(lines)
 
 
 class ProducerClient:
@@ -72,11 +69,17 @@ class ProducerClient:
         self._store, self._run, self._uid = store, run, uid
 
     async def open(
-        self, spec: RunSpec, dropped_feeds: list[str], folder: FolderState | None = None, client: str | None = None
+        self,
+        spec: RunSpec,
+        dropped_feeds: list[str],
+        folder: FolderState | None = None,
+        client: str | None = None,
+        lost_home: str | None = None,
     ) -> bool:
         """Create the run, or update its settings. Returns False if another run has taken its name.
 
-        With `client`, the id of a GroupsClient, the run is a fed one.
+        With `client`, the id of a GroupsClient, the run is a fed one. With `lost_home`, its folder or "", it is one
+        that Redis has lost, and a sink checks it before anything starts.
         """
         config, limits = spec.config, spec.config.limits
         settings = {
@@ -102,7 +105,7 @@ class ProducerClient:
             stored = folder._asdict()
             arguments |= {"spend": stored.pop("spend"), "answered": stored.pop("answered")}
             settings |= stored
-        return bool(await self._transition("open_run", [encode(spec.model_dump())], **arguments))
+        return bool(await self._transition("open_run", [encode(spec.model_dump())], lost_home=lost_home, **arguments))
 
     async def task_hashes(self) -> AsyncIterator[tuple[str, str]]:
         """Yield the id and the hash of each task that has been added."""
@@ -111,15 +114,18 @@ class ProducerClient:
                 digest, _, task_id = value.decode().partition(" ")
                 yield task_id, digest
 
-    async def add_tasks(self, batch: TaskBatch, has_folder: bool) -> int | None:
-        """Add a batch of tasks. Returns how many rollouts were new, or None if the run was cancelled or replaced.
+    async def add_tasks(
+        self, batch: TaskBatch, has_folder: bool, missing: Collection[str] = ()
+    ) -> tuple[int, list[str]] | None:
+        """Add a batch of tasks, or return None if the run was cancelled or replaced.
 
-        With `has_folder`, a rollout is queued again if Redis counts it as written but the batch has no result for it.
+        Returns how many rollouts were new and, with `has_folder`, those that Redis counts as written although the batch
+        has no result for them. Those of them that are in `missing` are queued again instead.
         """
         await self._store.require_room()
-        stored = batch.stored if has_folder else None
-        added = await self._transition("add_tasks", batch.bodies, tasks=batch.tasks, stored=stored)
-        return None if added < 0 else added
+        folder = {"stored": batch.stored, "missing": dict.fromkeys(missing, True)} if has_folder else {}
+        reply = await self._transition("add_tasks", batch.bodies, tasks=batch.tasks, **folder)
+        return reply and (reply[0], [rollout.decode() for rollout in reply[1]])
 
     async def delete(self) -> None:
         await self._transition("delete_run")

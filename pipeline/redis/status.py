@@ -23,6 +23,8 @@ class WorkerInfo(msgspec.Struct, omit_defaults=True):
     """The only run that the worker serves, or None if it serves all runs."""
     handled: int = 0
     """How many attempts or traces the worker has handled since it started."""
+    refused: list[str] = []
+    """The uids of the runs whose config the worker cannot read."""
 
 
 class FeedStatus(msgspec.Struct):
@@ -74,6 +76,11 @@ class RunStatus(msgspec.Struct):
     results_usd: float
     """What the latest `priced_results` results cost."""
     priced_results: int
+    full_until: str = ""
+    """What Redis waits for, if it is full."""
+    taskless: int = 0
+    """How many queued rollouts wait for their task to be submitted again."""
+    has_freed_errors: bool = False
 
     @property
     def is_over(self) -> bool:
@@ -152,6 +159,12 @@ class RunStatus(msgspec.Struct):
             found.append(f"no sink holds the run: start one that has its folder, {self.home}")
         if self.submitted < self.total:
             found.append(f"{self.submitted} of {self.total} are submitted: if the producer has died, run it again")
+        if self.taskless:
+            found.append(f"the tasks of {self.taskless} rollouts are no longer in Redis: submit the config again")
+        if self.full_until:
+            found.append(f"Redis is full: raise its maxmemory, or wait for {self.full_until}")
+        if refusing := sorted({worker.stage for worker in serving if self.uid in worker.refused}):
+            found.append(f"{' and '.join(refusing)} workers cannot read the run's config: upgrade them")
         if self.queued and self.waiting_because not in ("", "stopped", "calls are held"):
             found.append(f"new rollouts are paused: {self.waiting_because}")
         return found

@@ -3,22 +3,25 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import hashlib
 import logging
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
-from urllib.parse import urlsplit
 
 import msgspec
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.connection import parse_url
+from redis.asyncio import Redis
+from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.sentinel import MasterNotFoundError
 
 from ...configs.errors import UsageError
+from .connections import open_pool, public_url
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -26,28 +29,77 @@ log = logging.getLogger(__name__)
 # The files of `lua/`, in the order in which they are joined. Each may use what the earlier ones define.
 _PARTS = (
     "common", "streams", "rq", "endpoints", "accounts", "pauses", "calls", "admission", "groups", "staleness",
-    "sessions", "fleet", "scoring", "storing", "feeds", "boxes", "runs",
+    "sessions", "fleet", "scoring", "storing", "feeds", "boxes", "rollbacks", "memory", "runs",
 )  # fmt: skip
 SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
 
 RETRY_SECONDS = 0.2
 REMIND_SECONDS = 30
-SOCKET_SECONDS = 10
+FREEING_LEVELS = 3
 FULL_SHARE = 0.8
 IN_PROCESS = "fakeredis"
 # Error codes that are treated as an outage because, like a restart, their causes are temporary: a slow script, a failed
 # save, or a replica that is not yet promoted.
-_TEMPORARY_ERRORS = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS")
+_TEMPORARY_ERRORS = ("BUSY", "MISCONF", "READONLY", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED")
 
 
 class RedisAway(UsageError):
     """Redis is temporarily unavailable: it is unreachable, full, or refusing writes."""
 
 
-def public_url(url: str) -> str:
-    """Return the URL without its password, which may be before the host or in the query."""
-    scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+class RedisFull(RedisAway):
+    pass
+
+
+def _is_full(error: Exception) -> bool:
+    return isinstance(error, exceptions.OutOfMemoryError) or "OOM command not allowed" in str(error)
+
+
+def _words(name: str, payloads: Iterable[bytes], arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """Return what follows the script in EVAL. `lua/common.lua` describes it."""
+    encoded = msgspec.json.encode({key: value for key, value in arguments.items() if value is not None})
+    stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return 0, name, os.environ.get("RQ_KEY_PREFIX", "rq"), stamp, encoded, *payloads
+
+
+@functools.cache
+def _digest(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+
+
+async def _run_script(execute: Callable[..., Awaitable[Any]], words: tuple[Any, ...]) -> Any:
+    try:
+        return await execute("EVALSHA", _digest(SCRIPT), *words)
+    except exceptions.NoScriptError:
+        return await execute("EVAL", SCRIPT, *words)
+
+
+async def _name_the_server(connection: AbstractConnection) -> None:
+    """Set up a new connection, and tell the script which server it has reached (`lua/rollbacks.lua`).
+
+    A restart or a failover ends every connection, so no transition runs on the new server before this has.
+    """
+
+    async def execute(*words: Any) -> Any:
+        await connection.send_command(*words)
+        return await connection.read_response()
+
+    await connection.on_connect()
+    try:
+        info = dict(
+            re.findall(r"^(role|run_id|master_replid|cluster_enabled):(\w+)", (await execute("INFO")).decode(), re.M)
+        )
+        if info.get("role") == "master" and info.get("cluster_enabled") != "1":
+            server = f"{info.get('run_id')} {info.get('master_replid')}"
+            await _run_script(execute, _words("note_server", (), {"server": server}))
+    except exceptions.ResponseError as error:
+        # A user who may not run INFO, or may only read, still gets a connection.
+        if _is_temporary(error):
+            raise
+
+
+def _is_temporary(error: Exception) -> bool:
+    return isinstance(error, exceptions.ReadOnlyError) or any(f"{code} " in str(error) for code in _TEMPORARY_ERRORS)
 
 
 def as_text(number: object) -> str | None:
@@ -63,29 +115,12 @@ class Store:
         self.label = label
         self.patient = False
         self.failures = 0
-        self._sha = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
-        self._rq_prefix = os.environ.get("RQ_KEY_PREFIX", "rq")
         self._warned_at = self._measured_at = -float("inf")
         self._is_nearly_full = False
 
     @classmethod
     def from_url(cls, url: str) -> Self:
-        try:
-            parts = urlsplit(url)
-            # With an unescaped '/', '?' or '#', part of a password would be parsed as the address and shown in
-            # messages.
-            if "@" in parts.query.partition("=")[0] or (parts.scheme != "unix" and "@" in parts.path + parts.fragment):
-                raise ValueError
-            options: dict[str, Any] = {"socket_timeout": SOCKET_SECONDS, **parse_url(url)}
-            options |= {"protocol": 2, "decode_responses": False, "max_connections": 32, "timeout": None}
-            pool = BlockingConnectionPool(**options)
-            pool.make_connection()
-        except (ValueError, TypeError, exceptions.RedisError):
-            raise UsageError(
-                "the Redis URL is not valid; use redis://[:PASSWORD@]HOST:PORT/DB, rediss://... or unix:///PATH, "
-                "and percent-encode the password"
-            ) from None
-        return cls(Redis.from_pool(pool), public_url(url))
+        return cls(Redis.from_pool(open_pool(url, _name_the_server)), public_url(url))
 
     @classmethod
     def in_process(cls) -> Self:
@@ -137,9 +172,14 @@ class Store:
             await self.attempt(check)
 
     async def is_nearly_full(self) -> bool:
-        """Return whether Redis uses over FULL_SHARE of its memory. The answer may be a second old."""
-        if self.label != IN_PROCESS and time.monotonic() - self._measured_at > 1:
-            self._is_nearly_full, self._measured_at = await self.attempt(self._measure), time.monotonic()
+        """Return whether `require_room` would wait. The answer may be a second old."""
+        if time.monotonic() - self._measured_at > 1:
+            self._measured_at, self._is_nearly_full, impatient = time.monotonic(), False, copy.copy(self)
+            impatient.patient = False
+            try:
+                await impatient.require_room()
+            except RedisAway as problem:
+                self._is_nearly_full = isinstance(problem, RedisFull)
         return self._is_nearly_full
 
     async def _measure(self) -> bool:
@@ -155,17 +195,8 @@ class Store:
 
     async def transition(self, name: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
         """Run one transition of `lua/`. Arguments that are None are left out."""
-        encoded = msgspec.json.encode({key: value for key, value in arguments.items() if value is not None})
-        stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        words = (0, name, self._rq_prefix, stamp, encoded, *payloads)
-
-        async def run() -> Any:
-            try:
-                return await self.redis.execute_command("EVALSHA", self._sha, *words)
-            except exceptions.NoScriptError:
-                return await self.redis.execute_command("EVAL", SCRIPT, *words)
-
-        return await self.attempt(run)
+        words = _words(name, payloads, arguments)
+        return await self.attempt(lambda: _run_script(self.redis.execute_command, words))
 
     async def scan_hash(self, key: str) -> AsyncIterator[dict[bytes, bytes]]:
         cursor = 0
@@ -177,26 +208,50 @@ class Store:
                 return
 
     async def attempt(self, command: Callable[[], Awaitable[T] | T]) -> T:
-        """Run a command, which must be safe to repeat. In an outage, retry it if `patient`, or raise RedisAway."""
-        task = asyncio.current_task()
+        """Run a command, which must be safe to repeat. In an outage, retry it if `patient`, or raise RedisAway.
+
+        If Redis is full, first free what is already stored, one level of `lua/memory.lua` after another.
+        """
+        task, level = asyncio.current_task(), 0
         assert task
         while True:
             cancellations = task.cancelling()
             try:
-                return await command()  # type: ignore[misc]  # redis-py types its replies for both of its clients
+                try:
+                    return await command()  # type: ignore[misc]  # redis-py types its replies for both of its clients
+                except exceptions.ResponseError as error:
+                    if not _is_full(error):
+                        raise
+                level += 1
+                if not (problem := await self._make_room(level)):
+                    continue
             except (exceptions.RedisError, OSError) as error:
-                problem = self._explain(error)
+                problem = RedisAway(self._explain(error))
+                # The server may have changed its role, and only a new connection finds that out.
+                await self._drop_idle_connections()
             finally:
                 # redis-py sends through asyncio.wait_for, which on Python 3.11 can swallow a cancellation.
                 if task.cancelling() > cancellations:
                     raise asyncio.CancelledError
             self.failures += 1
             if not self.patient:
-                raise RedisAway(problem)
+                raise problem
             if time.monotonic() - self._warned_at > REMIND_SECONDS:
                 self._warned_at = time.monotonic()
                 log.warning("%s. Waiting for it.", problem)
             await asyncio.sleep(RETRY_SECONDS)
+
+    async def _make_room(self, level: int) -> RedisFull | None:
+        """Free memory, and return the problem if every level has already been tried."""
+        await _run_script(self.redis.execute_command, _words("free_memory", (), {"level": level}))
+        if level <= FREEING_LEVELS:
+            return None
+        waits_for = (await _run_script(self.redis.execute_command, _words("describe_full", (), {}))).decode()
+        return RedisFull(f"Redis at {self.label} is full; raise its maxmemory, or wait for {waits_for}")
+
+    async def _drop_idle_connections(self) -> None:
+        with contextlib.suppress(exceptions.RedisError, OSError):
+            await self.redis.connection_pool.disconnect(inuse_connections=False)
 
     def _explain(self, error: Exception) -> str:
         """Return a message for an error that means an outage. Raise any other error."""
@@ -204,11 +259,11 @@ class Store:
             raise UsageError(
                 f"Redis at {self.label} denied access ({error}); check the URL's user and password"
             ) from None
-        if isinstance(error, exceptions.OutOfMemoryError) or "OOM command not allowed" in str(error):
-            return f"Redis at {self.label} is full; raise its maxmemory"
+        if isinstance(error, MasterNotFoundError):
+            return f"No Sentinel at {self.label} names a master; check the name, and sentinel_password in the URL"
         if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError | OSError):
             return f"Cannot reach Redis at {self.label} ({str(error).rstrip('.')}); check that it is running"
-        if any(f"{code} " in str(error) for code in _TEMPORARY_ERRORS):
+        if _is_temporary(error):
             return f"Redis at {self.label} is refusing writes ({error})"
         raise error
 

@@ -13,9 +13,9 @@ from ...schemas.encoding import encode
 from ...schemas.job import RunSpec
 from ..spend import Spend
 from .folder import RunFolder
+from .lines import Outline
 from .notices import NoticeFields
 from .statistics import ByTask, Tally, estimate, interval
-from .tracefile import Outline, read_traces
 
 MAX_SPLITS = 1000
 NO_VALUE = "(none)"
@@ -137,7 +137,7 @@ class Report:
         self._sample_counts: Counter[int] = Counter()
         self._split_reasons: Counter[str] = Counter()
         self._kept = Spend()
-        for trace, lines in read_traces(folder.traces_path, self.spec.uid, Details):
+        for trace, lines in folder.read_traces(self.spec.uid, Details):
             self._add(trace)
             self._kept += spend_of(trace, lines)
         self._spent = folder.read_spend(self.spec.uid)

@@ -1,60 +1,19 @@
-"""Reads and writes `traces.jsonl`, which has one line for each seat of each rollout.
+"""Indexes a run's stored traces, and is the only code that changes them. segments.py describes their parts."""
 
-A rollout counts as stored only with all its lines. If a writer is killed part way, readers ignore the incomplete
-rollout and the next writer removes it.
-"""
-
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
-import msgspec
+from ...schemas.trace import Status
+from ..files.base import Changed, File, Files
+from ..files.local import LocalFiles, sync_folder
+from .lines import Outline, scan
+from .segments import TRACES, Parts, find_parts, number_of, repeated, replaces, scan_segments, segment_name
 
-from ...configs.errors import UsageError
-from ...schemas.trace import TRACE_VERSION, Status, status_of
+WRITE_TRIES = 5
 
-
-class _Rollout(msgspec.Struct):
-    id: str
-    run_uid: str
-    revision: int
-    seats: int = 1
-
-
-class _Task(msgspec.Struct):
-    key: str
-    hash: str
-    data: msgspec.Raw = msgspec.Raw(b"{}")
-
-
-class _Reward(msgspec.Struct):
-    score: float
-    weight: float = 1.0
-
-
-class Outline(msgspec.Struct, kw_only=True):
-    """The few fields of a trace that identify and grade it. Decoding only these is what makes large runs quick."""
-
-    version: int
-    rollout: _Rollout
-    task: _Task
-    ok: bool
-    stop_condition: str | None = None
-    reward: float | None = None
-    rewards: dict[str, _Reward] = {}
-
-    @property
-    def status(self) -> Status:
-        return status_of(self.ok, self.stop_condition)
-
-    @property
-    def full_marks(self) -> float:
-        """The reward when every function scores 1 and no penalty applies."""
-        return sum(max(reward.weight, 0) for reward in self.rewards.values())
-
-
-OutlineT = TypeVar("OutlineT", bound=Outline)
+Traces = Sequence[tuple[Outline, bytes]]
 
 
 class Result(NamedTuple):
@@ -64,188 +23,216 @@ class Result(NamedTuple):
     full_marks: float
     task_key: str
     task_hash: str
+    segment: File | None
+    """The segment that has it, or None for `traces.jsonl`."""
     start: int
     size: int
 
 
-def _scan_lines(
-    file: BinaryIO, uid: str, shape: type[OutlineT], first_line: int = 1
-) -> Iterator[tuple[OutlineT | None, bytes]]:
-    """Yield each line with its outline, which is None for a blank line.
-
-    A last line that is incomplete, because its writer was killed, is skipped.
-    """
-    decoder = msgspec.json.Decoder(shape)
-    for number, line in enumerate(file, first_line):
-        try:
-            outline = decoder.decode(line) if line.strip() else None
-        except (ValueError, RecursionError) as error:
-            if not line.endswith(b"\n"):
-                return
-            raise UsageError(
-                f"{file.name}, line {number} is not a trace ({error}); fix it, or delete it to run that rollout again"
-            ) from None
-        if outline and outline.version > TRACE_VERSION:
-            raise UsageError(f"{file.name}, line {number} has trace version {outline.version}; upgrade rollstream")
-        if outline and outline.rollout.run_uid != uid:
-            raise UsageError(f"{file.name}, line {number} is from another run than config.json; remove it")
-        yield outline, line
-
-
-def scan(
-    file: BinaryIO, uid: str, shape: type[OutlineT], first_line: int = 1
-) -> Iterator[tuple[OutlineT | None, bytes]]:
-    """Yield each rollout's lines, with its primary seat's outline. A last rollout that lacks a seat is skipped."""
-    lines = _scan_lines(file, uid, shape, first_line)
-    for outline, text in lines:
-        for _ in range(outline.rollout.seats - 1 if outline else 0):
-            if not (following := next(lines, None)):
-                return
-            if not outline or not following[0] or following[0].rollout.id != outline.rollout.id:
-                rollout = outline and outline.rollout.id
-                raise UsageError(f"{file.name} lacks a seat of rollout {rollout}; restore it, or delete all its lines")
-            text += following[1]
-        yield outline, text
-
-
-def _repeated(path: Path, rollout: str) -> UsageError:
-    return UsageError(f"{path} has rollout {rollout} twice, which rollstream never writes; remove one of the lines")
-
-
-def read_traces(path: Path, uid: str, shape: type[OutlineT]) -> Iterator[tuple[OutlineT, bytes]]:
-    """Yield the outline and the lines of each rollout in the file. This is safe while a sink writes."""
-    if not path.exists():
-        return
-    seen: set[str] = set()
-    with path.open("rb") as file:
-        for outline, line in scan(file, uid, shape):
-            if outline:
-                if outline.rollout.id in seen:
-                    raise _repeated(path, outline.rollout.id)
-                seen.add(outline.rollout.id)
-                yield outline, line
-
-
-def sync_folder(path: Path) -> None:
-    """Sync a folder to disk, so that a file that was just created or renamed in it survives a crash."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def open_traces(files: Files, uid: str) -> "TraceFile":
+    return LocalTraceFile(files, uid) if isinstance(files, LocalFiles) else TraceFile(files, uid)
 
 
 class TraceFile:
-    """An index of the file, and the only code that changes it. Call its methods with the folder's lock held."""
+    """It stores each batch as a segment. Call its methods within `Files.writing`.
 
-    def __init__(self, path: Path, uid: str) -> None:
-        self.path = path
+    A segment is created only if its number is free, so a writer that has fallen behind must first read what the others
+    have stored.
+    """
+
+    def __init__(self, files: Files, uid: str) -> None:
         self.results: dict[str, Result] = {}
-        self._uid = uid
-        self._file: BinaryIO | None = None
+        """In the order in which they were stored."""
+        self._files, self.uid, self._where = files, uid, f"{files}/{TRACES}"
+        self._parts: Parts | None = None
         self._size = self._lines = 0
+
+    def close(self) -> None:
+        self.results, self._parts, self._size, self._lines = {}, None, 0, 0
+
+    @property
+    def last_written(self) -> str:
+        """The last result as "ROLLOUT REVISION", or "" if there is none."""
+        last = next(reversed(self.results), None)
+        return f"{last} {self.results[last].revision}" if last else ""
+
+    def reaches(self, last_written: str) -> bool:
+        """Return whether the index has the result "ROLLOUT REVISION", a later revision of it, or a scored one."""
+        rollout, _, revision = last_written.partition(" ")
+        return not rollout or not replaces(int(revision), self.results.get(rollout))
+
+    def catch_up(self) -> Parts:
+        """Index what other processes have written."""
+        try:
+            parts = find_parts(self._files, self.uid, self._parts)
+            if self._parts and self._parts.version != parts.version:
+                self.close()
+            if parts.file and parts.is_ours and parts.file.size > self._size:
+                self._index_file(parts.file)
+            new = parts.segments[len(self._parts.segments) if self._parts else 0 :]
+            for segment, start, outline, lines in scan_segments(self._files, self.uid, new, Outline):
+                self._index(outline, segment, start, len(lines))
+        except BaseException:
+            self.close()
+            raise
+        self._parts = parts
+        return parts
+
+    def read(self, rollouts: Sequence[str]) -> dict[str, bytes]:
+        """Return the lines of those of the rollouts that are stored."""
+        found = {rollout: self.results[rollout] for rollout in rollouts if rollout in self.results}
+        return dict(self._read(found))
+
+    def write(self, traces: Traces) -> None:
+        """Store the traces that are new, or that replace an error. On return they are all durable."""
+        for tries_left in reversed(range(WRITE_TRIES)):
+            try:
+                return self._add_segment(self._parts or self.catch_up(), self._missing(traces))
+            except Changed:
+                if not tries_left:
+                    raise
+                self.catch_up()
+
+    def merge(self) -> None:
+        """Rewrite `traces.jsonl` to hold each rollout's result, if there are segments, and delete those."""
+        parts = self.catch_up()
+        if parts.is_ours and not parts.segments:
+            return
+        merged = number_of(parts.segments[-1]) if parts.segments else 0
+        labels, lines = {"uid": self.uid, "merged": str(merged)}, (it for _, it in self._read(self.results))
+        try:
+            was_checked = self._files.write(TRACES, lines, parts.file, labels)
+        finally:
+            self.close()
+        # If the write was not checked, a stale sink could still replace the file with an older one, which needs them.
+        if was_checked:
+            segments = self._files.files_in(f"segments/{self.uid}")
+            self._files.delete([it.name for it in segments if number_of(it) <= merged])
+
+    def _missing(self, traces: Traces) -> Traces:
+        missing: dict[str, tuple[Outline, bytes]] = {}
+        for outline, lines in sorted(traces, key=lambda trace: trace[0].revision):
+            earlier = missing[outline.rollout.id][0] if outline.rollout.id in missing else None
+            if replaces(outline.revision, earlier or self.results.get(outline.rollout.id)):
+                missing[outline.rollout.id] = (outline, lines + b"\n")
+        return list(missing.values())
+
+    def _add_segment(self, parts: Parts, traces: Traces) -> None:
+        if not traces:
+            return
+        name = segment_name(self.uid, 1 + (number_of(parts.segments[-1]) if parts.segments else parts.merged))
+        segment = self._files.create(name, b"".join(lines for _, lines in traces))
+        # After a merge the numbers of the deleted segments are free again, but readers pass over them.
+        if ((file := self._files.find(TRACES)) and file.version) != parts.version:
+            if file and file.labels.get("uid") == self.uid and number_of(segment) <= int(file.labels["merged"]):
+                self._files.delete([name])
+            raise Changed(f"another rollstream has just written {self._where}")
+        parts.segments.append(segment)
+        start = 0
+        for outline, lines in traces:
+            self._index(outline, segment, start, len(lines))
+            start += len(lines)
+
+    def _index_file(self, file: File) -> bytes:
+        """Index the rest of `traces.jsonl`, and return the last rollout's lines."""
+        lines = b"\n"
+        with self._files.open(file) as content:
+            content.seek(self._size)
+            for outline, lines in scan(content, self._where, self.uid, Outline, self._lines + 1):
+                self._index_next(outline, lines if lines.endswith(b"\n") else lines + b"\n")
+        return lines
+
+    def _index_next(self, outline: Outline | None, lines: bytes) -> None:
+        if outline:
+            if outline.rollout.id in self.results:
+                raise repeated(self._where, outline.rollout.id)
+            self._index(outline, None, self._size, len(lines))
+        self._size += len(lines)
+        self._lines += lines.count(b"\n")
+
+    def _index(self, outline: Outline, segment: File | None, start: int, size: int) -> None:
+        rollout, task = outline.rollout.id, outline.task
+        if replaces(outline.revision, self.results.get(rollout)):
+            self.results.pop(rollout, None)
+            grade = outline.revision, outline.status, outline.reward, outline.full_marks
+            self.results[rollout] = Result(*grade, task.key, task.hash, segment, start, size)
+
+    def _read(self, results: dict[str, Result]) -> Iterator[tuple[str, bytes]]:
+        by_part: dict[File | None, list[str]] = {}
+        for rollout, result in results.items():
+            by_part.setdefault(result.segment, []).append(rollout)
+
+        def lines_in(content: BinaryIO, rollouts: list[str]) -> Iterator[tuple[str, bytes]]:
+            for rollout in rollouts:
+                content.seek(results[rollout].start)
+                yield rollout, content.read(results[rollout].size).removesuffix(b"\n") + b"\n"
+
+        if (in_file := by_part.pop(None, None)) and self._parts and self._parts.file:
+            with self._files.open(self._parts.file) as content:
+                yield from lines_in(content, in_file)
+        for segment, content in self._files.read_each(filter(None, by_part)):
+            yield from lines_in(content, by_part[segment])
+
+
+class LocalTraceFile(TraceFile):
+    """It appends new results to `traces.jsonl`, so that any program can follow that file."""
+
+    def __init__(self, files: LocalFiles, uid: str) -> None:
+        super().__init__(files, uid)
+        self._path = files.path / TRACES
+        self._file: BinaryIO | None = None
 
     def close(self) -> None:
         if self._file:
             self._file.close()
-        self._file, self.results, self._size, self._lines = None, {}, 0, 0
+        self._file = None
+        super().close()
 
-    def catch_up(self) -> BinaryIO:
-        """Index what other processes have written, remove an incomplete last rollout, and return the open file."""
-        if self._file and not (self._is_current(self._file)):
+    def catch_up(self) -> Parts:
+        """It also removes an incomplete last rollout."""
+        self._open()
+        return super().catch_up()
+
+    def write(self, traces: Traces) -> None:
+        """After an OSError, `traces.jsonl` is unchanged."""
+        parts, missing = self.catch_up(), self._missing(traces)
+        new = [trace for trace in missing if trace[0].rollout.id not in self.results]
+        self._add_segment(parts, [trace for trace in missing if trace[0].rollout.id in self.results])
+        self._append(b"".join(lines for _, lines in new))
+        for outline, lines in new:
+            self._index_next(outline, lines)
+
+    def _open(self) -> BinaryIO:
+        """Return the open file. If it has been replaced or shortened, forget the index and open it anew."""
+        if self._file and not self._is_current(self._file):
             self.close()
         if not self._file:
-            self._file = self.path.open("a+b", buffering=0)
-            sync_folder(self.path.parent)
-        if os.fstat(self._file.fileno()).st_size > self._size:
-            try:
-                self._index_rest(self._file)
-            except BaseException:
-                self.close()
-                raise
+            self._file = self._path.open("a+b", buffering=0)
+            sync_folder(self._path.parent)
         return self._file
-
-    def reaches(self, last_written: str) -> bool:
-        """Return whether the file has the result "ROLLOUT REVISION", a later revision of it, or a scored one."""
-        rollout, _, revision = last_written.partition(" ")
-        return not rollout or not self._lacks(rollout, int(revision))
-
-    def _lacks(self, rollout: str, revision: int) -> bool:
-        """Return whether that revision still needs writing. A scored result is final, so it is never replaced."""
-        stored = self.results.get(rollout)
-        return not stored or (stored.status != "scored" and stored.revision < revision)
-
-    def line(self, rollout: str) -> bytes:
-        result = self.results[rollout]
-        return os.pread(self.catch_up().fileno(), result.size, result.start)
-
-    def write(self, traces: Sequence[tuple[Outline, bytes]]) -> None:
-        """Store the traces that the file lacks, replacing lower revisions.
-
-        On return they are all on disk. After an OSError the file is unchanged.
-        """
-        file = self.catch_up()
-        missing: dict[str, tuple[Outline, bytes]] = {}
-        for outline, line in sorted(traces, key=lambda trace: trace[0].rollout.revision):
-            if self._lacks(outline.rollout.id, outline.rollout.revision):
-                missing[outline.rollout.id] = (outline, line + b"\n")
-        if missing.keys() & self.results.keys():
-            self._rewrite_with(missing)
-            return
-        try:
-            _write_all(file, b"".join(line for _, line in missing.values()))
-        except OSError:
-            file.truncate(self._size)
-            raise
-        for outline, line in missing.values():
-            self._index(outline, line)
 
     def _is_current(self, file: BinaryIO) -> bool:
         held = os.fstat(file.fileno())
-        return self.path.exists() and os.path.samestat(held, self.path.stat()) and held.st_size >= self._size
+        with contextlib.suppress(FileNotFoundError):
+            return os.path.samestat(held, self._path.stat()) and held.st_size >= self._size
+        return False
 
-    def _index_rest(self, file: BinaryIO) -> None:
-        line = b"\n"
-        with self.path.open("rb") as reader:
-            reader.seek(self._size)
-            for outline, line in scan(reader, self._uid, Outline, self._lines + 1):
-                self._index(outline, line if line.endswith(b"\n") else line + b"\n")
-        if line.endswith(b"\n"):
-            file.truncate(self._size)
+    def _index_file(self, file: File) -> bytes:
+        assert self._file
+        if (lines := super()._index_file(file)).endswith(b"\n"):
+            self._file.truncate(self._size)
         else:
-            _write_all(file, b"\n")
+            self._append(b"\n")
+        return lines
 
-    def _index(self, outline: Outline | None, line: bytes) -> None:
-        if outline:
-            rollout, task = outline.rollout, outline.task
-            if rollout.id in self.results:
-                raise _repeated(self.path, rollout.id)
-            self.results[rollout.id] = Result(
-                rollout.revision, outline.status, outline.reward, outline.full_marks, task.key, task.hash,
-                self._size, len(line),
-            )  # fmt: skip
-        self._size += len(line)
-        self._lines += line.count(b"\n")
-
-    def _rewrite_with(self, missing: dict[str, tuple[Outline, bytes]]) -> None:
-        """Rewrite the file with these results and swap it in atomically, so that no reader sees a rollout twice."""
-        source, draft = self.catch_up().fileno(), self.path.with_name(f".{self.path.name}.draft")
+    def _append(self, data: bytes) -> None:
+        # Sync even if there is no data, because a writer that died may have left lines that are not yet on disk.
+        assert self._file
+        view, size = memoryview(data), os.fstat(self._file.fileno()).st_size
         try:
-            with draft.open("wb") as file:
-                for rollout, result in self.results.items():
-                    if rollout not in missing:
-                        file.write(os.pread(source, result.size, result.start))
-                _write_all(file, b"".join(line for _, line in missing.values()))
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
-        self.catch_up()
-
-
-def _write_all(file: BinaryIO, data: bytes) -> None:
-    # Sync even if there is no data, because a writer that died may have left lines that are not yet on disk.
-    view = memoryview(data)
-    while view:
-        view = view[file.write(view) :]
-    file.flush()
-    os.fsync(file.fileno())
+            while view:
+                view = view[self._file.write(view) :]
+            os.fsync(self._file.fileno())
+        except OSError:
+            self._file.truncate(size)
+            raise

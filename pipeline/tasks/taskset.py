@@ -12,7 +12,7 @@ from ...configs.taskset import TasksetConfig
 from ...schemas.encoding import decode, encode
 from ...schemas.task import Task
 from .builder import TaskBuilder
-from .rows.base import MAX_ROW_CHARACTERS, Layout
+from .rows.base import MAX_ROW_CHARACTERS, TOO_DEEP, Layout, is_too_deep
 from .rows.formats import Place, is_table, read_rows
 from .rows.sources import Source, find_source
 from .selection import Candidate, Selection
@@ -79,11 +79,14 @@ class TaskSet:
         """Build a task from a prompt or a row. If it has no id, a hash of its content is used. Raises ValueError."""
         try:
             text = encode({"prompt": task} if isinstance(task, str) else dict(task))
+        except RecursionError:
+            raise ValueError(TOO_DEEP) from None
         except TypeError as error:
             raise ValueError(f"give a prompt, or a row of values that JSON can hold ({error})") from None
         if len(text) > MAX_ROW_CHARACTERS:
             raise ValueError("the row is over the limit of 8 MiB")
-        row = decode(text)
+        if is_too_deep(row := decode(text)):
+            raise ValueError(TOO_DEEP)
         task_id = self._builder.task_id(row) or hashlib.sha256(text).hexdigest()[:16]
         return self._builder.build(row, task_id, Path(self._config.path).parent)
 

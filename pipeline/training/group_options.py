@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from ...configs.agent import AgentConfig
 from ...configs.errors import UsageError, describe, suggest
 from ...configs.run import MAX_GROUP_SIZE
+from ..tasks.rows.base import MAX_DEPTH, is_too_deep
 
 MAX_PRIORITY = 1000
 
@@ -62,6 +63,8 @@ def seat_changes(seat: AgentConfig, options: GroupOptions) -> dict[str, Any] | N
         first, *others = [urls] if isinstance(urls, str) or not urls else urls
         changes["client"] = seat.client.model_dump() | {"base_url": first, "replicas": others or None}
     if sampling:
+        if is_too_deep(dict(sampling)):
+            raise UsageError(f"sampling is nested too deeply, past {MAX_DEPTH} levels")
         merged = seat.sampling.model_dump() | dict(sampling)
         changes["sampling"] = {key: value for key, value in merged.items() if value is not None}
     try:

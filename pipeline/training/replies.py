@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, KeysView
 
 from ...configs.errors import UsageError
 from ...schemas.episode import WireEpisode
@@ -31,8 +31,12 @@ class Replies:
         self._receiving = asyncio.create_task(self._receive())
 
     @property
-    def groups(self) -> list[str]:
-        return list(self._awaited)
+    def groups(self) -> KeysView[str]:
+        return self._awaited.keys()
+
+    def fail(self, group: str, error: Exception) -> None:
+        if (awaited := self._awaited.get(group)) and not awaited.whole.done():
+            awaited.whole.set_exception(error)
 
     @contextlib.contextmanager
     def expect(self, group: str, size: int) -> Iterator["asyncio.Future[list[WireEpisode]]"]:
@@ -76,6 +80,5 @@ class Replies:
                 awaited.whole.set_result([awaited.episodes[index] for index in range(awaited.size)])
 
     def _fail_all(self, error: Exception) -> None:
-        for awaited in self._awaited.values():
-            if not awaited.whole.done():
-                awaited.whole.set_exception(error)
+        for group in self._awaited:
+            self.fail(group, error)

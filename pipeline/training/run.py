@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from ...configs.base import check_name
@@ -20,6 +21,7 @@ from ..redis.store import RedisAway, connect
 from ..tasks.checks import check_image
 from .feed import AsyncFeed
 from .group_options import GroupOptions, Scheduling, SubmitOptions, check_options, check_version, seat_changes
+from .recovery import Recovery
 from .replies import Replies
 from .reward_check import check_rewards
 
@@ -50,16 +52,24 @@ class AsyncRun:
             await producer.open_fed(self._store, self._plan, self._fresh, client_id)
             self._client = GroupsClient(self._store, self.name, self._plan.spec.uid, client_id)
             self._replies = Replies(self.name, self._client)
+            reopen = functools.partial(producer.reopen_fed, self._store, self._plan, client_id)
+            self._recovery = Recovery(self.name, self._client, reopen, self._replies.groups, self._replies.fail)
+            await self._recovery.catch_up()
+            self._keeping_up = asyncio.create_task(self._recovery.keep_up())
             self._resources = resources.pop_all()
         return self
 
     async def __aexit__(self, problem: object, *_: object) -> None:
         async with self._resources:
-            awaited = self._replies.groups
+            awaited = list(self._replies.groups)
+            self._keeping_up.cancel()
+            await asyncio.wait([self._keeping_up])
             await self._replies.close()
             # An exception, which may be a Ctrl-C, must not wait for Redis.
             self._store.patient = not problem
             with contextlib.suppress(RedisAway):
+                if not problem:
+                    await self._recovery.catch_up()
                 for group in awaited:
                     await self._client.cancel_group(group)
                 await self._client.leave(has_failed=bool(problem))
@@ -122,7 +132,8 @@ class AsyncRun:
 
     async def cancel(self, group: str) -> None:
         """Stop the group's agents, and record as cancelled those of its rollouts that have no result."""
-        await self._client.cancel_group(check_name(group, "a group's id"))
+        self._recovery.note_cancelled(check_name(group, "a group's id"))
+        await self._client.cancel_group(group)
 
     async def pause(self, *, abort: bool = False, timeout: float | None = None) -> None:
         """Hold the run's model calls, and return when none is in flight on any worker.
@@ -130,12 +141,15 @@ class AsyncRun:
         With `abort`, calls in flight are dropped, and are made again after `unpause`. At the timeout this raises
         TimeoutError, and the run stays paused.
         """
-        await self._wait_for_workers(await set_paused(self._store, self.name, True, abort), timeout)
+        async with self._controlling():
+            before = await set_paused(self._store, self.name, True, abort)
+        await self._wait_for_workers(before, timeout)
 
     async def unpause(self, policy_version: int | None = None) -> None:
         """Release the run's model calls. Later calls are of `policy_version`, unless the server reports its own."""
         check_version(policy_version)
-        before = await set_paused(self._store, self.name, False, policy_version=policy_version)
+        async with self._controlling():
+            before = await set_paused(self._store, self.name, False, policy_version=policy_version)
         # A worker that holds its calls hears of the version before it makes the next. Any other must be waited for.
         if not before.paused and policy_version is not None:
             await self._wait_for_workers(before, None)
@@ -147,7 +161,9 @@ class AsyncRun:
         later version. Every group id may be used again.
         """
         check_version(policy_version, is_required=True)
-        await self._client.rewind(policy_version)
+        async with self._controlling():
+            await self._client.rewind(policy_version)
+            self._recovery.forget_all()
         await self._wait_for_workers(await get_run(self._store, self.name), None)
 
     async def close(self, *, wait: bool = False) -> None:
@@ -155,15 +171,16 @@ class AsyncRun:
 
         Those already submitted still run. With `wait`, return only when all their results are on disk.
         """
+        self._recovery.has_closed = True
         await self._client.close()
-        while wait and not (status := await get_run(self._store, self.name)).done:
+        while wait and not (status := await self._status()).done:
             if status.parked:
                 raise UsageError(f"run {self.name!r} has stopped; open it again to go on. {status.halt}")
             await asyncio.sleep(0.1)
 
     async def status(self) -> dict[str, Any]:
         """Return the counts that `rollstream status --json` prints."""
-        return (await get_run(self._store, self.name)).counts()
+        return (await self._status()).counts()
 
     def feed(self, name: str, **options: Any) -> AsyncFeed:
         return AsyncFeed(self.name, name, redis=self._url, **options)
@@ -171,6 +188,17 @@ class AsyncRun:
     async def drop_feed(self, name: str) -> None:
         """Delete a feed whose reader will not come back, so that the run stops keeping results for it."""
         await drop_feed(self._store, self.name, name)
+
+    async def _status(self) -> RunStatus:
+        await self._recovery.catch_up()
+        return await get_run(self._store, self.name)
+
+    @contextlib.asynccontextmanager
+    async def _controlling(self) -> AsyncIterator[None]:
+        """Apply the block to the restored run, and remember its effect in case Redis loses it."""
+        await self._recovery.catch_up()
+        yield
+        await self._recovery.catch_up()
 
     def _build(self, group: str, task: TaskSource, options: GroupOptions) -> Task:
         check_options(options)
@@ -183,8 +211,9 @@ class AsyncRun:
         return built.model_copy(update=changes | {"seat": seat_changes(self._plan.config.env.agent, options)})
 
     async def _add(self, group: str, task: Task, options: Scheduling, client: str | None = None) -> None:
-        notes = {name: options.get(name) for name in ("priority", "retry_errors")}
-        refusal = await self._client.add_group(group, task, notes | {"size": task.group_size, "client": client})
+        notes: dict[str, int | str | None] = {name: options.get(name) for name in ("priority", "retry_errors")}
+        notes |= {"size": task.group_size, "client": client}
+        refusal = await self._recovery.add(lambda: self._client.describe(group, task, notes))
         if refusal is not None:
             raise UsageError(f"run {self.name!r} takes no more groups. {refusal}")
 
@@ -193,7 +222,7 @@ class AsyncRun:
         with contextlib.suppress(TimeoutError, UsageError):
             async with asyncio.timeout(WITHDRAW_SECONDS):
                 await adding
-                await self._client.cancel_group(group)
+                await self.cancel(group)
 
     async def _wait_for_workers(self, status: RunStatus, timeout: float | None) -> None:
         if workers := await wait_for_workers(self._store, status, timeout):

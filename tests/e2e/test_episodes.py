@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollstream.pipeline import Feed, read_episodes
-from rollstream.pipeline.results.tracefile import TraceFile
+from rollstream.pipeline.results.folder import RunFolder
 from rollstream.schemas import Episode, WireEpisode
 
 from ..support.model import bash_call, last_text
@@ -125,7 +125,7 @@ def test_a_flow_of_ones_own_travels_with_the_run_and_cannot_hide_a_failure(fleet
     last_two = b"".join(whole.splitlines(keepends=True)[-2:])
     for missing in (2, len(last_two.splitlines()[1]), len(last_two.splitlines()[1]) + 1, len(last_two) - 5):
         path.write_bytes(whole[:-missing])
-        traces = TraceFile(path, good.run.id)
+        traces = RunFolder(path.parent).open_traces(good.run.id)
         traces.catch_up()
         assert (len(traces.results), path.read_bytes()) == (2, whole.removesuffix(last_two))
         traces.close()

@@ -157,9 +157,9 @@ def test_a_reward_that_does_not_suit_the_answers_is_warned_of(project):
     ("args", "expected"),
     [
         (["run", "demo", "--env.agent.model", "a", "--env.agent.model=b"], "There is no [sweep]"),
-        (["run", "demo", "--out", "s3://bucket/evals"], "--out: s3://bucket/evals is a URL"),
+        (["run", "demo", "--out", "gs://bucket/evals"], "results cannot be kept at a gs:// URL"),
         (["export", "runs/a", "--format", "atif", "--out", "s3://bucket/a"], "--out: s3://bucket/a is a URL"),
-        (["run", "demo", "--taskset.path", "s3://bucket/t.jsonl"], "cannot read s3://bucket/t.jsonl; download"),
+        (["run", "demo", "--taskset.path", "gs://bucket/t.jsonl"], "cannot read gs://bucket/t.jsonl; download"),
         (["run", "gsm8k", "--taskset.path", "shards"], "add a name or a glob to the path: test-*.parquet"),
         (["run", "deep.toml"], "deep.toml is nested more than 64 levels deep"),
         (["run", "dotted.toml"], "dotted.toml is nested more than 64 levels deep"),

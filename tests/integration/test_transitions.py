@@ -135,15 +135,21 @@ async def test_a_job_that_kills_its_workers_ends_as_an_error_and_spares_its_neig
     assert [trace["reward"] for trace in traces.values()] == [1, 1]
 
 
-async def test_an_entry_that_kills_its_scorers_ends_as_an_error_and_spares_its_neighbours(pipe):
+@pytest.mark.parametrize("when", ["scored", "read"])
+async def test_an_entry_that_kills_its_scorers_ends_as_an_error_and_spares_its_neighbours(pipe, when):
+    def kills(entry):
+        return entry.job.rollout == "1-0" and (entry.trace if when == "read" else not entry.scorer_lost)
+
     await pipe.submit(3)
     await pipe.work()
     while (await pipe.counts())["backlog"]["scorer"]:
         entries, _ = await ScorerClient(pipe.store, SHORT).take(10)
-        if entries and not any(entry.trace and entry.job.rollout == "1-0" for entry in entries):
+        if entries and not any(map(kills, entries)):
             await pipe.score(entries)
-    results = {trace["rollout"]["id"]: [error["type"] for error in trace["errors"]] for trace in await pipe.store_all()}
+    traces = {trace["rollout"]["id"]: trace for trace in await pipe.store_all()}
+    results = {rollout: [error["type"] for error in trace["errors"]] for rollout, trace in traces.items()}
     assert results == {"0-0": [], "1-0": ["ScorerLost"], "2-0": []}
+    assert (traces["1-0"]["reward"], traces["1-0"]["is_completed"]) == (None, when == "scored")
 
 
 async def test_a_scorer_stores_what_it_has_finished_before_it_starts_on_a_suspect(pipe, monkeypatch):
@@ -164,6 +170,7 @@ async def test_a_scorer_stores_what_it_has_finished_before_it_starts_on_a_suspec
         for _ in range(100):
             await asyncio.sleep(0)
         steps.extend(f"stored {job.rollout}" for job, _ in results)
+        return set()
 
     monkeypatch.setattr(worker.client, "take", take)
     monkeypatch.setattr(worker.client, "publish", publish)

@@ -5,24 +5,39 @@ from collections import Counter
 
 
 def check(folder, stream_path, expected):
-    """`expected` has each rollout's right reward. Returns the problems, and how many attempts the results took."""
-    problems = []
+    """`expected` has each rollout's right reward. Returns the problems, and some counts.
+
+    Each entry of the stream names the `server` that it was read from. A failover may lose an entry that was already
+    read, so a rollout may come again from the next server. It must never come twice from one.
+    """
     stored = [json.loads(line) for line in (folder / "traces.jsonl").read_bytes().splitlines()]
     entries = [json.loads(line) for line in stream_path.read_bytes().splitlines()]
     streamed = [json.loads(entry["trace"]) for entry in entries]
+    in_file = Counter(trace["rollout"]["id"] for trace in stored)
+    problems = [
+        f"{rollout} is in the file {in_file[rollout]} times"
+        for rollout in sorted(expected.keys() | in_file.keys())
+        if in_file[rollout] != (rollout in expected)
+    ]
+    in_stream = Counter((entry["rollout"], entry["server"]) for entry in entries)
+    problems += [f"{rollout} is in the stream {count} times" for (rollout, _), count in in_stream.items() if count > 1]
     for place, traces in (("file", stored), ("stream", streamed)):
-        counts = Counter(trace["rollout"]["id"] for trace in traces)
-        for rollout in sorted(expected.keys() | counts.keys()):
-            if counts[rollout] != (rollout in expected):
-                problems.append(f"{rollout} is in the {place} {counts[rollout]} times")
         for trace in traces:
             if trace["reward"] != expected.get(trace["rollout"]["id"]):
                 problems.append(f"{trace['rollout']['id']} has the reward {trace['reward']} in the {place}")
-    by_rollout = {trace["rollout"]["id"]: trace for trace in stored}
+    by_rollout, unmatched, others = {trace["rollout"]["id"]: trace for trace in stored}, set(expected), 0
     for entry, trace in zip(entries, streamed, strict=True):
-        if by_rollout.get(entry["rollout"]) != trace or json.loads(entry["reward"] or "null") != trace["reward"]:
-            problems.append(f"{entry['rollout']} differs between the file and the stream")
+        if by_rollout.get(entry["rollout"]) == trace and json.loads(entry["reward"] or "null") == trace["reward"]:
+            unmatched.discard(entry["rollout"])
+        else:
+            others += 1
+    problems += [f"the stream lacks the file's result of {rollout}" for rollout in sorted(unmatched)]
     summary = json.loads((folder / "summary.json").read_text()) if (folder / "summary.json").exists() else {}
     if summary.get("scored") != len(expected):
         problems.append(f"the summary counts {summary.get('scored')} scored rollouts")
-    return problems, sum(trace["rollout"]["attempt"] for trace in stored)
+    return problems, {
+        "attempts": sum(trace["rollout"]["attempt"] for trace in stored),
+        "calls replayed": sum(bool(call.get("replayed")) for trace in stored for call in trace.get("calls", [])),
+        "results streamed again after a failover": len(entries) - len(expected) - others,
+        "results streamed and then lost in a failover": others,
+    }

@@ -48,7 +48,8 @@ class Pipeline:
             [trace] = traces_of(
                 await self.scorer.specs.get(entry.job.run, entry.job.uid, entry.job.spec_version), entry
             )
-            trace.ok, trace.reward = trace.is_completed, 1.0 if trace.is_completed else None
+            trace.ok = trace.is_completed and not entry.scorer_lost
+            trace.reward = 1.0 if trace.ok else None
             results.append((entry.job, [trace]))
         await self.scorer.publish(results)
         return len(results)

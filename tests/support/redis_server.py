@@ -1,6 +1,8 @@
 """A real server of our own, on a Unix socket."""
 
 import contextlib
+import itertools
+import random
 import signal
 import socket
 import subprocess
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import redis
 
-from .world import wait_for
+from .world import accepts, wait_for
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
@@ -18,6 +20,12 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def lasting_ports(count):
+    """Free ports below those that the kernel gives out, so that a server which restarts finds its own still free."""
+    candidates = random.SystemRandom().sample(range(10_000, 32_000), 50 * count)
+    return list(itertools.islice(itertools.filterfalse(accepts, candidates), count))
 
 
 class RedisServer:
@@ -42,6 +50,19 @@ class RedisServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def snapshot(self):
+        """Returns what `restart_from` takes. The server must have no append-only file."""
+        self.client.save()
+        return Path(self._folder.name, "dump.rdb").read_bytes()
+
+    def restart_from(self, snapshot):
+        """With None, it comes back empty."""
+        self.kill()
+        Path(self._folder.name, "dump.rdb").unlink(missing_ok=True)
+        if snapshot:
+            Path(self._folder.name, "dump.rdb").write_bytes(snapshot)
+        self.start()
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)

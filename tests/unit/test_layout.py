@@ -14,6 +14,7 @@ TOP = ["configs", "schemas", "pipeline", "workers", "cli"]
 LAYERS = {
     "": [[name] for name in TOP],
     "pipeline.": [
+        ["files"],
         ["loop_thread", "prices", "provenance", "spend", "tasks"],
         ["results", "redis"],
         ["producer"],

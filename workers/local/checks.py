@@ -5,8 +5,11 @@ import os
 
 from ...configs.endpoint import SCRIPTED_URL
 from ...configs.errors import UsageError
+from ...pipeline.files.base import Files
+from ...pipeline.files.local import LocalFiles
 from ...pipeline.producer import Plan
 from ...pipeline.redis.progress import OnNote
+from ...pipeline.tasks.checks import refuse_mounting
 from ...schemas.job import RunSpec
 from ..failures import NotInstalled, Unsupported
 from ..redaction import read_variable
@@ -31,6 +34,14 @@ def check_settings(plan: Plan, on_note: OnNote) -> None:
         on_note("The model is scripted: a few fixed rules, not a language model. It gets some tasks wrong on purpose.")
     warn_of_the_box(plan)
     warn_of_relative_paths(plan)
+
+
+def check_out_folder(plan: Plan, out: Files) -> None:
+    """Raise an error if an agent would see the results, or if an object store would not take them."""
+    if isinstance(out, LocalFiles):
+        refuse_mounting(plan.config, out.path, "the results")
+    else:
+        (out / plan.spec.name).prepare()
 
 
 def warn_of_relative_paths(plan: Plan) -> None:

@@ -1,11 +1,14 @@
 """A symlink in a run's folder to the socket of the run's private Redis, so that other commands can watch the run."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
+from ...configs.paths import cache_folder
+from ...pipeline.files.base import Location
 from ..host.cleanup import PREFIX
 
 LINK = ".redis"
@@ -13,13 +16,22 @@ SOCKET = "redis-{}.sock"
 """The socket's file name. It is numbered, because one program may have several runs at once."""
 
 
+def _local_folder(location: Location) -> Path:
+    """A folder in an object store has its link in this user's cache."""
+    if isinstance(location, Path):
+        return location
+    return cache_folder() / "links" / hashlib.sha256(location.rstrip("/").encode()).hexdigest()[:32]
+
+
 @contextlib.contextmanager
-def linked(folder: Path, socket: str | None) -> Iterator[None]:
+def linked(location: Location, socket: str | None) -> Iterator[None]:
     """Keep a symlink to `socket` in the folder for the duration of the block. The caller must hold the run's lock."""
+    folder = _local_folder(location)
     (folder / LINK).unlink(missing_ok=True)
     # Some file systems do not support symlinks. The run works without one.
     with contextlib.suppress(OSError):
         if socket:
+            folder.mkdir(parents=True, exist_ok=True)
             (folder / LINK).symlink_to(socket)
     try:
         yield
@@ -27,14 +39,14 @@ def linked(folder: Path, socket: str | None) -> Iterator[None]:
         (folder / LINK).unlink(missing_ok=True)
 
 
-def private_url(folder: Path) -> str | None:
+def private_url(location: Location) -> str | None:
     """Return the URL of the private Redis that the folder links to, or None.
 
     The folder may come from someone else, so the link is followed only to this user's socket in a rollstream scratch
     folder.
     """
     with contextlib.suppress(OSError):
-        socket = (folder / LINK).readlink()
+        socket = (_local_folder(location) / LINK).readlink()
         if socket.match(f"{PREFIX}*/{SOCKET.format('*')}") and socket.lstat().st_uid == os.getuid():
             return f"unix://{quote(str(socket))}"
     return None

@@ -22,10 +22,10 @@ class Mount(NamedTuple):
     target: Path
 
 
-def hide(*paths: Path) -> None:
-    """Hide paths from every box of this process and of the workers that it starts."""
+def hide(*paths: Path | str) -> None:
+    """Hide paths from every box of this process and of the workers that it starts. A URL needs no hiding."""
     with _hiding:
-        hidden = [*_hidden_by_variable(), *(str(path.resolve()) for path in paths)]
+        hidden = [*_hidden_by_variable(), *(str(path.resolve()) for path in paths if isinstance(path, Path))]
         os.environ[HIDDEN_VARIABLE] = os.pathsep.join(dict.fromkeys(hidden))
 
 

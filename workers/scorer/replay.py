@@ -1,8 +1,6 @@
 """Scores a saved run again into a new folder, with no agent, Redis or harness plugin."""
 
 import asyncio
-import shutil
-import tempfile
 import uuid
 from collections import deque
 from pathlib import Path
@@ -13,7 +11,8 @@ from ...configs.errors import UsageError, describe
 from ...configs.loading import find_config, load_scoring
 from ...configs.user_files import BESIDE, read_reward_sources
 from ...pipeline.results.folder import RunFolder
-from ...pipeline.results.tracefile import Outline, read_traces
+from ...pipeline.results.lines import Outline
+from ...pipeline.results.segments import TRACES
 from ...pipeline.tasks.answers.expected import check_columns
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace, from_lines, to_lines
@@ -44,23 +43,16 @@ def replay_spec(source: RunFolder, config: str | None) -> RunSpec:
 
 
 async def replay(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: Scoring) -> None:
-    """Score the source's traces into `target`. The folder is renamed into place at the end, so it is never partial."""
-    if target.path.exists():
+    """Score the source's traces into `target`. The folder is put in place at the end, so it is never partial."""
+    if target.files.exists():
         raise UsageError(f"{target.path} exists, and a replay never overwrites; choose another --out, or add --fresh")
-    target.path.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".replay-", dir=target.path.parent))
-    try:
-        draft = RunFolder(staging / target.path.name)
-        draft.path.mkdir()
-        draft.write_spec(spec)
-        await _score_all(source, spec, draft, scoring)
-        draft.summarise(spec.uid)
-        draft.path.rename(target.path)
-    finally:
-        shutil.rmtree(staging)
+    with target.files.drafting() as draft:
+        RunFolder(draft).write_spec(spec)
+        await _score_all(source, spec, draft / TRACES, scoring)
+        RunFolder(draft).summarise(spec.uid)
 
 
-async def _score_all(source: RunFolder, spec: RunSpec, target: RunFolder, scoring: Scoring) -> None:
+async def _score_all(source: RunFolder, spec: RunSpec, path: Path, scoring: Scoring) -> None:
     async def rescore(seats: list[WireTrace]) -> bytes:
         for trace in seats:
             trace.rollout.run_uid = spec.uid
@@ -69,8 +61,8 @@ async def _score_all(source: RunFolder, spec: RunSpec, target: RunFolder, scorin
 
     under_way: deque[asyncio.Task[bytes]] = deque()
     try:
-        with target.traces_path.open("wb") as file:
-            for outline, line in read_traces(source.traces_path, source.read_spec().uid, Outline):
+        with path.open("wb") as file:
+            for outline, line in source.read_traces(source.read_spec().uid, Outline):
                 under_way.append(asyncio.create_task(rescore(_checked(line, spec, source, outline.rollout.id))))
                 if len(under_way) >= DEFAULT_CONCURRENCY:
                     file.write(await under_way.popleft())

@@ -6,6 +6,7 @@ import time
 from collections.abc import Container
 
 from ...pipeline.redis.clients import Completed, ScorerClient
+from ...pipeline.redis.specs import UnreadableSpec
 from ...pipeline.redis.store import RedisAway
 from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
@@ -27,10 +28,16 @@ Results = dict[Completed, list[WireTrace] | None]
 
 
 def traces_of(spec: RunSpec, entry: Completed) -> list[WireTrace]:
-    """Return the entry's traces, one for each seat.
+    """Return the entry's traces, one for each seat. If it has crashed too many scorers, they say so."""
+    seats = _read_seats(spec, entry)
+    for trace in seats if entry.scorer_lost else ():
+        trace.ok, trace.reward = False, None
+        trace.errors.append(Error.model_validate_json(entry.scorer_lost))
+    return seats
 
-    If the entry has none, or they are unreadable, return a minimal error or cancelled trace.
-    """
+
+def _read_seats(spec: RunSpec, entry: Completed) -> list[WireTrace]:
+    """If the entry has no traces, or they are unreadable, return a minimal error or cancelled trace."""
     job, unreadable = entry.job, None
     if entry.trace:
         try:
@@ -134,16 +141,18 @@ class ScorerWorker(Worker[ScorerClient]):
     async def _score(self, entry: Completed) -> list[WireTrace] | None:
         """Return the entry's scored traces.
 
-        The list is empty if the run has stopped or is paused. None means that scoring could not run for another reason.
+        The list is empty if the run has stopped, is paused, or is for other scorers. None means that scoring could not
+        run for another reason.
         """
         job = entry.job
         try:
             if not (spec := await self.client.specs.get(job.run, job.uid, job.spec_version)):
                 return None
             seats = traces_of(spec, entry)
-            await self._scoring.score_seats(spec, seats)
+            if not entry.scorer_lost:
+                await self._scoring.score_seats(spec, seats)
             return seats
-        except RunStopped:
+        except (RunStopped, UnreadableSpec):
             return []
         except RedisAway:
             return None
@@ -156,10 +165,11 @@ class ScorerWorker(Worker[ScorerClient]):
 
     async def _publish(self, finished: Results) -> None:
         results = [(entry.job, seats) for entry, seats in finished.items() if seats]
-        if results:
-            await self.client.publish(results)
-        for entry in finished:
-            del self._held[entry]
+        deferred = await self.client.publish(results) if results else set()
+        results = [(job, seats) for job, seats in results if job.run not in deferred]
+        for entry, seats in finished.items():
+            if not seats or entry.job.run not in deferred:
+                del self._held[entry]
         if stopped := [entry.job for entry, seats in finished.items() if seats == []]:
             await self.client.renew(stopped, release=True)
         for job, (trace, *_) in results:

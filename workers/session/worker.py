@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...pipeline.redis.clients import SessionClient
+from ...pipeline.redis.specs import UnreadableSpec
 from ...pipeline.redis.store import RedisAway
 from ...schemas.encoding import decode
 from ...schemas.job import Job, RunSpec
@@ -79,8 +80,12 @@ class SessionWorker(Worker[SessionClient]):
         async with self._gateway, self._remote_boxes.running():
             self._gateway_is_up.set()
             publisher = asyncio.create_task(self._publish_events())
+            # It ends by itself only through a bug. The worker then hands its work back and exits, to be restarted.
+            publisher.add_done_callback(lambda _: publisher.cancelled() or self.stop(0))
             try:
                 await super().run()
+                if publisher.done():
+                    publisher.result()
             finally:
                 publisher.cancel()
                 await self._interrupt_all("lost")
@@ -148,7 +153,11 @@ class SessionWorker(Worker[SessionClient]):
         """Run the rollout and commit it. Return the outcome; "fenced" means that this worker no longer owns the job."""
         job = attempt.job
         await self._gateway_is_up.wait()
-        spec = await self.client.specs.get(job.run, job.uid, job.spec_version)
+        try:
+            spec = await self.client.specs.get(job.run, job.uid, job.spec_version)
+        except UnreadableSpec:
+            await self.client.hand_back(job, [])
+            return "handed_back"
         if not spec:
             return "fenced"
         self._warn_once(spec, job)
@@ -206,13 +215,18 @@ class SessionWorker(Worker[SessionClient]):
                 del self._unpublished[job]
             if not self._unpublished:
                 self._has_events.clear()
-            # Events that are not sent here are sent with the commit, so a Redis outage need not stop the worker.
-            with contextlib.suppress(RedisAway):
+            # Events that are not sent here are sent with the next ones or the commit, so no failure need end this task.
+            try:
                 if batches:
                     await self.client.publish(batches, self._first_versions(batches))
                 for job, events in batches.items():
                     if job in self._attempts:
                         self._attempts[job].events.sent(events[-1].seq)
+            except RedisAway:
+                pass
+            except Exception as error:
+                log.error("Cannot publish events: %s: %s", type(error).__name__, error)
+                await asyncio.sleep(1)
             await asyncio.sleep(began + PUBLISH_EVERY_SECONDS - loop.time())
 
     def _first_versions(self, jobs: Iterable[Job]) -> dict[Job, int]:

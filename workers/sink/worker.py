@@ -5,176 +5,180 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Coroutine, Iterator, Sequence
+from typing import Any
 
 import msgspec
 
 from ...configs.errors import UsageError
+from ...pipeline.files.base import Files, FolderBusy, Location
+from ...pipeline.files.opening import open_files
 from ...pipeline.redis.clients import OpenRun, SinkClient, TraceEntry
+from ...pipeline.redis.specs import UnreadableSpec, fetch_spec
 from ...pipeline.redis.store import RedisAway
-from ...pipeline.results.folder import FolderBusy, RunFolder
-from ...pipeline.results.tracefile import Outline, TraceFile
+from ...pipeline.results.folder import RunFolder
+from ...pipeline.results.lines import Outline
 from ...pipeline.spend import Spend
-from ...schemas.job import RunSpec
 from ...schemas.packed_tokens import unpack_line
 from ..worker import LARGE_BATCH_BYTES, Worker
+from .checking import check_run, offer_fed_runs, offer_if_lost
+from .writer import RunWriter
 
 log = logging.getLogger(__name__)
 
 BATCH_TRACES = 500
+RUNS_AT_ONCE = 4
 RETRY_SECONDS = 1
 REMIND_SECONDS = 30
 SPEND_SECONDS = 0.4
-
-
-class RunWriter:
-    """Writes one run's folder for this sink. Its methods block, so the worker calls them in a thread."""
-
-    def __init__(self, folder: RunFolder, uid: str) -> None:
-        self.folder = folder
-        self.uid = uid
-        self.traces = TraceFile(folder.traces_path, uid)
-        self.spec_version = 0
-        self.resume_at = 0.0
-        self.warned_at: float | None = None
-        self.spend, self.spend_written_at = Spend(), 0.0
-
-    def holds_this_run(self) -> bool:
-        """Return whether the folder holds this run, rather than nothing or another run of the same name."""
-        stored = self.folder.find_spec()
-        return stored is not None and stored.uid == self.uid
-
-    def can_take_over(self, last_written: str) -> bool:
-        """Return whether this sink's folder has every result that other sinks have acknowledged."""
-        if not self.holds_this_run():
-            return False
-        with self.folder.lock():
-            return self._has_all_results(last_written)
-
-    def _has_all_results(self, last_written: str) -> bool:
-        self.traces.catch_up()
-        return self.traces.reaches(last_written)
-
-    def read(self, rollouts: Sequence[str]) -> dict[str, bytes]:
-        with self.folder.lock():
-            self.traces.catch_up()
-            return {
-                rollout: self.traces.line(rollout) if rollout in self.traces.results else b"" for rollout in rollouts
-            }
-
-    def write_spec(self, spec: RunSpec, surveyed_at: float) -> None:
-        if self.folder.find_spec() and not self.holds_this_run():
-            # The folder holds another run. If that was written after our survey of Redis, this sink may have been
-            # paused meanwhile and ours may be the outdated run, so do not move the folder aside.
-            if surveyed_at < self.folder.config_path.stat().st_mtime <= time.time():
-                raise FolderBusy(f"another run has just taken {self.folder.path}")
-            with self.folder.lock("run"):
-                log.warning("Moved an earlier run to %s", self.folder.move_aside(), extra={"run": spec.name})
-        self.folder.path.mkdir(parents=True, exist_ok=True)
-        with self.folder.lock():
-            self.folder.write_spec(spec)
-
-    def write_spend(self, spend: Spend) -> None:
-        with self.folder.lock():
-            if self.holds_this_run() and spend.usd >= self.folder.read_spend(self.uid).usd:
-                self.folder.write_spend(self.uid, spend)
-        self.spend, self.spend_written_at = spend, time.monotonic()
-
-    def write(self, traces: Sequence[tuple[Outline, bytes]], last_written: str, summarise: bool) -> None:
-        with self.folder.lock():
-            if not self.holds_this_run() or not self._has_all_results(last_written):
-                raise UsageError("it is missing earlier results; restore them, or rerun them with `submit --resume`")
-            self.traces.write(traces)
-            if summarise:
-                self.folder.write_summary(self.traces)
+# An object store charges for each request, so results and costs are gathered for longer.
+STORE_BATCH_SECONDS, STORE_SPEND_SECONDS = 2, 10
 
 
 class SinkWorker(Worker[SinkClient]):
-    def __init__(self, client: SinkClient, out: Path) -> None:
+    """Each run is served by its own task, so that one that is slow to write does not hold up the others."""
+
+    def __init__(self, client: SinkClient, out: Location | Files, assurance: str = "Nothing is lost") -> None:
+        """`assurance` says what becomes of the results while they cannot be written."""
         super().__init__(client)
-        self._out = out
+        self._out, self._assurance = open_files(out), assurance
         self._writers: dict[str, RunWriter] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._slots = asyncio.Semaphore(RUNS_AT_ONCE)
         self._held: set[str] = set()
-        self._surveyed_at = 0.0
+        self._epoch = b""
 
     @property
     def busy(self) -> int:
         return len(self._held)
 
     def unfinished(self) -> bool:
-        # A drain has nothing to wait for: each batch is written within one step, and unacknowledged entries stay in the
+        # A drain has nothing to wait for: `hand_back` lets each batch end, and unacknowledged entries stay in the
         # stream.
         return False
 
     async def step(self, take_more: bool) -> bool:
-        self._surveyed_at = time.time()
+        # What the survey says of a run is out of date if that run's task was still going when it was made.
+        for key in [key for key, task in self._tasks.items() if task.done()]:
+            self._tasks.pop(key).result()
         runs = await self.client.survey()
         self._held = {run.name for run in runs if run.holder == self.client.name}
-        for uid in self._writers.keys() - {run.uid for run in runs}:
-            self._writers.pop(uid).traces.close()
-        moved = False
+        for uid in self._writers.keys() - {run.uid for run in runs} - self._tasks.keys():
+            self._start(uid, self._let_go(self._writers.pop(uid)))
+        if self._epoch != self.client.epoch and "epoch" not in self._tasks:
+            self._epoch = self.client.epoch
+            self._start("epoch", offer_fed_runs(self.client, self._out))
         for run in runs:
             if run.uid not in self._writers:
-                self._writers[run.uid] = RunWriter(RunFolder(self._out / run.name), run.uid)
-            writer = self._writers[run.uid]
-            try:
-                moved |= time.monotonic() >= writer.resume_at and await self._serve(run, writer)
-            except RedisAway:
-                raise
-            except FolderBusy as problem:
-                # A lock is usually released quickly, so log only if the wait lasts.
-                writer.warned_at = writer.warned_at or time.monotonic()
-                _warn(run, writer, f"Waiting: {problem}")
-            except (OSError, UsageError) as problem:
-                await self._stall(run, writer, problem)
-        return moved
+                self._writers[run.uid] = RunWriter(RunFolder(self._out / run.name), run.name, run.uid)
+            is_ours_or_free = run.name in self._held or not run.holder
+            if is_ours_or_free and run.uid not in self._tasks and time.monotonic() >= self._writers[run.uid].resume_at:
+                self._start(run.uid, self._try_to_serve(run, self._writers[run.uid]))
+        return False
+
+    def _start(self, key: str, work: Coroutine[Any, Any, None]) -> None:
+        async def run() -> None:
+            # `_try_to_serve` reports its own failures. The other tasks only make offers, which may be left unmade.
+            with contextlib.suppress(OSError, UsageError):
+                async with self._slots:
+                    await work
+
+        self._tasks[key] = asyncio.create_task(run())
 
     async def renew(self) -> None:
         if self._held:
             await self.client.renew(self._held)
 
     async def hand_back(self) -> None:
+        await asyncio.gather(*self._tasks.values())
         # A private Redis ends with its run, so what the last attempts spent must reach the folder first.
         for run in await self.client.survey() if self._held else ():
             if run.holder == self.client.name and run.home and (writer := self._writers.get(run.uid)):
                 with contextlib.suppress(OSError, UsageError):
                     await _save_spend(writer, (await self.client.take(run, writer.folder.home, 0)).spend)
+                await asyncio.to_thread(writer.leave)
         for writer in self._writers.values():
             writer.traces.close()
         await self.client.renew(self._held, release=True)
 
+    async def _let_go(self, writer: RunWriter) -> None:
+        with contextlib.closing(writer.traces):
+            await offer_if_lost(self.client, writer)
+
+    async def _try_to_serve(self, run: OpenRun, writer: RunWriter) -> None:
+        try:
+            if await self._serve(run, writer):
+                self.wake()
+        except RedisAway:
+            pass
+        except UnreadableSpec:
+            await self.client.renew([run.name], release=True)
+        except FolderBusy as problem:
+            # A lock is usually released quickly, so log only if the wait lasts.
+            writer.warned_at = writer.warned_at or time.monotonic()
+            _warn(run, writer, f"Waiting: {problem}")
+        except Exception as problem:
+            await self._stall(run, writer, problem)
+
     async def _serve(self, run: OpenRun, writer: RunWriter) -> bool:
         """Do the next piece of work for one run. Return whether more may be waiting."""
-        if run.name not in self._held and not await self._take_over(run, writer):
+        if run.holder != self.client.name and not await self._take_over(run, writer):
             return False
-        if writer.spec_version != run.spec_version:
-            if not (spec := await self.client.specs.get(run.name, run.uid, run.spec_version)):
-                return False
-            await asyncio.to_thread(writer.write_spec, spec, self._surveyed_at)
-            writer.spec_version = run.spec_version
+        if writer.spec_version != run.spec_version and not await self._write_spec(run, writer):
+            return False
+        if run.unchecked or run.last_written != writer.acknowledged:
+            await check_run(self.client, run, writer)
+            return True
+        if not writer.is_local and not run.is_urgent and time.monotonic() - writer.written_at < STORE_BATCH_SECONDS:
+            return False
         entries, rescore, edition, spend = await self.client.take(run, writer.folder.home, BATCH_TRACES)
-        if edition or time.monotonic() - writer.spend_written_at > SPEND_SECONDS:
+        spend_seconds = SPEND_SECONDS if writer.is_local else STORE_SPEND_SECONDS
+        if edition or time.monotonic() - writer.spend_written_at > spend_seconds:
             await _save_spend(writer, spend)
         if rescore:
             await self.client.rescore(run, await asyncio.to_thread(writer.read, rescore))
-        if not entries and not edition:
-            return bool(rescore)
-        traces = await asyncio.to_thread(list, _rollouts(run, entries))
-        await asyncio.to_thread(writer.write, traces, run.last_written, bool(edition))
-        writer.warned_at = None
         if edition:
-            await self.client.finish(run, edition)
-            log.info("All results are in %s", writer.folder.path, extra={"run": run.name})
-            return False
-        last = traces[-1][0].rollout if traces else None
-        is_last = await self.client.acknowledge(run, entries, last and f"{last.id} {last.revision}")
-        self.handled["written"] += len(traces)
+            return await self._finish(run, writer, edition)
+        return await self._write(run, writer, entries) if entries else bool(rescore)
+
+    async def _write(self, run: OpenRun, writer: RunWriter, entries: Sequence[TraceEntry]) -> bool:
+        def write() -> int:
+            writer.write(traces := list(_rollouts(run, entries)), run.last_written)
+            return len(traces)
+
+        written = await asyncio.to_thread(write)
+        writer.warned_at, writer.acknowledged = None, writer.traces.last_written
+        is_last = await self.client.acknowledge(run, entries, writer.acknowledged)
+        self.handled["written"] += written
         return is_last or sum(len(entry.line) for entry in entries) > LARGE_BATCH_BYTES or len(entries) >= BATCH_TRACES
 
-    async def _take_over(self, run: OpenRun, writer: RunWriter) -> bool:
-        if run.holder:
+    async def _finish(self, run: OpenRun, writer: RunWriter, edition: str) -> bool:
+        # While a replaced master still took writes, another sink may have stored other results than those in Redis.
+        adopted, agrees = await check_run(self.client, run, writer)
+        if adopted or not agrees:
+            return True
+        await asyncio.to_thread(writer.finish, run.last_written)
+        await self.client.finish(run, edition)
+        writer.warned_at = None
+        log.info("All results are in %s", writer.folder.path, extra={"run": run.name})
+        return False
+
+    async def _write_spec(self, run: OpenRun, writer: RunWriter) -> bool:
+        """Returns False if the run has been deleted or replaced."""
+        if not (spec := await self.client.specs.get(run.name, run.uid, run.spec_version)):
             return False
+        stored = await asyncio.to_thread(writer.folder.find_spec)
+        if stored and stored.uid != run.uid:
+            # This sink may have been frozen since its survey, and then ours is the outdated run.
+            if not await fetch_spec(self.client.store, run.name, run.uid):
+                return False
+            moved_to = await asyncio.to_thread(writer.move_aside, stored)
+            log.warning("Moved an earlier run to %s", moved_to, extra={"run": run.name})
+        await asyncio.to_thread(writer.write_spec, spec)
+        writer.spec_version = run.spec_version
+        return True
+
+    async def _take_over(self, run: OpenRun, writer: RunWriter) -> bool:
         if run.home and not await asyncio.to_thread(writer.can_take_over, run.last_written):
             writer.resume_at = time.monotonic() + RETRY_SECONDS
             _warn(run, writer, f"Standing by: the run's results are in {run.home}, and {writer.folder.path} lacks them")
@@ -182,20 +186,18 @@ class SinkWorker(Worker[SinkClient]):
         if not await self.client.hold(run):
             return False
         self._held.add(run.name)
-        writer.spec_version = 0
+        writer.spec_version, writer.acknowledged = 0, None
         log.info("Writing to %s", writer.folder.path, extra={"run": run.name})
         return True
 
     async def _stall(self, run: OpenRun, writer: RunWriter, problem: Exception) -> None:
-        """Pause the run after a failed write. If it has no folder yet, release it so that another sink can try."""
+        """Pause the run after a failed write. Release it if another sink may do better: that needs no local folder."""
         writer.resume_at = time.monotonic() + RETRY_SECONDS
         self.handled["stalled"] += 1
-        _warn(
-            run,
-            writer,
-            f"Cannot write to {writer.folder.path}: {problem}. Nothing is lost; fix the cause and writing resumes",
-        )
-        if not run.home:
+        cause = problem if isinstance(problem, OSError | UsageError) else repr(problem)
+        remedy = f"{self._assurance}; fix the cause and writing resumes"
+        _warn(run, writer, f"Cannot write to {writer.folder.path}: {cause}. {remedy}")
+        if not run.home or not writer.is_local:
             await self.client.renew([run.name], release=True)
 
 

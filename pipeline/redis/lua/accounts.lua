@@ -35,6 +35,13 @@ local function spend_of(run)
   return spend
 end
 
+-- Takes the folder's count of what was spent, if Redis knows of less.
+local function raise_spend(run, spend)
+  for _, field in ipairs(spend and spend.usd > number(run, 'usd') and SPEND or {}) do
+    set(run, field, string.format('%.17g', spend[field]))
+  end
+end
+
 local function note_answered(run, endpoints)
   for _, id in ipairs(endpoints) do
     local answered = get(run, 'answered') or ''
@@ -46,7 +53,7 @@ end
 -- has lost its lease is billed all the same.
 local function add_spend(run, account)
   local last = call('HGET', key(run, 'spenders'), account.id)
-  local before, after = last and cjson.decode(last) or {}, account.spend
+  local before, after = last and cjson.decode(last) or account.confirmed or {}, account.spend
   if after.priced_calls + after.unpriced_calls <= (before.priced_calls or 0) + (before.unpriced_calls or 0) then
     return
   end

@@ -42,6 +42,7 @@ local CALLS_HELD = 'calls are held'
 local function room(run, for_feed)
   if get(run, 'stop') or get(run, 'halt') or only_fatal_errors(run) then return 0, 'stopped' end
   if get(run, 'paused') then return 0, CALLS_HELD end
+  if awaits_check(run) then return 0, 'Redis has restarted or failed over, and a sink must check the results' end
   local most = math.min(WINDOW, (endpoint.room(run)))
   if most <= 0 then return 0, CALLS_HELD end
   if lag(run, 'completed') > number(run, 'lag_bytes') then return 0, 'the scorer is behind' end
@@ -150,6 +151,13 @@ local function admit(run)
   end
 end
 
+-- Queues a rollout that has had a result. If its task has been freed since, it must wait for that.
+local function queue_behind(run, rollout)
+  set_state(run, rollout, 'queued')
+  local has_task = call('HEXISTS', key(run, 'tasks'), group_of(rollout)) == 1
+  call(has_task and 'RPUSH' or 'SADD', key(run, has_task and 'backlog' or 'taskless'), rollout)
+end
+
 -- Moves an admitted rollout from the RQ queue back to the front of the backlog.
 local function withdraw(run, rollout)
   rq.remove(run, rollout)
@@ -190,7 +198,7 @@ local function cancel_waiting(run, count)
   withdraw_all(run)
   end_delays(run, '+inf')
   for _ = 1, count - number(run, 'unscored') do
-    local rollout = pop_queued(run, 'suspects') or pop_backlog(run)
+    local rollout = pop_queued(run, 'suspects') or pop_backlog(run) or call('SPOP', key(run, 'taskless'))
     if not rollout then break end
     complete(run, rollout, '', 'cancelled')
   end

@@ -16,7 +16,7 @@
 local VERSION = '5' -- the format version of jobs and private keys
 local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, ['3'] = true, ['4'] = true, [VERSION] = true}
 local call = redis.call
-local transitions = {}
+local transitions, arguments = {}, cjson.decode(ARGV[4])
 
 -- Payloads are large values, such as tasks and traces, that are passed outside the JSON. They are read in order.
 local cursor = 4
@@ -50,6 +50,9 @@ local SUFFIXES = {
   'callers',   -- hash: a worker's account -> the last pause or unpause that it has obeyed (see pauses.lua)
   'spenders',  -- hash: a worker's account -> what it last reported to have spent (see accounts.lua)
   'journaled', -- set: rollouts that have a journal
+  'taskless',  -- set: queued rollouts whose task was freed, and that wait for a producer to send it again
+  'only_stored', -- set: groups of a fed run that have results in its folder, but that Redis has lost
+  'lost',      -- string: the folder of a run of this name that Redis has lost (see rollbacks.lua)
   'holder',    -- string: the sink that holds the run
   -- The three streams, each with its list of marks (see streams.lua).
   'events', 'events-marks', 'completed', 'completed-marks', 'traces', 'traces-marks',
@@ -68,7 +71,7 @@ local LEASES = 'rollstream:.leases'   -- sorted set: running RUN:ROLLOUT, by whe
 local POOLS = 'rollstream:.pools'     -- hash: RUN:ROLLOUT -> the pool that it runs in
 local WORKERS = 'rollstream:.workers' -- hash: worker's name -> its description as JSON
 local ALIVE = 'rollstream:.alive'     -- sorted set: worker's name, by when it counts as dead
-local FLEET = 'rollstream:.fleet'     -- hash: time of the last heartbeat, end of the grace period, count of starts
+local FLEET = 'rollstream:.fleet'     -- hash: last heartbeat, end of the grace period, count of starts, server, epoch
 local function pool_key(pool) return 'rollstream:.pool:' .. pool end     -- set: the RUN:ROLLOUT that are running
 local function taken_key(worker) return 'rollstream:.taken:' .. worker end -- string: the result of its last `take`
 
@@ -124,6 +127,9 @@ local function revision_of(run, rollout) return tonumber(note(run, rollout, 'rev
 local function group_of(rollout) return string.match(rollout, '^(.*)%-%d+$') end
 local function state_of(run, rollout) return call('HGET', key(run, 'state'), rollout) end
 local FINAL = {scored = true, error = true, cancelled = true}
+local function is_written(run, rollout)
+  return FINAL[state_of(run, rollout)] and call('HEXISTS', key(run, 'unwritten'), rollout) == 0
+end
 
 local function group_note(run, group, name) return get(run, 'fed') and note(run, group, name) end
 local function size_of(run, group) return tonumber(group_note(run, group, 'size') or get(run, 'rollouts')) or 0 end
@@ -167,8 +173,23 @@ local function as_table(flat)
 end
 
 -- Returns whether workers should serve the run. They skip it if its version is unknown or its streams were deleted.
+-- A worker also skips a run whose spec it cannot read, which it names in `unreadable`, until the spec changes.
 local function is_served(run)
+  local skipped = arguments.unreadable and arguments.unreadable[run]
+  if skipped and skipped == (get(run, 'uid') or '') .. ' ' .. number(run, 'spec_version') then return false end
   return KNOWN_VERSIONS[get(run, 'v')] and call('EXISTS', key(run, 'completed'), key(run, 'traces')) == 2
+end
+
+-- Returns a text that changes whenever Redis may have lost writes (see rollbacks.lua). It starts with the time of that.
+local function epoch()
+  call('HSETNX', FLEET, 'epoch', now)
+  return call('HGET', FLEET, 'epoch')
+end
+
+-- Returns whether the run waits for a sink to compare it with its folder. If it is not known to have one, it waits only
+-- for as long as a live sink takes to turn up.
+local function awaits_check(run)
+  return get(run, 'unchecked') and (get(run, 'home') or now < number(run, 'rolled_at') + 3000) and true or false
 end
 
 -- Returns the runs to serve, or just the run `only` if given. The run that least recently started a rollout is first.

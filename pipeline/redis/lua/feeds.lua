@@ -18,10 +18,11 @@ local function remove_feed(run, name)
   return call('XGROUP', 'DESTROY', key(run, 'traces'), name)
 end
 
--- Renews the reader's lease and returns true, or returns false if it has lost the feed. A reader whose lease has
--- expired keeps the feed until another reader takes it.
+-- Renews the reader's lease and returns true, or returns false if it has lost the feed or Redis may have gone
+-- back in time. A reader whose lease has expired keeps the feed until another reader takes it.
 local function renew_reader(a)
   if get(a.run, 'uid') ~= a.uid or get(a.run, feed_field(a.name, 'token')) ~= a.token then return false end
+  if a.epoch and a.epoch ~= epoch() then return false end
   set(a.run, feed_field(a.name, 'until'), now + a.lease)
   return true
 end
@@ -33,24 +34,27 @@ local function note_freshness(a)
   end
 end
 
--- Tries to make the caller the feed's reader (FeedClient.hold). Returns an outcome and a number:
+-- Tries to make the caller the feed's reader (FeedClient.hold). Returns an outcome, a number and the epoch:
 -- - 'held', or 'made' if the feed had to be created: success, with the number of entries that the feed missed.
 -- - 'late': refused, because that many entries were trimmed before the feed was created and `a.late_ok` is not set.
 -- - 'busy': refused, because another reader's lease lasts for that many more milliseconds.
--- - 'gone': the run was deleted or replaced.
+-- - 'gone': the run was deleted or replaced or, for a reader that comes back after `a.epoch`, the feed was lost.
+-- - 'lost': Redis has lost the run, and its producer may yet bring it back.
 function transitions.hold_feed(a)
+  proceed_when_full()
   local run, name = a.run, a.name
-  if get(run, 'uid') ~= a.uid then return {'gone', 0} end
+  if get(run, 'uid') ~= a.uid then return {transitions.is_lost(a) and 'lost' or 'gone', 0, epoch()} end
+  if a.epoch and (a.epoch == epoch() or (get(run, 'was_lost') and not get(run, 'fed'))) then return {'gone', 0, ''} end
   local wait = number(run, feed_field(name, 'until')) - now
-  if wait > 0 and get(run, feed_field(name, 'token')) ~= a.token then return {'busy', wait} end
+  if wait > 0 and get(run, feed_field(name, 'token')) ~= a.token then return {'busy', wait, epoch()} end
   local known = feed_groups(run)[name]
   local missed = number(run, known and feed_field(name, 'missed') or 'traces_trimmed')
-  if missed > 0 and not a.late_ok then return {'late', missed} end
+  if missed > 0 and not a.late_ok then return {'late', missed, epoch()} end
   add_feed(run, name)
   set(run, feed_field(name, 'token'), a.token, feed_field(name, 'until'), now + a.lease, feed_field(name, 'missed'), 0)
   set(run, feed_field(name, 'unpacks'), 1)
   note_freshness(a)
-  return {known and 'held' or 'made', missed}
+  return {known and 'held' or 'made', missed, epoch()}
 end
 
 -- Renews the reader's lease, or ends it if `a.lease` is 0 (FeedClient.renew and release). Returns 0 if it lost the
@@ -73,13 +77,17 @@ function transitions.read_feed(a)
   local entries = read_traces(run, a.name, READER, a.after, a.count)
   local settled, version, rewound_to = {}, get(run, 'policy_version') or '', get(run, 'rewound_to') or ''
   if #entries > 0 or a.count == 0 then return {entries, settled, 0, '', version, '', rewound_to} end
-  for _, group in ipairs(a.open_groups) do
+  -- After a rollback, a group that has no state may be about to be submitted again.
+  local is_recovering = awaits_check(run) or now < number(run, 'rolled_at') + CLIENT_LEASE
+  for _, group in ipairs(is_recovering and get(run, 'taking') and {} or a.open_groups) do
     if is_settled(run, group) then settled[#settled + 1] = group end
   end
   local idle = number(run, 'running') + number(run, 'completed') + call('HLEN', key(run, 'unwritten')) == 0
   local why = number(run, 'queued') == 0 and 'empty' or select(2, room(run)) == READER_BEHIND and 'behind' or ''
   local halted = get(run, 'parked') and get(run, 'halt') or ''
   why = get(run, 'paused') and 'paused' or idle and why or ''
+  local has_no_submitter = get(run, 'taking') and number(run, 'client_seen_at') < number(run, 'rolled_at')
+  if why == 'empty' and has_no_submitter and not is_recovering then why = 'abandoned' end
   return {entries, settled, has_all_results(run) and 1 or 0, why, version, halted, rewound_to}
 end
 

@@ -29,6 +29,7 @@ end
 local function join_as_client(run, client)
   set(run, 'taking', 1, 'total', number(run, 'submitted'))
   unset(run, 'left')
+  set(run, 'client_seen_at', now)
   if client then call('ZADD', key(run, 'clients'), now + CLIENT_LEASE, client) end
 end
 
@@ -43,6 +44,7 @@ end
 local function renew_client(run, client)
   -- Its last renewal may arrive just after it has left.
   if get(run, 'last_to_leave') == client then return end
+  set(run, 'client_seen_at', now)
   if get(run, 'taking') then return call('ZADD', key(run, 'clients'), now + CLIENT_LEASE, client) end
   if not get(run, 'left') or get(run, 'stop') or get(run, 'halt') then return end
   reopen(run)
@@ -53,13 +55,27 @@ end
 -- that it awaits will not come, or '', and 1 if a reader that is behind keeps the run's rollouts from starting.
 function transitions.renew_client(a)
   proceed_when_full()
-  if get(a.run, 'uid') ~= a.uid then return {REPLACED, 0} end
+  if get(a.run, 'uid') ~= a.uid then return {transitions.is_lost(a) and '' or REPLACED, 0} end
   renew_client(a.run, a.client)
   for _, id in ipairs(a.read) do call('XDEL', replies_key(a.run, a.client), id) end
   local has_unread = call('XLEN', replies_key(a.run, a.client)) > 0
   local is_behind = lag(a.run, 'traces') > number(a.run, 'lag_bytes')
   local is_lost = get(a.run, 'parked') and not has_unread
   return {is_lost and 'It has stopped. ' .. get(a.run, 'halt') or '', is_behind and 1 or 0}
+end
+
+-- Tells a client what it needs in order to make up for a rollback (GroupsClient.look). Returns false if the run is not
+-- there. Otherwise returns the epoch, the trainer's controls as JSON, the places in `a.groups` of those that are stored,
+-- the id of the last result, and the first id that a feed still needs, or ''.
+function transitions.look_as_client(a)
+  proceed_when_full()
+  local run, control, stored = a.run, {}, {}
+  if get(run, 'uid') ~= a.uid then return false end
+  for _, field in ipairs({
+    'signal', 'signalled_at', 'paused', 'aborts', 'served_version', 'policy_version', 'rewinds', 'rewound_to',
+  }) do control[field] = get(run, field) or nil end
+  for i, group in ipairs(a.groups) do stored[#stored + 1] = not state_of(run, group .. '-0') and i - 1 or nil end
+  return {epoch(), cjson.encode(control), stored, get(run, 'traces_last') or '0-0', first_needed(run, 'traces') or ''}
 end
 
 -- Ends the client's lease (GroupsClient.leave). A client that has failed keeps the run open, for its restart.
@@ -82,10 +98,12 @@ function transitions.close_run(a)
 end
 
 -- Queues the rollouts of one group (GroupsClient.add_group). Returns 'added', 'known' if the run has seen the group's
--- id, the number of the run's rewinds if that is not `a.rewinds`, or the reason why the run accepts no more groups.
+-- id, the number of the run's rewinds if that is not `a.rewinds`, 'rolled' if the client must first make up for a
+-- rollback, or the reason why the run accepts no more groups.
 function transitions.add_group(a)
   local run = a.run
-  if get(run, 'uid') ~= a.uid then return REPLACED end
+  if get(run, 'uid') ~= a.uid then return transitions.is_lost(a) and 'rolled' or REPLACED end
+  if a.epoch and a.epoch ~= epoch() then return 'rolled' end
   if number(run, 'rewinds') ~= a.rewinds then return number(run, 'rewinds') end
   if state_of(run, a.group .. '-0') or call('ZSCORE', key(run, 'past'), a.group) then return 'known' end
   renew_client(run, a.client)
@@ -94,6 +112,8 @@ function transitions.add_group(a)
   call('HSET', key(run, 'tasks'), a.group, next_payload())
   for name, value in pairs(a.notes) do set_note(run, a.group, name, value) end
   if a.notes.priority then set(run, 'has_priorities', 1) end
+  -- The sink will give it the results that it already has.
+  if call('SREM', key(run, 'only_stored'), a.group) == 1 then set(run, 'unchecked', now .. ' ' .. a.group) end
   if outranks_window(run, a.group) then withdraw_all(run) end
   for _, rollout in ipairs(members(run, a.group)) do
     set_state(run, rollout, 'queued')

@@ -6,6 +6,7 @@
 
 local function set_paused(run, paused, aborts)
   add(run, 'signal', 1)
+  set(run, 'signalled_at', math.max(now, number(run, 'signalled_at') + 1))
   unset(run, 'paused', 'aborts')
   if paused then set(run, 'paused', 1) end
   if aborts then set(run, 'aborts', 1) end

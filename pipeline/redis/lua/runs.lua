@@ -27,15 +27,18 @@ local function apply_settings(run, settings)
 end
 
 -- Creates the run, or reopens it with new settings, and creates its consumer groups (ProducerClient.open). Returns 1,
--- or 0 if a run with another uid has the name.
+-- or 0 if a run with another uid has the name. `a.lost_home` is given for a run that Redis has lost: its folder, or ''.
 function transitions.open_run(a)
   local run, spec = a.run, next_payload()
   if (get(run, 'uid') or a.settings.uid) ~= a.settings.uid then return 0 end
+  local is_back = a.lost_home and not get(run, 'uid')
   apply_settings(run, a.settings)
   note_answered(run, a.answered or {})
-  -- The folder knows what was spent before this Redis had the run.
-  for _, field in ipairs(a.spend and a.spend.usd > number(run, 'usd') and SPEND or {}) do
-    set(run, field, string.format('%.17g', a.spend[field]))
+  raise_spend(run, a.spend)
+  call('DEL', key(run, 'lost'))
+  if is_back then
+    set(run, 'was_lost', 1, 'unchecked', now, 'rolled_at', now)
+    if a.lost_home ~= '' then set(run, 'home', a.lost_home) end
   end
   reopen(run)
   if a.settings.fed then join_as_client(run, a.client) end
@@ -55,52 +58,42 @@ end
 local function queue_again(run, rollout, revision)
   set_note(run, rollout, 'revision', revision)
   drop_notes(run, rollout, 'spent', 'reruns')
-  set_state(run, rollout, 'queued')
-  call('RPUSH', key(run, 'backlog'), rollout)
-end
-
--- Makes one rollout's state agree with the run's folder, which takes precedence over Redis. `stored` is the rollout's
--- result in the folder, if any. A result that was written but is missing from the folder is run again. A result that is
--- still on its way to the disk is kept, unless the folder has the same revision or a higher one.
-local function reconcile(run, rollout, stored)
-  local state, revision = state_of(run, rollout), revision_of(run, rollout)
-  local was_written = FINAL[state] and call('HEXISTS', key(run, 'unwritten'), rollout) == 0
-  if not stored then
-    if was_written then queue_again(run, rollout, revision + 1) end
-  elseif was_written or stored.revision >= revision then
-    if state == 'running' then release(run, rollout) end
-    if stored.revision > revision then set_note(run, rollout, 'revision', stored.revision) end
-    if stored.status ~= 'scored' then set_note(run, rollout, 'attempt', stored.attempt) end
-    drop_journal(run, rollout)
-    record_result(run, rollout, stored)
-  end
+  queue_behind(run, rollout)
 end
 
 -- Adds a batch of tasks and queues their new rollouts (ProducerClient.add_tasks). When the run has a folder, `a.stored`
--- holds the folder's results by rollout. Returns how many rollouts were new, or -1 if the run was cancelled or replaced
--- in the meantime.
+-- holds the folder's results by rollout, which take precedence. Returns false if the run was cancelled or replaced in
+-- the meantime. Otherwise returns how many rollouts were new, and those that were written but are not in `a.stored`.
+-- A sink may have just written these, so they run again only if the producer then passes them in `a.missing`.
 function transitions.add_tasks(a)
-  local run, added = a.run, 0
-  if get(run, 'uid') ~= a.uid or get(run, 'cancel_requested') == '1' then return -1 end
+  local run, added, missing, has_changed = a.run, 0, {}, false
+  if get(run, 'uid') ~= a.uid or get(run, 'cancel_requested') == '1' then return false end
   for _, task in ipairs(a.tasks) do
     local group, body, needed = task[1], next_payload(), false
     call('HSET', key(run, 'hashes'), group, task[2])
     for index = 0, number(run, 'rollouts') - 1 do
       local rollout = group .. '-' .. index
       local stored = a.stored and a.stored[rollout]
-      if not stored and not state_of(run, rollout) then
+      if stored then
+        has_changed = has_changed or rollback.is_outdated(run, rollout, stored)
+        if rollback.wins(run, rollout, stored) then rollback.take_stored(run, rollout, stored) end
+      elseif not state_of(run, rollout) then
         set_state(run, rollout, 'queued')
         call('RPUSH', key(run, 'backlog'), rollout)
         added = added + 1
-      elseif a.stored then
-        reconcile(run, rollout, stored)
+      elseif a.stored and is_written(run, rollout) then
+        if a.missing[rollout] then queue_again(run, rollout, revision_of(run, rollout) + 1) end
+        missing[#missing + 1] = not a.missing[rollout] and rollout or nil
       end
+      if call('SREM', key(run, 'taskless'), rollout) == 1 then call('RPUSH', key(run, 'backlog'), rollout) end
       needed = needed or state_of(run, rollout) ~= 'scored'
     end
     if needed then call('HSET', key(run, 'tasks'), group, body) end
   end
+  -- A sink may have finished the run since it was opened.
+  if get(run, 'done') and (has_changed or not has_all_results(run)) then reopen(run) end
   admit(run)
-  return added
+  return {added, missing}
 end
 
 -- Stops the run and cancels a first batch of its waiting rollouts (control.cancel_run). Scorers cancel the rest, in
@@ -147,8 +140,20 @@ function transitions.delete_run(a)
   for _, rollout in ipairs(running_rollouts(a.run)) do release(a.run, rollout) end
   for _, rollout in ipairs(call('SMEMBERS', key(a.run, 'journaled'))) do drop_journal(a.run, rollout) end
   for _, suffix in ipairs(SUFFIXES) do call('UNLINK', key(a.run, suffix)) end
+  call('ZADD', rollback.DELETED, now, a.uid)
+  call('ZREMRANGEBYRANK', rollback.DELETED, 0, -1 - rollback.KEEP_DELETED)
   call('SREM', RUNS, a.run)
   call('ZREM', OPEN, a.run)
+end
+
+-- Deletes the run if nothing in it is still needed, and returns whether it did (control.forget_run).
+function transitions.forget_run(a)
+  local run = a.run
+  if get(run, 'uid') ~= a.uid then return true end
+  local is_over = get(run, 'done') or (get(run, 'parked') and number(run, 'completed') == 0)
+  if not is_over or (is_served(run) and first_needed(run, 'traces')) then return false end
+  transitions.delete_run(a)
+  return true
 end
 
 -- Returns the run's RunStatus as JSON, or false if there is no such run (status.find_run).
@@ -162,7 +167,8 @@ function transitions.inspect(a)
     fed = get(run, 'fed') == '1', taking = get(run, 'taking') == '1' and not get(run, 'stop'),
     holder = call('GET', key(run, 'holder')) or '', waiting_because = select(2, room(run)),
     paused = get(run, 'paused') == '1', parked = get(run, 'parked') == '1', spend = spend_of(run),
-    held_because = select(2, endpoint.room(run)),
+    held_because = select(2, endpoint.room(run)), full_until = memory.describe(),
+    taskless = call('SCARD', key(run, 'taskless')), has_freed_errors = get(run, 'has_freed_errors') == '1',
   }
   for _, field in ipairs({'queue', 'stop', 'halt', 'home', 'last_written'}) do
     status[field] = get(run, field) or ''
@@ -198,4 +204,4 @@ function transitions.list_runs()
   return runs
 end
 
-return transitions[ARGV[1]](cjson.decode(ARGV[4]))
+return transitions[ARGV[1]](arguments)

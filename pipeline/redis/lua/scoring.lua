@@ -7,12 +7,15 @@ local RESERVED = 1 -- entries of each run that a scorer may hold even when it is
 local CLAIM_BATCH = 256
 local DELIVERIES_TO_SUSPECT = 2
 local MAX_DELIVERIES = 5
+local SPARE_DELIVERIES = 2
 local CANCEL_BATCH = 256
 local REPLY_SECONDS = 3600
 
 -- Returns what a scorer needs for an entry: the Job's fields, the trace, the stop condition to use if there is no
 -- trace, and why the run was stopped. If the rollout no longer awaits scoring, acknowledges the entry and returns nil.
--- After MAX_DELIVERIES, the trace is dropped and the rollout becomes a ScorerLost error.
+--
+-- After MAX_DELIVERIES, the last value is a ScorerLost error, to be added to the trace in place of scoring it. If even
+-- that crashes scorers, the trace is dropped.
 local function describe_entry(run, entry, deliveries)
   local fields = as_table(entry[2])
   if not fields.rollout or state_of(run, fields.rollout) ~= 'completed' then
@@ -20,13 +23,10 @@ local function describe_entry(run, entry, deliveries)
     if fields.rollout then add(run, 'unscored', -acknowledged) end
     return
   end
-  local trace, stop = fields.trace or '', fields.stop or 'error'
-  if deliveries >= MAX_DELIVERIES then
-    trace, stop = '', 'error'
-    keep_error(run, fields.rollout, cjson.encode({
-      type = 'ScorerLost', stage = 'scoring', message = deliveries .. ' scorers died while they held this trace'}))
-  end
-  return {describe_job(run, fields.rollout, entry[1], true), trace, stop, get(run, 'stop') or ''}
+  local trace = deliveries < MAX_DELIVERIES + SPARE_DELIVERIES and fields.trace or ''
+  local lost = deliveries < MAX_DELIVERIES and '' or cjson.encode({
+    type = 'ScorerLost', stage = 'scoring', message = deliveries .. ' scorers died while they held this trace'})
+  return {describe_job(run, fields.rollout, entry[1], true), trace, fields.stop or 'error', get(run, 'stop') or '', lost}
 end
 
 -- Hands a scorer entries to score (ScorerClient.take), starting with those that a dead scorer left. Returns the id of
@@ -39,7 +39,7 @@ function transitions.take_completed(a)
   local runs, taken, bytes, suspect = {}, {}, 0, ''
   for _, run in ipairs(open_runs(a.only)) do
     local are_judges_held = get(run, 'judges_halted') or (get(run, 'paused') and get(run, 'has_judges') == '1')
-    if not are_judges_held then runs[#runs + 1] = run end
+    if not are_judges_held and not awaits_check(run) then runs[#runs + 1] = run end
   end
   local function keep(run, entry)
     if not entry then return end
@@ -132,14 +132,15 @@ local function reply(run, rollout, traces)
   call('EXPIRE', replies_key(run, client), REPLY_SECONDS)
 end
 
--- Appends one rollout's result to `traces`, as consecutive entries, one for each seat. It does nothing if another
--- scorer has already acknowledged the entry of `completed`.
-local function publish_result(result)
-  local run, rollout, traces, id = result.run, result.rollout, {}, nil
-  for i = 1, #result.seats do traces[i] = next_payload() end
-  if get(run, 'uid') ~= result.uid or call('XACK', key(run, 'completed'), SCORERS, result.token) == 0 then return end
-  add(run, 'unscored', -1)
-  if state_of(run, rollout) ~= 'completed' or retry_error(run, rollout, result) then return end
+local function count_reward(run, result)
+  if result.seats[1].reward == '' then return end
+  set(run, 'reward_sum', number(run, 'reward_sum') + tonumber(result.seats[1].reward))
+  add(run, 'rewarded', 1)
+end
+
+-- Appends one rollout's result to `traces`, as consecutive entries, one for each seat.
+local function append_result(run, rollout, result, traces)
+  local id
   reply(run, rollout, traces)
   for i, seat in ipairs(result.seats) do
     id = append(run, 'traces', #traces[i], 'rollout', rollout, 'revision', revision_of(run, rollout),
@@ -148,10 +149,16 @@ local function publish_result(result)
   end
   set(run, 'traces_last', id)
   call('HSET', key(run, 'unwritten'), rollout, id)
-  if result.seats[1].reward ~= '' then
-    set(run, 'reward_sum', number(run, 'reward_sum') + tonumber(result.seats[1].reward))
-    add(run, 'rewarded', 1)
-  end
+  count_reward(run, result)
+end
+
+-- It does nothing if another scorer has already acknowledged the entry of `completed`.
+local function publish_result(result, traces)
+  local run, rollout = result.run, result.rollout
+  if call('XACK', key(run, 'completed'), SCORERS, result.token) == 0 then return end
+  add(run, 'unscored', -1)
+  if state_of(run, rollout) ~= 'completed' or retry_error(run, rollout, result) then return end
+  append_result(run, rollout, result, traces)
   if result.usd then
     set(run, 'results_usd', number(run, 'results_usd') + result.usd)
     add(run, 'priced_results', 1)
@@ -160,14 +167,22 @@ local function publish_result(result)
   record_result(run, rollout, result)
 end
 
--- Publishes a batch of results, and trims `completed` (ScorerClient.publish).
+-- Publishes a batch of results, and trims `completed` (ScorerClient.publish). Returns the runs whose results must be
+-- sent again later, because the folder may already have others for those rollouts.
 function transitions.publish_results(a)
   proceed_when_full()
   record_accounts(a)
-  local runs = {}
+  local runs, deferred = {}, {}
   for _, result in ipairs(a.results) do
-    publish_result(result)
-    if get(result.run, 'uid') == result.uid then runs[result.run] = true end
+    local traces = {}
+    for i = 1, #result.seats do traces[i] = next_payload() end
+    if get(result.run, 'uid') == result.uid and awaits_check(result.run) then
+      deferred[#deferred + 1] = result.run
+    elseif get(result.run, 'uid') == result.uid then
+      publish_result(result, traces)
+      runs[result.run] = true
+    end
   end
   for run in pairs(runs) do trim_acknowledged(run, 'completed', 0) end
+  return deferred
 end

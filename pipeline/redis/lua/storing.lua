@@ -9,6 +9,8 @@ local KEEP_SECONDS = 24 * 3600
 
 local function is_held_by(a) return get(a.run, 'uid') == a.uid and call('GET', key(a.run, 'holder')) == a.worker end
 
+local function may_store(a) return is_held_by(a) and not get(a.run, 'unchecked') end
+
 local function all_written(run) return has_all_results(run) and call('HLEN', key(run, 'unwritten')) == 0 end
 
 -- Returns whether the run is halted, no worker is busy with it, and its results are on disk. A scorer renews its
@@ -39,8 +41,12 @@ local function tidy(run)
   end
 end
 
--- Tidies every open run, and lists those that are not done (SinkClient.survey). For each it returns the name, uid, spec
--- version, holder, home (the location of its folder) and the last result written.
+-- Returns whether a sink that writes in large batches should not wait for more results.
+local function is_urgent(run)
+  return has_all_results(run) or get(run, 'halt') or lag(run, 'traces') > math.min(number(run, 'lag_bytes') / 2, 2 ^ 23)
+end
+
+-- Tidies every open run (SinkClient.survey). Returns the epoch, and the fields of an OpenRun for each that is not done.
 function transitions.survey(a)
   proceed_when_full()
   local runs = {}
@@ -48,10 +54,11 @@ function transitions.survey(a)
     tidy(run)
     if not get(run, 'done') then
       runs[#runs + 1] = {run, get(run, 'uid'), number(run, 'spec_version'), call('GET', key(run, 'holder')) or '',
-        get(run, 'home') or '', get(run, 'last_written') or ''}
+        get(run, 'home') or '', get(run, 'last_written') or '', get(run, 'unchecked') or '', get(run, 'fed') or '',
+        is_urgent(run) and 1 or 0}
     end
   end
-  return runs
+  return {epoch(), runs}
 end
 
 -- Makes this sink the run's holder, if it has none (SinkClient.hold). Returns 1 if this sink holds the run, else 0. The
@@ -86,7 +93,7 @@ end
 --   to `finish`.
 function transitions.take_traces(a)
   proceed_when_full()
-  if not is_held_by(a) then return {'{}', '', {}, {}} end
+  if not may_store(a) then return {'{}', '', {}, {}} end
   -- Record the home here and not in `hold`, because only here is the folder known to exist. Otherwise a sink that died
   -- before creating it would leave a run that no other sink could take over.
   if get(a.run, 'home') ~= a.home then set(a.run, 'home', a.home) end
@@ -106,8 +113,7 @@ function transitions.rescore(a)
       if trace ~= '' then
         complete(a.run, rollout, trace, '')
       else -- The trace was deleted from the file, so run the rollout again.
-        set_state(a.run, rollout, 'queued')
-        call('RPUSH', key(a.run, 'backlog'), rollout)
+        queue_behind(a.run, rollout)
       end
     end
   end
@@ -116,7 +122,7 @@ end
 -- Records that the entries are on disk (SinkClient.acknowledge). Returns whether all the run's results are written.
 function transitions.acknowledge(a)
   proceed_when_full()
-  if not is_held_by(a) then return end
+  if not may_store(a) then return end
   for _, entry in ipairs(a.entries) do
     local id, rollout = entry[1], entry[2]
     call('XACK', key(a.run, 'traces'), SINK, id)
@@ -134,7 +140,7 @@ end
 -- (SinkClient.finish). It does nothing if the run has changed since that edition.
 function transitions.finish(a)
   proceed_when_full()
-  if not is_held_by(a) or edition(a.run) ~= a.edition then return end
+  if not may_store(a) or edition(a.run) ~= a.edition then return end
   if not all_written(a.run) then
     if may_park(a.run) then set(a.run, 'parked', 1) end
     return

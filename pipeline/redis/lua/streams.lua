@@ -47,9 +47,8 @@ local function trim(run, stream, tail, needed)
   return needed and passed or total
 end
 
--- Trims the entries that every consumer group has acknowledged, apart from the last `tail` bytes. Returns whether every
--- consumer group has acknowledged the whole stream.
-local function trim_acknowledged(run, stream, tail)
+-- Returns the id from which some consumer group still needs the stream, or nil if all have acknowledged all of it.
+local function first_needed(run, stream)
   local last, needed = get(run, stream .. '_last') or '0-0', nil
   for _, flat in ipairs(call('XINFO', 'GROUPS', key(run, stream))) do
     local group, first = as_table(flat), nil
@@ -60,6 +59,13 @@ local function trim_acknowledged(run, stream, tail)
     end
     if first and (not needed or precedes(first, needed)) then needed = first end
   end
+  return needed
+end
+
+-- Trims the entries that every consumer group has acknowledged, apart from the last `tail` bytes. Returns whether every
+-- consumer group has acknowledged the whole stream.
+local function trim_acknowledged(run, stream, tail)
+  local needed = first_needed(run, stream)
   local acknowledged = trim(run, stream, tail, needed)
   if acknowledged > number(run, stream .. '_acknowledged') then set(run, stream .. '_acknowledged', acknowledged) end
   return not needed

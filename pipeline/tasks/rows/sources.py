@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ....configs.errors import UsageError
 from ....configs.git_url import without_secrets
-from ....configs.paths import is_saved_dataset, is_url
-from . import hub
+from ....configs.paths import is_s3_url, is_saved_dataset, is_url
+from . import hub, s3_files
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,12 @@ def find_source(path: str) -> Source:
     if path.startswith(hub.PREFIX):
         snapshot, pattern = hub.download(path)
         return Source(_matching(snapshot, pattern, path), revision=snapshot.name)
+    if is_s3_url(path):
+        return Source(_matching(*s3_files.download(path), path))
     if is_url(path):
         raise UsageError(
             f"taskset.path: cannot read {without_secrets(path)}; download the file and give its path, "
+            "name an object as s3://BUCKET/FILE, "
             "name a git repository as git+URL@REVISION#PATH, "
             f"or name a Hugging Face repository as {hub.PREFIX}datasets/OWNER/NAME/FILE"
         )

@@ -7,6 +7,8 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 
+import msgspec
+
 from ....pipeline.redis.call_reports import AccountReport, AccountState
 from ....pipeline.spend import Spend
 from ...failures import RunStopped
@@ -31,6 +33,7 @@ class Account(Shared):
         self._paused_at: float | None = None
         self._in_flight: set[Callable[[], None]] = set()
         """For each request in flight, the function that drops it."""
+        self._confirmed: Spend | None = None
         self._reported = self.report()
         self._changed = asyncio.Event()
 
@@ -94,7 +97,9 @@ class Account(Shared):
     def report(self) -> AccountReport:
         obeyed = 0 if self._in_flight and not self.may_call else self.state.signal
         spend, answered = copy.copy(self.spend), sorted(self._answered)
-        return AccountReport(self._id, self._run, self._uid, spend, answered, self._stop, obeyed, not self.is_in_use)
+        return AccountReport(
+            self._id, self._run, self._uid, spend, answered, self._stop, obeyed, not self.is_in_use, self._confirmed
+        )
 
     def unreported(self) -> AccountReport | None:
         report = self.report()
@@ -106,7 +111,8 @@ class Account(Shared):
         self._most_usd = None if state.usd_left is None else report.spend.usd + state.usd_left
         if report.stop:
             self._stop = report.stop = None
-        self._reported = report
+        self._confirmed = report.spend if report.spend.is_anything else None
+        self._reported = msgspec.structs.replace(report, confirmed=self._confirmed)
         self._paused_at = (self._paused_at or time.monotonic()) if state.is_paused else None
         for drop in self._in_flight if state.aborts else ():
             drop()

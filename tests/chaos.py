@@ -19,7 +19,6 @@ import json
 import os
 import random
 import re
-import shlex
 import shutil
 import signal
 import sys
@@ -37,7 +36,7 @@ from .support.provider import Cut, ErrorInside, Reply
 from .support.redis_server import DURABLE, RedisServer
 from .support.s3_server import S3Server
 from .support.sentinel import NAME, Sentinels
-from .support.service import ASKER, LIMITED, OVERLOADED, PRICE, VERDICT, Service
+from .support.service import LIMITED, OVERLOADED, PRICE, VERDICT, Service
 from .support.world import ROLLSTREAM, boxes_in, processes_of, wait_for
 
 LEASE = 2
@@ -46,11 +45,17 @@ STREAM, FEED = "rollstream:run:traces", "checker"
 
 # The agent leaves a process in a session of its own. Part of its reply is unique to the attempt.
 AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & %s sleep "$pause"; echo "$HOME $reply" """
-# The model repeats what it is asked. The reply is wrong unless the answer names this task and this attempt's box.
-ASKING = (
-    f"""printf '{{"name": "%s", "calls": 2}}' "$PWD $reply" | {shlex.join(ASKER)} | grep -qxF "ok $PWD $reply 1" """
-)
-ASKING += "|| reply=unanswered;"
+# The model repeats what it is asked. The reply is wrong unless each answer names this task and this attempt's box.
+# bash makes the calls itself, because starting Python would cost more than all the rest of a rollout.
+ASKING = r"""address=${OPENAI_BASE_URL#http://}; address=${address%/v1}
+for call in 1 2; do
+    body="{\"messages\": [{\"role\": \"user\", \"content\": \"$PWD $reply $call\"}]}"
+    exec 3<> "/dev/tcp/${address/://}"
+    printf 'POST /v1/chat/completions HTTP/1.0\r\nAuthorization: Bearer %s\r\nContent-Length: %d\r\n\r\n%s' \
+        "$OPENAI_API_KEY" ${#body} "$body" >&3
+    read -r -N 100000 answer <&3
+    [[ $answer == *"\"ok $PWD $reply $call\""* ]] || reply=unanswered
+done;"""
 PROVIDER_FAULTS = {
     "outage": (lambda _: OVERLOADED, 1.0),
     "limit": (lambda _: LIMITED, 0.7),
@@ -78,6 +83,11 @@ class Chaos:
     def __init__(self, options, fleet, network, service, store):
         self.options, self.fleet, self.network, self.service, self.store = options, fleet, network, service, store
         self.out = store.new_folder() if store else "runs"
+        self.stage_options = {
+            "session": ["--concurrency", options.concurrency],
+            "scorer": ["--processes", 2],
+            "sink": ["--out", self.out],
+        }
         self.spoiling = None, 0
         service.fault = self.answer
         service.answer = lambda text: VERDICT if "Criteria:" in text else f"ok {text}"
@@ -103,11 +113,11 @@ class Chaos:
         self.fleet.write("reward.py", REWARD)
         agent = {"harness": {"id": "command", "command": ["sh", "-c", AGENT % ""]}, "retries": {"max_retries": 20}}
         # Small bounds, so that trimming and backpressure are at work throughout.
-        limits = {"lag_bytes": 500_000, "tail_bytes": 100_000}
+        limits = {"lag_bytes": 1_000_000, "tail_bytes": 100_000}
         rewards = {"correct": {"fn": "reward.py:correct"}}
         settings = {"rollouts": 4, "feeds": [FEED], "limits": limits, "rewards": rewards}
         if not self.network:
-            harness = {"id": "command", "command": ["sh", "-c", AGENT % ASKING]}
+            harness = {"id": "command", "command": ["bash", "-c", AGENT % ASKING]}
             agent |= self.service.seat(price=PRICE) | {"harness": harness}
             settings["gateway"] = {"journal": True}
             settings["metrics"] = {"judged": self.service.judge(price=PRICE, retries=8)["correct"]}
@@ -117,9 +127,7 @@ class Chaos:
     def start_worker(self, slot):
         argv = [sys.executable, "-P", "-c", WITHOUT_FENCING] if self.options.without_fencing else [ROLLSTREAM]
         argv += ["worker", STAGES[slot], "--lease", LEASE, "--drain", 1, "--log-level", "warning"]
-        argv += {"session": ["--concurrency", self.options.concurrency], "sink": ["--out", self.out]}.get(
-            STAGES[slot], []
-        )
+        argv += self.stage_options[STAGES[slot]]
         if self.network:
             argv = [*self.network.enter(slot), *argv, "--redis", self.network.redis_url]
         return self.fleet.start(*argv[1:], program=argv[0])
@@ -305,7 +313,7 @@ def main():
     parser.add_argument(
         "--spend-within", type=float, default=1, help="percent; in a short run, the calls lost to one kill can pass 1"
     )
-    parser.add_argument("--concurrency", type=int, default=6, help="of each of the three session workers")
+    parser.add_argument("--concurrency", type=int, default=16, help="of each of the three session workers")
     parser.add_argument("--durable", action="store_true")
     parser.add_argument("--server", default="redis-server")
     parser.add_argument("--partition", action="store_true")

@@ -52,8 +52,13 @@ class Parts(NamedTuple):
     segments: list[File]
 
     @property
-    def version(self) -> str | None:
-        return self.file and self.file.version
+    def version(self) -> object:
+        return version_of(self.file)
+
+
+def version_of(file: File | None) -> object:
+    """A merge of empty segments changes only the label."""
+    return file and (file.version, file.labels.get("merged"))
 
 
 def find_parts(files: Files, uid: str, known: Parts | None = None) -> Parts:
@@ -66,7 +71,7 @@ def find_parts(files: Files, uid: str, known: Parts | None = None) -> Parts:
         after = earlier[-1].name if earlier else segment_name(uid, parts.merged)
         parts.segments.extend(earlier + files.files_in(f"segments/{uid}", after))
         # A merge in between would have deleted segments that the file, as it was found, does not include.
-        if ((file := files.find(TRACES)) and file.version) == parts.version:
+        if version_of(file := files.find(TRACES)) == parts.version:
             return parts
 
 

@@ -9,9 +9,7 @@ from ...schemas.trace import Status
 from ..files.base import Changed, File, Files
 from ..files.local import LocalFiles, sync_folder
 from .lines import Outline, scan
-from .segments import TRACES, Parts, find_parts, number_of, repeated, replaces, scan_segments, segment_name
-
-WRITE_TRIES = 5
+from .segments import TRACES, Parts, find_parts, number_of, repeated, replaces, scan_segments, segment_name, version_of
 
 Traces = Sequence[tuple[Outline, bytes]]
 
@@ -84,14 +82,17 @@ class TraceFile:
         return dict(self._read(found))
 
     def write(self, traces: Traces) -> None:
-        """Store the traces that are new, or that replace an error. On return they are all durable."""
-        for tries_left in reversed(range(WRITE_TRIES)):
-            try:
-                return self._add_segment(self._parts or self.catch_up(), self._missing(traces))
-            except Changed:
-                if not tries_left:
-                    raise
-                self.catch_up()
+        """Store the traces that are new, or that replace an error. On return they are all durable.
+
+        Raises Changed if another writer has come first. These traces may then be outdated, and are not stored.
+        """
+        parts = self._parts or self.catch_up()
+        if missing := self._missing(traces):
+            self._add_segment(parts, missing)
+
+    def fence(self) -> None:
+        """Make any write fail that was begun before now, by taking the next number. Raises Changed."""
+        self._add_segment(self.catch_up(), [])
 
     def merge(self) -> None:
         """Rewrite `traces.jsonl` to hold each rollout's result, if there are segments, and delete those."""
@@ -118,12 +119,10 @@ class TraceFile:
         return list(missing.values())
 
     def _add_segment(self, parts: Parts, traces: Traces) -> None:
-        if not traces:
-            return
         name = segment_name(self.uid, 1 + (number_of(parts.segments[-1]) if parts.segments else parts.merged))
         segment = self._files.create(name, b"".join(lines for _, lines in traces))
         # After a merge the numbers of the deleted segments are free again, but readers pass over them.
-        if ((file := self._files.find(TRACES)) and file.version) != parts.version:
+        if version_of(file := self._files.find(TRACES)) != parts.version:
             if file and file.labels.get("uid") == self.uid and number_of(segment) <= int(file.labels["merged"]):
                 self._files.delete([name])
             raise Changed(f"another rollstream has just written {self._where}")
@@ -197,10 +196,14 @@ class LocalTraceFile(TraceFile):
         """After an OSError, `traces.jsonl` is unchanged."""
         parts, missing = self.catch_up(), self._missing(traces)
         new = [trace for trace in missing if trace[0].rollout.id not in self.results]
-        self._add_segment(parts, [trace for trace in missing if trace[0].rollout.id in self.results])
+        if replacing := [trace for trace in missing if trace[0].rollout.id in self.results]:
+            self._add_segment(parts, replacing)
         self._append(b"".join(lines for _, lines in new))
         for outline, lines in new:
             self._index_next(outline, lines)
+
+    def fence(self) -> None:
+        """A write here is never under way while the caller has the lock."""
 
     def _open(self) -> BinaryIO:
         """Return the open file. If it has been replaced or shortened, forget the index and open it anew."""

@@ -30,6 +30,15 @@ def entry(name, revision=1, ok=True, note=""):
     return msgspec.json.decode(line, type=Outline), line
 
 
+def store(writer, entries):
+    """Write as a sink does, which catches up when another has come first."""
+    try:
+        writer.write(entries)
+    except Changed:
+        writer.catch_up()
+        writer.write(entries)
+
+
 def as_read(folder):
     return sorted((it.rollout.id, it.revision) for it, _ in folder.read_traces(UID, Outline))
 
@@ -82,7 +91,7 @@ def test_writers_that_take_turns_at_random_lose_nothing(folder, writers):
             chance.choice(writers).merge()
         else:
             batch = [(chance.choice("abcdefghij"), chance.randint(1, 30)) for _ in range(chance.randint(1, 3))]
-            chance.choice(writers).write([entry(name, revision, ok=False) for name, revision in batch])
+            store(chance.choice(writers), [entry(name, revision, ok=False) for name, revision in batch])
             for name, revision in batch:
                 highest[name] = max(revision, highest.get(name, 0))
         assert as_read(folder) == sorted(highest.items())
@@ -94,7 +103,7 @@ def test_the_first_result_stands_and_a_scored_one_is_final(folder, writers):
     for writer in writers:
         writer.catch_up()
     writers[0].write([entry("a", note="first"), entry("b", ok=False, note="first")])
-    writers[1].write([entry("a", 2, note="second"), entry("b", note="second"), entry("c", note="first")])
+    store(writers[1], [entry("a", 2, note="second"), entry("b", note="second"), entry("c", note="first")])
     assert [json.loads(line)["info"]["note"] for _, line in folder.read_traces(UID, Outline)] == ["first"] * 3
 
 
@@ -172,13 +181,26 @@ def test_a_stale_sink_of_an_earlier_run_changes_nothing_of_the_next(s3):
     assert (in_the_file(folder), folder.read_spec().uid) == ([("a", 1)], UID)
 
 
+def test_a_batch_that_was_taken_before_a_fence_is_not_stored(s3):
+    folder = RunFolder(s3.out)
+    stale, current = folder.open_traces(UID), folder.open_traces(UID)
+    stale.write([entry("a")])
+    for _ in range(2):
+        stale.catch_up()
+        current.fence()
+        current.merge()
+        with pytest.raises(Changed):
+            stale.write([entry("b")])
+        assert as_read(folder) == [("a", 1)]
+
+
 def test_a_write_whose_answer_is_lost_is_stored_once(s3):
     (traces := (folder := RunFolder(s3.out)).open_traces(UID)).catch_up()
     s3.relay.mode = "deaf"
     with pytest.raises(OSError, match="check the store"):
         traces.write([entry("a")])
     s3.relay.mode = "open"
-    traces.write([entry("a"), entry("b")])
+    store(traces, [entry("a"), entry("b")])
     folder.finish(traces)
     assert in_the_file(folder) == [("a", 1), ("b", 1)]
 

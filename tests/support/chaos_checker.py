@@ -31,13 +31,17 @@ def check(folder, stream_path, expected):
             unmatched.discard(entry["rollout"])
         else:
             others += 1
-    problems += [f"the stream lacks the file's result of {rollout}" for rollout in sorted(unmatched)]
+    # While two masters take writes, each may give a rollout a result, and the reader may follow the other one.
+    streamed_ids, has_failed_over = {rollout for rollout, _ in in_stream}, len({it for _, it in in_stream}) > 1
+    lacking = unmatched - streamed_ids if has_failed_over else unmatched
+    problems += [f"the stream lacks the file's result of {rollout}" for rollout in sorted(lacking)]
     summary = json.loads((folder / "summary.json").read_text()) if (folder / "summary.json").exists() else {}
     if summary.get("scored") != len(expected):
         problems.append(f"the summary counts {summary.get('scored')} scored rollouts")
     return problems, {
         "attempts": sum(trace["rollout"]["attempt"] for trace in stored),
         "calls replayed": sum(bool(call.get("replayed")) for trace in stored for call in trace.get("calls", [])),
-        "results streamed again after a failover": len(entries) - len(expected) - others,
+        "results streamed again after a failover": len(entries) - others - len(expected) + len(unmatched),
+        "rollouts with only another attempt's result in the stream": len(unmatched),
         "results streamed and then lost in a failover": others,
     }

@@ -102,7 +102,7 @@ class Sentinels:
         kept = replica.client.config_get("masterauth")["masterauth"]
         replica.client.config_set("masterauth", "wrong")
         master.client.client_kill_filter(_type="replica")
-        return lambda: replica.client.config_set("masterauth", kept)
+        return lambda: (replica.client.config_set("masterauth", kept), replica.client.config_rewrite())
 
     def entries(self, run, stream):
         return [fields for _, fields in self.client.xrange(f"rollstream:{run}:{stream}")]

@@ -26,7 +26,8 @@ KNOWN_GROUPS = 32_768
 
 async def check_run(sink: SinkClient, run: OpenRun, writer: RunWriter) -> tuple[int, bool]:
     """Return how many stored results Redis had lost, and whether the two now agree."""
-    client, stored = CheckClient(sink, run), await asyncio.to_thread(writer.results, run.last_written)
+    client = CheckClient(sink, run)
+    stored = await asyncio.to_thread(writer.results, run.last_written, bool(run.unchecked))
     states, last_written = await client.states(), writer.traces.last_written
     # A fed run deletes the state of each group that is stored.
     stateless = {rollout: it.status for rollout, it in stored.items() if run.is_fed and rollout not in states}

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ...configs.errors import UsageError
-from ...pipeline.files.base import Files, FolderBusy, Location
+from ...pipeline.files.base import Changed, Files, FolderBusy, Location
 from ...pipeline.files.opening import open_files
 from ...pipeline.redis.clients import OpenRun, SinkClient, TraceEntry
 from ...pipeline.redis.specs import UnreadableSpec, fetch_spec
@@ -113,6 +113,9 @@ class SinkWorker(Worker[SinkClient]):
             pass
         except UnreadableSpec:
             await self.client.renew([run.name], release=True)
+        except Changed:
+            # Another sink has written, so ask Redis again who holds the run, and what is still to be stored.
+            writer.acknowledged = None
         except FolderBusy as problem:
             # A lock is usually released quickly, so log only if the wait lasts.
             writer.warned_at = writer.warned_at or time.monotonic()

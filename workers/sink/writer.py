@@ -48,8 +48,11 @@ class RunWriter:
             self.traces.catch_up()
         return self.traces.reaches(last_written)
 
-    def results(self, last_written: str = "") -> dict[str, Result]:
+    def results(self, last_written: str = "", fence: bool = False) -> dict[str, Result]:
+        """With `fence`, no batch that another sink has already taken from Redis can be added to them."""
         with self._writing(last_written, catch_up=True):
+            if fence:
+                self.traces.fence()
             return self.traces.results
 
     def read(self, rollouts: Sequence[str]) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ BENCHMARKS = {
     for benchmark in (
         *(peers.single, peers.overhead, peers.pi),
         *(sessions.live, sessions.updates, sessions.latency, sessions.gateway, sessions.translation),
-        *(stages.throughput, stages.submit, stages.submit_parquet),
+        *(stages.throughput, stages.object_store, stages.submit, stages.submit_parquet),
         *(growth.growth, growth.workers),
         *(commands.commands, commands.reports),
         *(fleet.sharing, fleet.recovery, boxes.boxes),

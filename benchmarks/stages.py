@@ -1,6 +1,7 @@
 """Measures the producer, the scorer and the sink separately."""
 
 import asyncio
+import contextlib
 import statistics
 import subprocess
 import time
@@ -8,6 +9,7 @@ import time
 from rollstream.pipeline.redis.clients import SessionClient
 from rollstream.pipeline.redis.store import connect
 from rollstream.schemas import WireTrace
+from tests.support.s3_server import S3Server
 from tests.support.task_files import parquet
 from tests.support.world import ROLLSTREAM, wait_for
 
@@ -41,13 +43,18 @@ def _scorers_rate(fleet, run, count, trace):
     return _rate(count, lambda: fleet.count("scored", run))
 
 
+def _sample(fleet, url, count):
+    """Return a real trace, and configure a run of `count` rollouts that may all wait for a stage at once."""
+    configure(fleet, sums(1, TURNS, PADDING), url, name="sample")
+    fleet.run("run", "sample.toml")
+    configure(fleet, sums(count), url, limits={"lag_bytes": 2**40})
+    return WireTrace.model_validate(fleet.traces("sample")["0-0"])
+
+
 def _rates(count):
     """Return the rates of the scorer, the sink, and the scorer with a reward from a file, then a trace's size."""
     with rig.model() as url, rig.fleet() as fleet:
-        configure(fleet, sums(1, TURNS, PADDING), url, name="sample")
-        fleet.run("run", "sample.toml")
-        trace = WireTrace.model_validate(fleet.traces("sample")["0-0"])
-        configure(fleet, sums(count), url, limits={"lag_bytes": 2**40})
+        trace = _sample(fleet, url, count)
         scorer = _scorers_rate(fleet, "run", count, trace)
         serving(fleet, "sink")
         sink = _rate(count, lambda: count - fleet.redis.client.hlen("rollstream:run:unwritten"))
@@ -65,6 +72,31 @@ def throughput(count=10_000, rounds=5):
     for what, rates in {f"scorer, {sizes[0] / 1000:.1f} KB traces of {TURNS} turns": scorer, "sink": sink}.items():
         report(what, f"{spread(rates, ',.0f')} a second", "2,000/s", statistics.median(rates) >= 2000)
     report("scorer, with a reward from a file", f"{spread(own, ',.0f')} a second")
+
+
+def _store_rates(count, store):
+    """Return the traces a second until they are acknowledged and until the run is done, the requests, and the size."""
+    with rig.model() as url, rig.fleet() as fleet:
+        _scorers_rate(fleet, "run", count, trace := _sample(fleet, url, count))
+        fleet.env |= store.env
+        store.relay.requests, out = 0, store.new_folder()
+        fleet.worker("sink", "--out", out).wait_to_say("is serving")
+        started = time.monotonic()
+        wait_for(lambda: not fleet.redis.client.hlen("rollstream:run:unwritten"))
+        stored = time.monotonic() - started
+        wait_for(lambda: fleet.count("done"))
+        done = time.monotonic() - started
+        assert len(store.traces(f"{out}/run")) == count
+        return count / stored, count / done, store.relay.requests, len(trace.to_json())
+
+
+def object_store(count=10_000, rounds=3):
+    """Traces per second through a sink into SeaweedFS on the same machine, on a backlog of real traces."""
+    with contextlib.closing(S3Server()) as store:
+        stored, done, requests, sizes = zip(*(_store_rates(count, store) for _ in range(rounds)), strict=True)
+    for what, rates in {f"{sizes[0] / 1000:.1f} KB traces, stored": stored, "with the merge": done}.items():
+        report(what, f"{spread(rates, ',.0f')} a second", "500/s", statistics.median(rates) >= 500)
+    report(f"requests for {count:,} traces", spread(requests, ",.0f"))
 
 
 def _submit(count, as_parquet):

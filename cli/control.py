@@ -12,12 +12,13 @@ from ..pipeline.redis.control import (
     set_paused,
     wait_for_workers,
 )
+from ..pipeline.redis.status import get_run
 from ..pipeline.redis.store import Store, connect
 from ..pipeline.tasks.id_patterns import IdPatterns
 from .exits import Exit
 from .locate import locate_run
 from .logs import set_up_logging
-from .terminal import show
+from .terminal import say, show
 
 
 def pause(
@@ -61,8 +62,11 @@ def retry(run: str, tasks: Sequence[str], url: str | None) -> int:
     async def act() -> None:
         async with connect(url) as store:
             count = await retry_run(store, run, await _groups_of(store, run, tasks) if tasks else None)
+            lack_of_tasks = (await get_run(store, run)).lack_of_tasks
         none = f"{run} has no failed or cancelled rollouts{' of those tasks' if tasks else ''}."
         show(f"Retrying {count} rollouts of {run}." if count else none)
+        if lack_of_tasks:
+            say(f"Note: {lack_of_tasks}")
 
     set_up_logging()
     asyncio.run(act())

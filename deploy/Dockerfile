@@ -11,7 +11,7 @@ FROM ${NODE_IMAGE} AS node
 FROM ${PYTHON_IMAGE}
 COPY --from=node /usr/local /usr/local
 
-ARG EXTRAS=prime,modal,kubernetes
+ARG EXTRAS=prime,modal,kubernetes,s3
 COPY . /usr/src/rollstream
 RUN cd /usr/src/rollstream \
     && python3 -m pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" \

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 BATCH_ROLLOUTS = 500
 BATCH_BYTES = 4 * 2**20
 SAMPLE_TASKS = 200
+CHECK_SECONDS = 5
 OFFER_SECONDS = 0.6
 """How long live sinks take to offer the runs that an emptied Redis has lost."""
 # These now leave out thinking and prefer a marked answer, which they did not in runs that record no provenance.
@@ -202,7 +204,7 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: boo
     _refuse_other_kind(status, plan, fresh)
     if folder is None:
         earlier = await _join_redis(store, plan, status, replace=fresh)
-        if status and status.done and status.submitted == plan.total and earlier == plan.spec:
+        if status and _is_final(status) and status.submitted == plan.total and earlier == plan.spec:
             return Submission(0, status.results)
         if not status and not fresh and lost_home is None:
             lost_home = await _continue_lost(store, plan)
@@ -244,6 +246,15 @@ async def open_fed(store: Store, plan: Plan, fresh: bool, client: str) -> None:
         fresh = False  # Another process of the same trainer has just made the run.
 
 
+async def wait_for_check(store: Store, run: str) -> None:
+    """Give a sink time to restore the run's count of rewinds from its folder, if Redis may have lost that."""
+    deadline = time.monotonic() + CHECK_SECONDS
+    while (status := await find_run(store, run)) and status.unchecked and status.home:
+        if not status.holder and time.monotonic() > deadline:
+            return
+        await asyncio.sleep(0.05)
+
+
 async def reopen_fed(store: Store, plan: Plan, client: str) -> bool:
     """Open the run again, under its uid, if Redis has lost it. Returns whether it did."""
     if not await is_lost(store, plan.spec.name, plan.spec.uid):
@@ -263,6 +274,11 @@ async def _continue_lost(store: Store, plan: Plan, wait: float = 0) -> str | Non
         return None
     log.warning("Redis had lost run %s. It goes on from its results in %s", plan.spec.name, lost.home)
     return lost.home
+
+
+def _is_final(status: RunStatus) -> bool:
+    # Redis may have lost a retry of the failed rollouts, which a sink finds out only if the run is opened.
+    return status.done and not status.taskless and not (status.unchecked and status.scored < status.total)
 
 
 def _refuse_other_kind(status: RunStatus | None, plan: Plan, fresh: bool) -> None:

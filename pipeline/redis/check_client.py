@@ -29,9 +29,11 @@ class CheckClient:
         lines = [line for result in results for line in result.strip().split(b"\n")]
         await self._transition("adopt", lines, results=list(map(describe_stored, results)))
 
-    async def finish(self, last_written: str, spend: Spend, counts: Mapping[str, int], groups: Sequence[str]) -> bool:
-        """Returns False if the run must be checked again. `counts` and `groups` are for a fed run."""
-        found = {"last_written": last_written, "spend": spend, "counts": counts, "groups": groups}
+    async def finish(
+        self, last_written: str, spend: Spend, counts: Mapping[str, int], groups: Sequence[str], rewinds: int
+    ) -> bool:
+        """Returns False if the run must be checked again. The last three are for a fed run."""
+        found = {"last_written": last_written, "spend": spend, "counts": counts, "groups": groups, "rewinds": rewinds}
         return bool(await self._transition("finish_check", unchecked=self._run.unchecked, **found))
 
     async def _transition(self, name: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:

@@ -79,7 +79,9 @@ class RunStatus(msgspec.Struct):
     full_until: str = ""
     """What Redis waits for, if it is full."""
     taskless: int = 0
-    """How many queued rollouts wait for their task to be submitted again."""
+    """How many failed rollouts are retried once their task is submitted again."""
+    unchecked: bool = False
+    """Whether Redis may have lost writes since a sink last compared the run with its folder."""
     has_freed_errors: bool = False
 
     @property
@@ -97,6 +99,11 @@ class RunStatus(msgspec.Struct):
         if self.done or self.stopped_because or (self.results == self.total and not self.paused):
             return ""
         return f"paused until `rollstream unpause {self.name}`" if self.paused else self.held_because
+
+    @property
+    def lack_of_tasks(self) -> str:
+        lack = f"the tasks of {self.taskless} rollouts to retry are no longer in Redis: submit the config again"
+        return lack if self.taskless else ""
 
     def cost(self) -> dict[str, float | None]:
         """Return the dollars spent so far, and an estimate for the whole run. Each is None if it is not known."""
@@ -140,7 +147,7 @@ class RunStatus(msgspec.Struct):
 
     def notes(self, workers: list[WorkerInfo]) -> list[str]:
         """Return why the run was stopped or is held, followed by its obstacles."""
-        return [*filter(None, [self.stopped_because, self.hold]), *self.obstacles(workers)]
+        return [*filter(None, [self.stopped_because, self.hold, self.lack_of_tasks]), *self.obstacles(workers)]
 
     def obstacles(self, workers: list[WorkerInfo]) -> list[str]:
         """Return the reasons why the run is not making progress, or will not finish."""
@@ -159,8 +166,6 @@ class RunStatus(msgspec.Struct):
             found.append(f"no sink holds the run: start one that has its folder, {self.home}")
         if self.submitted < self.total:
             found.append(f"{self.submitted} of {self.total} are submitted: if the producer has died, run it again")
-        if self.taskless:
-            found.append(f"the tasks of {self.taskless} rollouts are no longer in Redis: submit the config again")
         if self.full_until:
             found.append(f"Redis is full: raise its maxmemory, or wait for {self.full_until}")
         if refusing := sorted({worker.stage for worker in serving if self.uid in worker.refused}):

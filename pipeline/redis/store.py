@@ -172,14 +172,12 @@ class Store:
             await self.attempt(check)
 
     async def is_nearly_full(self) -> bool:
-        """Return whether `require_room` would wait. The answer may be a second old."""
-        if time.monotonic() - self._measured_at > 1:
-            self._measured_at, self._is_nearly_full, impatient = time.monotonic(), False, copy.copy(self)
-            impatient.patient = False
-            try:
-                await impatient.require_room()
-            except RedisAway as problem:
-                self._is_nearly_full = isinstance(problem, RedisFull)
+        """Return whether Redis stays over FULL_SHARE without its streams' tails. The answer may be a second old."""
+        if self.label != IN_PROCESS and time.monotonic() - self._measured_at > 1:
+            self._measured_at = time.monotonic()
+            if is_over := await self.attempt(self._measure):
+                await self.transition("free_memory", level=2)
+            self._is_nearly_full = is_over and await self.attempt(self._measure)
         return self._is_nearly_full
 
     async def _measure(self) -> bool:

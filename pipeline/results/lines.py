@@ -18,6 +18,7 @@ class _Rollout(msgspec.Struct):
     run_uid: str
     revision: int
     seats: int = 1
+    rewinds: int | None = None
 
 
 class _Task(msgspec.Struct):

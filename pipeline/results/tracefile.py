@@ -41,6 +41,8 @@ class TraceFile:
     def __init__(self, files: Files, uid: str) -> None:
         self.results: dict[str, Result] = {}
         """In the order in which they were stored."""
+        self.rewinds = 0
+        """The most that any of the results has seen of a trainer's rewinds."""
         self._files, self.uid, self._where = files, uid, f"{files}/{TRACES}"
         self._parts: Parts | None = None
         self._size = self._lines = 0
@@ -151,6 +153,7 @@ class TraceFile:
 
     def _index(self, outline: Outline, segment: File | None, start: int, size: int) -> None:
         rollout, task = outline.rollout.id, outline.task
+        self.rewinds = max(self.rewinds, outline.rollout.rewinds or 0)
         if replaces(outline.revision, self.results.get(rollout)):
             self.results.pop(rollout, None)
             grade = outline.revision, outline.status, outline.reward, outline.full_marks

@@ -116,7 +116,7 @@ class Recovery:
         for name, group in list(self._groups.items()):
             group.stored_by, outcome = None, await self._client.add_group(group.submitted, None)
             added += outcome == "added"
-            if outcome == "added" and group.is_cancelled:
+            if outcome in ("added", "known") and group.is_cancelled:
                 await self._client.cancel_group(group.submitted.group)
             elif outcome not in ("added", "known", "rolled"):
                 self._groups.pop(name, None)

@@ -50,6 +50,7 @@ class AsyncRun:
             self._store, client_id = await resources.enter_async_context(connect(self._url)), secrets.token_hex(8)
             self._store.patient = True
             await producer.open_fed(self._store, self._plan, self._fresh, client_id)
+            await producer.wait_for_check(self._store, self.name)
             self._client = GroupsClient(self._store, self.name, self._plan.spec.uid, client_id)
             self._replies = Replies(self.name, self._client)
             reopen = functools.partial(producer.reopen_fed, self._store, self._plan, client_id)

@@ -39,6 +39,15 @@ def test_two_rollouts_of_50_turns_that_are_hit_in_turn_40_pay_for_102_calls(flee
     assert fleet.redis.client.keys("*journal*") == []
 
 
+@pytest.mark.slow
+def test_a_conversation_goes_live_after_a_tool_whose_output_has_changed(fleet):
+    with strict("anthropic", task := LongTask(20, 16, timed_turn=5)) as provider:
+        configure(fleet, provider, task, 1)
+        [trace] = interrupt(fleet, task, 1, signal.SIGKILL)
+    assert [bool(call.get("replayed")) for call in trace["calls"]] == [True] * 5 + [False] * 15
+    assert (trace["reward"], provider.refusals) == (1, [])
+
+
 def test_a_stopped_run_goes_on_from_its_journal(fleet):
     with strict("vllm", task := LongTask(6, None)) as provider:
         configure(fleet, provider, task, 1)

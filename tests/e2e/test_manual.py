@@ -11,8 +11,8 @@ from ..support.world import PATIENCE, ROOT, program
 
 # Blocks that need an install, an endpoint or an image are skipped. So is honcho, which test_fleet.py covers.
 OUTSIDE = re.compile(r"^make |pip install|harness install|podman|honcho", re.M)
-# The last three need an engine, an inference server or a trainer. Other tests run them.
-NOT_RUN_HERE = {"benchmarks", "deploying", "samples", "trainers"}
+# The last four need an engine, a store, an inference server or a trainer. Other tests run them.
+NOT_RUN_HERE = {"benchmarks", "deploying", "object-stores", "samples", "trainers"}
 RUN_ELSEWHERE = ("from rollstream.pipeline import Run", "xreadgroup")
 
 

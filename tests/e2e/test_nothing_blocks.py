@@ -127,7 +127,10 @@ def test_a_failing_task_set_larger_than_redis_goes_through_and_can_be_retried(fl
     fleet.workers("scorer", "sink")
     assert (producer.finish(), "150 errors" in producer.output) == (1, True)
     fleet.write("mended", "")
-    assert "Retrying 150 rollouts" in fleet.run("retry", "run").stdout
+    assert "submit the config again" in fleet.run("retry", "run").stderr
+    fleet.run("cancel", "run")
+    assert all(trace["task"]["hash"] for trace in fleet.finished().values())
+    fleet.run("retry", "run")
     assert "submit the config again" in str(fleet.status()["notes"])
     assert "150 scored" in fleet.run("submit", "run.toml", "--wait").stdout
 

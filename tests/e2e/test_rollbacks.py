@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 
 import pytest
 
@@ -47,8 +48,11 @@ def test_stored_errors_count_after_a_restart_from_an_older_snapshot(fleet, sink)
         fleet.worker("sink")
     assert "2 scored, 4 errors" in fleet.run("submit", "run.toml", "--wait", code=1).stdout
     assert (fleet.traces(), fleet.launches) == (stored, 4 if sink == "stays" else 8)
+    before_the_retry = fleet.redis.snapshot()
     assert "Retrying 4 rollouts" in fleet.run("retry", "run").stdout
     assert ([it["reward"] for it in fleet.finished().values()], fleet.summary()["scored"]) == ([1] * 6, 6)
+    fleet.redis.restart_from(before_the_retry)
+    assert "6 scored, 0 errors" in fleet.run("submit", "run.toml", "--wait").stdout
 
 
 def test_nothing_starts_after_a_restart_until_a_sink_has_checked_and_a_feed_misses_nothing(fleet):
@@ -133,22 +137,69 @@ def test_a_trainers_pause_version_and_rewind_outlive_a_rollback(fleet):
         assert [trace.reward for trace in feed.groups()[0].traces] == [1, 1]
 
 
-def test_a_trainer_that_restarts_on_an_empty_redis_continues_its_folder(fleet):
+@contextlib.contextmanager
+def trainer_that_dies_with_its_fleet(fleet):
+    """Gives a run to submit to. Afterwards Redis is empty, and the workers are new."""
     workers = fleet.workers()
     with contextlib.suppress(ZeroDivisionError), Run(config(), redis=fleet.redis.url) as run:
-        run.submit(task(fleet.counting()), group="step-0")
+        yield run
         wait_for(lambda: fleet.count("forgotten"))
         raise ZeroDivisionError
     stop(*workers)
     fleet.redis.restart_from(None)
-    fleet.workers()[-1].wait_to_say("is serving")
+    fleet.workers()
+    wait_for(lambda: fleet.redis.client.exists("rollstream:run:lost"))
+
+
+def test_a_trainer_that_restarts_on_an_empty_redis_continues_its_folder(fleet):
+    with trainer_that_dies_with_its_fleet(fleet) as run:
+        run.submit(task(fleet.counting()), group="step-0", group_size=3)
     with Run(config(), redis=fleet.redis.url) as run, run.feed("trainer") as feed:
         for group in ("step-0", "step-1"):
             run.submit(task(fleet.counting()), group=group)
-        assert sorted(ids(feed.groups(2))) == ["step-0", "step-1"]
         run.close(wait=True)
-    assert (fleet.launches, fleet.summary()["scored"], fleet.status()["scored"]) == (4, 4, 4)
+        assert sorted(ids(feed.groups(2))) == ["step-0", "step-1"]
+    assert (fleet.launches, fleet.summary()["scored"], fleet.status()["scored"]) == (5, 5, 5)
     assert [path.name for path in (fleet.path / "runs").iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize("how", ["rewind", "deleting the folder"])
+def test_a_trainer_that_starts_over_on_an_empty_redis_gets_none_of_the_old_results(fleet, how):
+    with trainer_that_dies_with_its_fleet(fleet) as run:
+        run.rewind(0)
+        run.submit(task("say('old')"), group="step-7", policy_version=7)
+    if how != "rewind":
+        shutil.rmtree(fleet.path / "runs/run")
+    with Run(config(), redis=fleet.redis.url) as run, run.feed("trainer") as feed:
+        run.rewind(5)
+        run.submit(task("say('new')"), group="step-7", policy_version=5)
+        assert [trace.last_reply for trace in feed.groups()[0].traces] == ["new"] * 2
+
+
+def test_a_trainers_cancel_outlives_a_rollback(fleet):
+    with Run(config(), redis=fleet.redis.url) as run, run.feed("trainer") as feed:
+        run.submit(task(), group="a")
+        snapshot = fleet.redis.snapshot()
+        run.cancel("a")
+        fleet.redis.restart_from(snapshot)
+        run.status()
+        fleet.workers()
+        assert [trace.status for trace in feed.groups()[0].traces] == ["cancelled"] * 2
+
+
+def test_a_rollback_past_fresh_leaves_the_newer_runs_folder_alone(fleet):
+    fleet.lease = 30
+    fleet.config([OK, fleet.gated()])
+    *_, sink = fleet.workers()
+    fleet.run("submit", "run.toml")
+    wait_for(lambda: fleet.traces() and fleet.count("traces_bytes") and not fleet.status()["backlog"]["sink"])
+    snapshot = fleet.redis.snapshot()
+    fleet.open_gate()
+    fleet.run("submit", "run.toml", "--fresh", "--wait")
+    newer = fleet.traces()
+    fleet.redis.restart_from(snapshot)
+    sink.wait_to_say("Standing by")
+    assert fleet.traces() == newer
 
 
 @pytest.mark.slow
@@ -173,7 +224,7 @@ def test_a_fleet_follows_sentinel_to_a_replica_that_was_behind(tmp_path, server,
         fleet.config([*[fleet.gated()] * 3, fleet.gated("os._exit(1)"), fleet.gated(second_gate)])
         workers, waiting, old = fleet.workers(), fleet.start("submit", "run.toml", "--wait"), servers.master
         wait_for(lambda: fleet.launches == 5 and old.client.hget("rollstream:run:run", "home"))
-        old.client.wait(1, 900)
+        old.client.pipeline(transaction=False).set("a-write", 1).wait(1, 900).execute()
         servers.sentinels[0].kill()
         mend = servers.cut_off_the_replica()
         fleet.open_gate()
@@ -183,6 +234,9 @@ def test_a_fleet_follows_sentinel_to_a_replica_that_was_behind(tmp_path, server,
         wait_for(lambda: servers.master is not old, "the failover")
         mend()
         workers[-1].wait_to_say("Redis had lost 4 stored results")
+        # A result that went to the replaced master would rightly run again.
+        lease = servers.client.zscore("rollstream:.leases", "run:4-0")
+        wait_for(lambda: servers.client.zscore("rollstream:.leases", "run:4-0") != lease, "the worker to follow")
         fleet.write("second", "")
         assert (waiting.finish(), "4 scored, 1 errors" in waiting.output) == (1, True)
         assert (fleet.traces() | stored, fleet.launches) == (fleet.traces(), 5)

@@ -13,7 +13,9 @@ SHELLS = {"bash": "command", "Bash": "command", "exec_command": "cmd"}
 class LongTask:
     """It learns the workspace's path from `pwd`, and names it in every later command. Its last turn is the reply."""
 
-    def __init__(self, turns, held_turn):
+    def __init__(self, turns, held_turn, timed_turn=None):
+        """The command of `timed_turn` also prints the time."""
+        self.timed_turn = timed_turn
         self.turns, self.held_turn = turns, held_turn
         self.held, self.release = [], threading.Event()
         self.paid = 0
@@ -35,6 +37,7 @@ class LongTask:
             return Reply(f"The steps are in {workspace}/steps.txt", reasoning="That was all.")
         shell = next(tool.name for tool in conversation.tools if tool.name in SHELLS)
         command = f"echo {turn} >> {workspace}/steps.txt; pwd" if outputs else "pwd"
+        command += "; date +%N" if turn == self.timed_turn else ""
         return Reply(f"Step {turn}.", [Call(shell, {SHELLS[shell]: command})], f"I work in {workspace}.")
 
 

@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 
 from .redis_server import lasting_ports
-from .world import ROOT, accepts, require, wait_for
+from .world import ROOT, accepts, program, require, wait_for
 
 KEY_ID, KEY, READER_ID = "test-key-id", "test-secret-of-the-store", "reader-key-id"
 BUCKET = "bucket"
@@ -57,6 +57,7 @@ class Relay:
 
 class S3Server:
     def __init__(self):
+        program("curl")
         weed = require(shutil.which("weed") or shutil.which(ROOT / ".venv-seaweedfs/bin/weed"), "SeaweedFS's weed")
         # It is outside the tests' TMPDIR, because the server outlives each test.
         self._folder = Path(tempfile.mkdtemp(prefix="s3-", dir="/tmp"))

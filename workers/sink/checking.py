@@ -42,9 +42,10 @@ async def check_run(sink: SinkClient, run: OpenRun, writer: RunWriter) -> tuple[
     if outdated:
         log.warning("Redis had lost %d stored results, and has them again", len(outdated), extra={"run": run.name})
     counts = dict.fromkeys(("scored", "error", "cancelled"), 0) | Counter(stateless.values())
-    groups = dict.fromkeys(rollout.rpartition("-")[0] for rollout in reversed(stateless))
+    latest = dict.fromkeys(rollout.rpartition("-")[0] for rollout in reversed(stateless))
+    groups = list(itertools.islice((group for group in latest if f"{group}-0" not in states), KNOWN_GROUPS))
     spend = await asyncio.to_thread(writer.folder.read_spend, run.uid)
-    agrees = await client.finish(last_written, spend, counts, list(itertools.islice(groups, KNOWN_GROUPS)))
+    agrees = await client.finish(last_written, spend, counts, groups, writer.traces.rewinds)
     writer.acknowledged = last_written if agrees else None
     return len(outdated), agrees
 
@@ -75,7 +76,9 @@ async def offer_if_lost(sink: SinkClient, writer: RunWriter) -> None:
 
 async def offer_fed_runs(sink: SinkClient, out: Files) -> None:
     """Offer the unfinished fed runs under `out` that Redis lacks. A trainer has no `--resume` to name their folders."""
-    for folder, spec in await asyncio.to_thread(list, _unfinished_fed_runs(out, sink.only)):
+    found = _unfinished_fed_runs(out, sink.only)
+    while run := await asyncio.to_thread(next, found, None):
+        folder, spec = run
         await lost_runs.offer(sink.store, lost_runs.LostRun(spec=spec, home=folder.home))
 
 

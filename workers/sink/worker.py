@@ -66,8 +66,7 @@ class SinkWorker(Worker[SinkClient]):
         for uid in self._writers.keys() - {run.uid for run in runs} - self._tasks.keys():
             self._start(uid, self._let_go(self._writers.pop(uid)))
         if self._epoch != self.client.epoch and "epoch" not in self._tasks:
-            self._epoch = self.client.epoch
-            self._start("epoch", offer_fed_runs(self.client, self._out))
+            self._start("epoch", self._begin_epoch(self.client.epoch))
         for run in runs:
             if run.uid not in self._writers:
                 self._writers[run.uid] = RunWriter(RunFolder(self._out / run.name), run.name, run.uid)
@@ -100,6 +99,10 @@ class SinkWorker(Worker[SinkClient]):
         for writer in self._writers.values():
             writer.traces.close()
         await self.client.renew(self._held, release=True)
+
+    async def _begin_epoch(self, epoch: bytes) -> None:
+        await offer_fed_runs(self.client, self._out)
+        self._epoch = epoch
 
     async def _let_go(self, writer: RunWriter) -> None:
         with contextlib.closing(writer.traces):
@@ -172,6 +175,9 @@ class SinkWorker(Worker[SinkClient]):
             return False
         stored = await asyncio.to_thread(writer.folder.find_spec)
         if stored and stored.uid != run.uid:
+            if run.home:  # Redis has gone back to before the folder's run took this one's place.
+                await self.client.renew([run.name], release=True)
+                return False
             # This sink may have been frozen since its survey, and then ours is the outdated run.
             if not await fetch_spec(self.client.store, run.name, run.uid):
                 return False
@@ -182,7 +188,7 @@ class SinkWorker(Worker[SinkClient]):
         return True
 
     async def _take_over(self, run: OpenRun, writer: RunWriter) -> bool:
-        if run.home and not await asyncio.to_thread(writer.can_take_over, run.last_written):
+        if run.home and not await asyncio.to_thread(writer.can_take_over, run.home, run.last_written):
             writer.resume_at = time.monotonic() + RETRY_SECONDS
             _warn(run, writer, f"Standing by: the run's results are in {run.home}, and {writer.folder.path} lacks them")
             return False

@@ -40,10 +40,11 @@ class RunWriter:
             self._own_config = config if stored and stored.uid == self.uid else None
         return bool(self._own_config)
 
-    def can_take_over(self, last_written: str) -> bool:
+    def can_take_over(self, home: str, last_written: str) -> bool:
         """Return whether this sink's folder has every result that other sinks have acknowledged."""
         if not self.holds_this_run():
-            return False
+            # A user may delete the folder of a run that Redis had lost, to start it over.
+            return home == self.folder.home and not last_written and not self.folder.find_spec()
         with self.folder.files.writing():
             self.traces.catch_up()
         return self.traces.reaches(last_written)

@@ -151,12 +151,7 @@ local function admit(run)
   end
 end
 
--- Queues a rollout that has had a result. If its task has been freed since, it must wait for that.
-local function queue_behind(run, rollout)
-  set_state(run, rollout, 'queued')
-  local has_task = call('HEXISTS', key(run, 'tasks'), group_of(rollout)) == 1
-  call(has_task and 'RPUSH' or 'SADD', key(run, has_task and 'backlog' or 'taskless'), rollout)
-end
+local function has_task(run, rollout) return call('HEXISTS', key(run, 'tasks'), group_of(rollout)) == 1 end
 
 -- Moves an admitted rollout from the RQ queue back to the front of the backlog.
 local function withdraw(run, rollout)
@@ -198,7 +193,7 @@ local function cancel_waiting(run, count)
   withdraw_all(run)
   end_delays(run, '+inf')
   for _ = 1, count - number(run, 'unscored') do
-    local rollout = pop_queued(run, 'suspects') or pop_backlog(run) or call('SPOP', key(run, 'taskless'))
+    local rollout = pop_queued(run, 'suspects') or pop_backlog(run)
     if not rollout then break end
     complete(run, rollout, '', 'cancelled')
   end

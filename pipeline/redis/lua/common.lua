@@ -50,7 +50,7 @@ local SUFFIXES = {
   'callers',   -- hash: a worker's account -> the last pause or unpause that it has obeyed (see pauses.lua)
   'spenders',  -- hash: a worker's account -> what it last reported to have spent (see accounts.lua)
   'journaled', -- set: rollouts that have a journal
-  'taskless',  -- set: queued rollouts whose task was freed, and that wait for a producer to send it again
+  'taskless',  -- set: failed rollouts to retry once a producer has sent their freed task again
   'only_stored', -- set: groups of a fed run that have results in its folder, but that Redis has lost
   'lost',      -- string: the folder of a run of this name that Redis has lost (see rollbacks.lua)
   'holder',    -- string: the sink that holds the run

@@ -65,8 +65,8 @@ function transitions.renew_client(a)
 end
 
 -- Tells a client what it needs in order to make up for a rollback (GroupsClient.look). Returns false if the run is not
--- there. Otherwise returns the epoch, the trainer's controls as JSON, the places in `a.groups` of those that are stored,
--- the id of the last result, and the first id that a feed still needs, or ''.
+-- there. Otherwise returns the epoch, the trainer's controls as JSON, the places in `a.groups` of those that are
+-- stored, the id of the last result, and the first id that a feed still needs, or ''.
 function transitions.look_as_client(a)
   proceed_when_full()
   local run, control, stored = a.run, {}, {}

@@ -48,7 +48,6 @@ function rollback.take_stored(run, rollout, stored)
   if stored.revision > revision_of(run, rollout) then set_note(run, rollout, 'revision', stored.revision) end
   if stored.status ~= 'scored' then set_note(run, rollout, 'attempt', stored.attempt) end
   drop_journal(run, rollout)
-  call('SREM', key(run, 'taskless'), rollout)
   record_result(run, rollout, stored)
   return state and not FINAL[state]
 end
@@ -99,6 +98,10 @@ function rollback.recount(a)
     submitted = submitted + count
   end
   set(run, 'submitted', submitted, 'total', submitted)
+  -- Ids of groups hold the count of rewinds, so a lower count would give new groups the ids of stored ones.
+  for _ = number(run, 'rewinds') + 1, a.rewinds do
+    set(run, 'rewinds', number(run, 'rewinds') + 1, 'rewound_to', (get(run, 'rewound_to') or '') .. ' 0')
+  end
   return true
 end
 
@@ -120,7 +123,7 @@ function transitions.restore_control(a)
   proceed_when_full()
   local run, control = a.run, cjson.decode(a.control)
   if get(run, 'uid') ~= a.uid then return end
-  if (tonumber(control.rewinds) or 0) > number(run, 'rewinds') then
+  if control.rewinds and tonumber(control.rewinds) >= number(run, 'rewinds') then
     set(run, 'rewinds', control.rewinds, 'rewound_to', control.rewound_to)
     for _, group in ipairs(call('HKEYS', key(run, 'tasks'))) do
       if not string.match(group, '%-%-r' .. control.rewinds .. '$') then cancel_group(run, group) end

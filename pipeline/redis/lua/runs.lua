@@ -58,7 +58,8 @@ end
 local function queue_again(run, rollout, revision)
   set_note(run, rollout, 'revision', revision)
   drop_notes(run, rollout, 'spent', 'reruns')
-  queue_behind(run, rollout)
+  set_state(run, rollout, 'queued')
+  call('RPUSH', key(run, 'backlog'), rollout)
 end
 
 -- Adds a batch of tasks and queues their new rollouts (ProducerClient.add_tasks). When the run has a folder, `a.stored`
@@ -85,7 +86,10 @@ function transitions.add_tasks(a)
         if a.missing[rollout] then queue_again(run, rollout, revision_of(run, rollout) + 1) end
         missing[#missing + 1] = not a.missing[rollout] and rollout or nil
       end
-      if call('SREM', key(run, 'taskless'), rollout) == 1 then call('RPUSH', key(run, 'backlog'), rollout) end
+      local is_wanted = call('SREM', key(run, 'taskless'), rollout) == 1 and FINAL[state_of(run, rollout)]
+      if is_wanted and state_of(run, rollout) ~= 'scored' then
+        queue_again(run, rollout, revision_of(run, rollout) + 1)
+      end
       needed = needed or state_of(run, rollout) ~= 'scored'
     end
     if needed then call('HSET', key(run, 'tasks'), group, body) end
@@ -100,7 +104,9 @@ end
 -- `take_completed`. Session workers stop the running rollouts when they next renew their leases.
 function transitions.cancel(a)
   proceed_when_full()
-  if get(a.run, 'uid') ~= a.uid or get(a.run, 'done') then return end
+  if get(a.run, 'uid') ~= a.uid then return end
+  call('DEL', key(a.run, 'taskless'))
+  if get(a.run, 'done') then return end
   set(a.run, 'stop', 'The run was cancelled.', 'cancel_requested', 1, 'total', number(a.run, 'submitted'))
   clear_halt(a.run)
   unset(a.run, 'paused')
@@ -123,8 +129,10 @@ function transitions.retry(a)
         set_note(run, rollout, 'revision', revision_of(run, rollout) + 1)
         set_state(run, rollout, 'completed')
         call('SADD', key(run, 'rescore'), rollout)
-      else
+      elseif has_task(run, rollout) then
         queue_again(run, rollout, revision_of(run, rollout) + 1)
+      else
+        call('SADD', key(run, 'taskless'), rollout)
       end
     end
   end
@@ -168,6 +176,7 @@ function transitions.inspect(a)
     holder = call('GET', key(run, 'holder')) or '', waiting_because = select(2, room(run)),
     paused = get(run, 'paused') == '1', parked = get(run, 'parked') == '1', spend = spend_of(run),
     held_because = select(2, endpoint.room(run)), full_until = memory.describe(),
+    unchecked = get(run, 'unchecked') and true or false,
     taskless = call('SCARD', key(run, 'taskless')), has_freed_errors = get(run, 'has_freed_errors') == '1',
   }
   for _, field in ipairs({'queue', 'stop', 'halt', 'home', 'last_written'}) do

@@ -26,7 +26,8 @@ local function describe_entry(run, entry, deliveries)
   local trace = deliveries < MAX_DELIVERIES + SPARE_DELIVERIES and fields.trace or ''
   local lost = deliveries < MAX_DELIVERIES and '' or cjson.encode({
     type = 'ScorerLost', stage = 'scoring', message = deliveries .. ' scorers died while they held this trace'})
-  return {describe_job(run, fields.rollout, entry[1], true), trace, fields.stop or 'error', get(run, 'stop') or '', lost}
+  local job = describe_job(run, fields.rollout, entry[1], true)
+  return {job, trace, fields.stop or 'error', get(run, 'stop') or '', lost}
 end
 
 -- Hands a scorer entries to score (ScorerClient.take), starting with those that a dead scorer left. Returns the id of

@@ -112,8 +112,12 @@ function transitions.rescore(a)
     if call('SREM', key(a.run, 'rescore'), rollout) == 1 and state_of(a.run, rollout) == 'completed' then
       if trace ~= '' then
         complete(a.run, rollout, trace, '')
-      else -- The trace was deleted from the file, so run the rollout again.
-        queue_behind(a.run, rollout)
+      elseif has_task(a.run, rollout) then -- The trace was deleted from the file, so run the rollout again.
+        set_state(a.run, rollout, 'queued')
+        call('RPUSH', key(a.run, 'backlog'), rollout)
+      else
+        set_state(a.run, rollout, 'error')
+        call('SADD', key(a.run, 'taskless'), rollout)
       end
     end
   end

@@ -441,11 +441,14 @@ def main() -> None:
     except click.Abort:
         code = Exit.INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = Exit.OK
     except (UsageError, OSError) as error:
         say(f"error: {error}")
         code = Exit.USAGE
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again as it exits, and replace the exit status with 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     # Skip the garbage collection at exit: it frees nothing useful, and takes 0.2 s over all the imported modules.
     gc.freeze()
     sys.exit(code)

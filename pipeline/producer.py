@@ -45,8 +45,6 @@ BATCH_ROLLOUTS = 500
 BATCH_BYTES = 4 * 2**20
 SAMPLE_TASKS = 200
 CHECK_SECONDS = 5
-OFFER_SECONDS = 0.6
-"""How long live sinks take to offer the runs that an emptied Redis has lost."""
 # These now leave out thinking and prefer a marked answer, which they did not in runs that record no provenance.
 READ_REPLIES_ANEW = ("exact", "contains", "numeric", "regex", "judge")
 # A trainer's weights change at every step, and these keys may change with them.
@@ -240,7 +238,7 @@ async def open_fed(store: Store, plan: Plan, fresh: bool, client: str) -> None:
         earlier = await _join_redis(store, plan, status, replace=fresh)
         if earlier and earlier.config.rollouts != plan.spec.config.rollouts:
             raise UsageError(f"run {earlier.name!r} has rollouts = {earlier.config.rollouts}; keep it, or {START_OVER}")
-        lost_home = None if status or fresh else await _continue_lost(store, plan, OFFER_SECONDS)
+        lost_home = None if status or fresh else await _continue_lost(store, plan)
         with suppress(_NameTaken):
             return await _open(store, plan, earlier, client=client, lost_home=lost_home)
         fresh = False  # Another process of the same trainer has just made the run.
@@ -259,14 +257,14 @@ async def reopen_fed(store: Store, plan: Plan, client: str) -> bool:
     """Open the run again, under its uid, if Redis has lost it. Returns whether it did."""
     if not await is_lost(store, plan.spec.name, plan.spec.uid):
         return False
-    offer = await find_offer(store, plan.spec.name, OFFER_SECONDS)
+    offer = await find_offer(store, plan.spec.name, wait=True)
     await _open(store, plan, None, client=client, lost_home=offer.home if offer else "")
     return True
 
 
-async def _continue_lost(store: Store, plan: Plan, wait: float = 0) -> str | None:
+async def _continue_lost(store: Store, plan: Plan) -> str | None:
     """If a sink has an unfinished run of this name that Redis has lost, and the plan may resume it, return its home."""
-    if not (lost := await find_offer(store, plan.spec.name, wait)) or plan.fed != (not lost.spec.tasks):
+    if not (lost := await find_offer(store, plan.spec.name, wait=plan.fed)) or plan.fed != (not lost.spec.tasks):
         return None
     try:
         plan.continue_from(lost.spec, lost.task_hashes.items(), lost.home, lost.has_scores)

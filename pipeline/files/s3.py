@@ -139,8 +139,15 @@ class S3Files(Files):
     def _put(self, name: str, data: bytes | memoryview, replacing: File | None, labels: Mapping[str, str] = {}) -> File:
         store = connect(self._bucket, REQUEST_SECONDS * (1 + len(data) // (REQUEST_SECONDS * SLOWEST_BYTES_A_SECOND)))
         mode: Any = {"e_tag": replacing.version} if replacing else "create"
-        with self._explaining(name):
-            written = store.put(self._key(name), data, mode=mode, attributes=dict(labels))
+        token = secrets.token_hex(8)
+        try:
+            with self._explaining(name):
+                written = store.put(self._key(name), data, mode=mode, attributes={**labels, "write": token})
+        except Changed:
+            # If the store's answer was lost, the library has sent the request again, and met this very write.
+            if (found := self.find(name)) and found.labels.get("write") == token:
+                return found
+            raise
         return File(name, len(data), written["e_tag"] or "", time.time())
 
     def delete(self, names: Sequence[str]) -> None:
@@ -172,10 +179,10 @@ class S3Files(Files):
                 with contextlib.suppress(OSError, UsageError):
                     self._put(name, secrets.token_bytes(16), find_own(), {"holder": holder})
 
-        with contextlib.suppress(Changed):  # The write may have been repeated, so only the object tells who won.
+        try:
             self._put(name, secrets.token_bytes(16), left, {"holder": holder})
-        if not find_own():
-            raise busy
+        except Changed:
+            raise busy from None
         (renewing := threading.Thread(target=renew, daemon=True)).start()
         try:
             yield

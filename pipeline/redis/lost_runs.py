@@ -25,10 +25,14 @@ async def offer(store: Store, lost: LostRun) -> None:
     await store.transition("offer_lost", [encode(lost.model_dump())], run=lost.spec.name, uid=lost.spec.uid)
 
 
-async def find_offer(store: Store, run: str, least_age: float = 0) -> LostRun | None:
-    """If Redis started or was emptied less than `least_age` seconds ago, give the sinks until then."""
+async def end_offers(store: Store, epoch: bytes) -> None:
+    await store.transition("end_offers", epoch=epoch.decode())
+
+
+async def find_offer(store: Store, run: str, wait: bool) -> LostRun | None:
+    """With `wait`, if Redis has only just started or been emptied, give the sinks time to make their offers."""
     while True:
-        found, milliseconds = await store.transition("find_lost", run=run)
-        if found or not 0 <= milliseconds / 1000 < least_age:
+        found, may_come = await store.transition("find_lost", run=run)
+        if found or not (wait and may_come):
             return LostRun.model_validate_json(found) if found else None
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.02)

@@ -63,18 +63,20 @@ class TraceFile:
 
     def catch_up(self) -> Parts:
         """Index what other processes have written."""
+        parts = find_parts(self._files, self.uid, self._parts)
+        if self._parts and self._parts.version != parts.version:
+            self.close()
         try:
-            parts = find_parts(self._files, self.uid, self._parts)
-            if self._parts and self._parts.version != parts.version:
-                self.close()
             if parts.file and parts.is_ours and parts.file.size > self._size:
                 self._index_file(parts.file)
-            new = parts.segments[len(self._parts.segments) if self._parts else 0 :]
-            for segment, start, outline, lines in scan_segments(self._files, self.uid, new, Outline):
-                self._index(outline, segment, start, len(lines))
         except BaseException:
             self.close()
             raise
+        # Indexing a segment twice does no harm, so a store that fails here does not cost the whole index.
+        self._parts = parts._replace(segments=self._parts.segments if self._parts else [])
+        new = parts.segments[len(self._parts.segments) :]
+        for segment, start, outline, lines in scan_segments(self._files, self.uid, new, Outline):
+            self._index(outline, segment, start, len(lines))
         self._parts = parts
         return parts
 

@@ -96,11 +96,13 @@ def test_ctrl_c_says_how_many_finished_rollouts_it_drops_unscored(project):
     assert (running.finish(), "1 finished rollouts were not scored" in running.output) == (130, True)
 
 
-def test_a_log_on_a_full_disk_does_not_end_a_run(project):
+@pytest.mark.parametrize(("stdout_too", "status"), [(False, 0), (True, 2)])
+def test_a_log_on_a_full_disk_does_not_end_a_run(project, stdout_too, status):
     project.config([OK])
     with open("/dev/full", "w") as full:  # noqa: PTH123
-        done = subprocess.run([ROLLSTREAM, "run", "run.toml"], cwd=project.path, stdout=subprocess.PIPE, stderr=full)
-    assert (done.returncode, len(project.traces())) == (0, 1)
+        stdout = full if stdout_too else subprocess.PIPE
+        done = subprocess.run([ROLLSTREAM, "run", "run.toml"], cwd=project.path, stdout=stdout, stderr=full)
+    assert (done.returncode, len(project.traces())) == (status, 1)
 
 
 @pytest.mark.slow

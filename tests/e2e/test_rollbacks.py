@@ -1,7 +1,6 @@
 """Redis goes back in time, fails over or loses everything, and the stored results win."""
 
 import contextlib
-import json
 import shutil
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from rollstream.pipeline import Feed, FeedLost, Run
 
 from ..support.feeds import config, ids, task
-from ..support.project import Fleet
+from ..support.project import Fleet, puppet_seat
 from ..support.sentinel import Sentinels
 from ..support.world import program, wait_for
 
@@ -55,22 +54,24 @@ def test_stored_errors_count_after_a_restart_from_an_older_snapshot(fleet, sink)
     assert "6 scored, 0 errors" in fleet.run("submit", "run.toml", "--wait").stdout
 
 
-def test_nothing_starts_after_a_restart_until_a_sink_has_checked_and_a_feed_misses_nothing(fleet):
-    fleet.config([OK, fleet.gated(), fleet.gated()], feeds=["reader"])
+def test_nothing_starts_after_a_restart_until_a_sink_has_checked_and_a_feed_misses_no_seat(fleet):
+    flow = "async def flow(rollout):\n    await rollout.open('other')\n"
+    fleet.write("flow.py", flow + "    await (await rollout.open('agent')).turn(rollout.task.prompt)\n")
+    env = {"id": "flow.py:flow", "other": puppet_seat()}
+    fleet.config([OK, fleet.gated(), fleet.gated()], feeds=["reader"], env=env)
     fleet.worker("session", "--concurrency", 1)
     _, sink = fleet.workers("scorer", "sink")
     fleet.run("submit", "run.toml")
-    wait_for(lambda: fleet.launches and fleet.traces())
+    wait_for(lambda: fleet.launches and fleet.redis.client.hget("rollstream:run:run", "last_written"))
     snapshot = fleet.redis.snapshot()
     fleet.open_gate()
-    stored = fleet.finished()
+    wait_for(lambda: fleet.count("done"))
+    entries = fleet.redis.entries("run", "traces")
     stop(sink)
     fleet.redis.restart_from(snapshot)
     assert "a sink must check the results" in str(fleet.status()["notes"])
     fleet.worker("sink").wait_to_say("Redis had lost 2 stored results")
-    with Feed("run", "reader", redis=fleet.redis.url) as feed:
-        assert {it.rollout.id: json.loads(it.to_json()) for it in feed.traces(9)} == stored
-    assert fleet.launches == 2
+    assert (fleet.redis.entries("run", "traces"), len(entries), fleet.launches) == (entries, 6, 2)
 
 
 @pytest.mark.parametrize("producer", ["waits", "is run again", "is `run`"])

@@ -60,6 +60,15 @@ async def test_simultaneous_calls_get_their_own_answers_in_any_order(attempt, mo
     assert (second.replies[0].startswith(first.replies[0][:-1]), len(model.requests)) == (True, 7)
 
 
+async def test_each_seat_gets_its_own_answers(attempt, model):
+    numbers = itertools.count()
+    model.answer = lambda request: f"say(chat('a'))  # {next(numbers)}"
+    env = {"id": "user-sim", "user": model.seat, "max_rounds": 2}
+    first, second = [await Attempt("A case.", agent=model.seat, env=env, journal=attempt.journal) for _ in range(2)]
+    assert [trace.nodes for trace in second.traces] == [trace.nodes for trace in first.traces]
+    assert len(model.requests) == sum(len(trace.calls) for trace in first.traces) == 4
+
+
 async def test_kept_answers_count_against_the_budgets_but_cost_nothing(attempt, model):
     seat = {"max_cost": 10, "client": {"price": {"input": 0, "output": 1e6}}}
     await attempt("chat('a'); chat('b')", agent=seat)

@@ -201,8 +201,10 @@ def test_a_write_whose_answer_is_lost_is_stored_once(s3):
         traces.write([entry("a")])
     s3.relay.mode = "open"
     store(traces, [entry("a"), entry("b")])
+    s3.relay.mode = "deaf once"
+    traces.write([entry("c")])
     folder.finish(traces)
-    assert in_the_file(folder) == [("a", 1), ("b", 1)]
+    assert (in_the_file(folder), s3.relay.mode) == ([("a", 1), ("b", 1), ("c", 1)], "open")
 
 
 def test_a_stores_lock_is_refused_while_its_holder_lives_and_taken_when_it_has_died(s3, monkeypatch):

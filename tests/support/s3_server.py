@@ -21,7 +21,7 @@ _REQUEST = re.compile(rb"(?:GET|HEAD|PUT|POST|DELETE) /\S* HTTP/1\.1\r\n")
 
 
 class Relay:
-    """`mode` is "open", "refusing", or "deaf", in which requests are carried out but their answers are lost."""
+    """`mode` is "open", "refusing", "deaf" or "deaf once". A deaf one passes requests on, and loses their answers."""
 
     def __init__(self, target):
         self.target, self.mode, self.requests = target, "open", 0
@@ -38,7 +38,9 @@ class Relay:
         with contextlib.suppress(OSError), client, socket.create_connection(("127.0.0.1", self.target)) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._copy, args=(server, client, ("refusing", "deaf")), daemon=True).start()
+            threading.Thread(
+                target=self._copy, args=(server, client, ("refusing", "deaf", "deaf once")), daemon=True
+            ).start()
             self._copy(client, server, ("refusing",))
 
     def _copy(self, source, target, cut_in):
@@ -46,6 +48,8 @@ class Relay:
             while (data := source.recv(2**20)) and self.mode not in cut_in:
                 self.requests += bool(_REQUEST.match(data))
                 target.sendall(data)
+            if data and self.mode == "deaf once":
+                self.mode = "open"
         for end in (source, target):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

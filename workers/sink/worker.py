@@ -14,6 +14,7 @@ from ...configs.errors import UsageError
 from ...pipeline.files.base import Changed, Files, FolderBusy, Location
 from ...pipeline.files.opening import open_files
 from ...pipeline.redis.clients import OpenRun, SinkClient, TraceEntry
+from ...pipeline.redis.lost_runs import end_offers
 from ...pipeline.redis.specs import UnreadableSpec, fetch_spec
 from ...pipeline.redis.store import RedisAway
 from ...pipeline.results.folder import RunFolder
@@ -102,6 +103,7 @@ class SinkWorker(Worker[SinkClient]):
 
     async def _begin_epoch(self, epoch: bytes) -> None:
         await offer_fed_runs(self.client, self._out)
+        await end_offers(self.client.store, epoch)
         self._epoch = epoch
 
     async def _let_go(self, writer: RunWriter) -> None:

@@ -6,6 +6,8 @@
 local rollback = {
   DELETED = 'rollstream:.deleted', -- sorted set: the uids of the runs that were most recently deleted on purpose
   KEEP_DELETED = 1000,
+  RECONNECT = 600, -- milliseconds into an epoch by which a live sink has turned up
+  OFFER = 15000,   -- and by which it has looked through its folders
 }
 
 -- Starts a new epoch unless `a.server` is the server of the present one (Store, for each new connection).
@@ -29,10 +31,21 @@ function transitions.offer_lost(a)
   if transitions.is_lost(a) then call('SET', key(a.run, 'lost'), next_payload(), 'EX', KEEP_SECONDS) end
 end
 
--- Returns that description or '', and the epoch's age in milliseconds (lost_runs.find_offer).
+-- Notes that a sink has offered all its folders in the epoch `a.epoch` (lost_runs.end_offers).
+function transitions.end_offers(a)
+  proceed_when_full()
+  call('HSET', FLEET, 'offered', a.epoch)
+end
+
+-- Returns that description or '', and whether a sink may be about to give one (lost_runs.find_offer).
 function transitions.find_lost(a)
   proceed_when_full()
-  return {call('GET', key(a.run, 'lost')) or '', now - tonumber(string.match(epoch(), '^%d+'))}
+  local age, patience = now - tonumber(string.match(epoch(), '^%d+')), rollback.RECONNECT
+  for _, worker in ipairs(age < rollback.OFFER and call('HVALS', WORKERS) or {}) do
+    if cjson.decode(worker).stage == 'sink' then patience = rollback.OFFER end
+  end
+  local may_come = age >= 0 and age < patience and call('HGET', FLEET, 'offered') ~= epoch()
+  return {call('GET', key(a.run, 'lost')) or '', may_come and 1 or 0}
 end
 
 -- Returns whether a result in the folder takes precedence over what Redis has for the rollout. It does, unless it is an

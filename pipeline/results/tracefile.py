@@ -234,13 +234,18 @@ class LocalTraceFile(TraceFile):
         return lines
 
     def _append(self, data: bytes) -> None:
-        # Sync even if there is no data, because a writer that died may have left lines that are not yet on disk.
         assert self._file
-        view, size = memoryview(data), os.fstat(self._file.fileno()).st_size
+        size = os.fstat(self._file.fileno()).st_size
         try:
-            while view:
-                view = view[self._file.write(view) :]
-            os.fsync(self._file.fileno())
+            _write_all(self._file, data)
         except OSError:
             self._file.truncate(size)
             raise
+
+
+def _write_all(file: BinaryIO, data: bytes) -> None:
+    # Sync even if there is no data, because a writer that died may have left lines that are not yet on disk.
+    view = memoryview(data)
+    while view:
+        view = view[file.write(view) :]
+    os.fsync(file.fileno())

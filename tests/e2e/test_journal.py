@@ -45,7 +45,7 @@ def test_a_conversation_goes_live_after_a_tool_whose_output_has_changed(fleet):
         configure(fleet, provider, task, 1)
         [trace] = interrupt(fleet, task, 1, signal.SIGKILL)
     assert [bool(call.get("replayed")) for call in trace["calls"]] == [True] * 5 + [False] * 15
-    assert (trace["reward"], provider.refusals) == (1, [])
+    assert (trace["reward"], task.paid, provider.refusals) == (1, 31, [])
 
 
 def test_a_stopped_run_goes_on_from_its_journal(fleet):

@@ -84,6 +84,7 @@ def test_ctrl_c_over_a_disk_that_takes_no_more_keeps_the_results_for_the_resume(
     assert (project.launches, len(project.traces()), list((project.path / "cache/unsaved").iterdir())) == (4, 4, [])
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_how_many_finished_rollouts_it_drops_unscored(project):
     project.write("reward.py", "import time\n\ndef slow(trace):\n    time.sleep(trace.last_reply == 'ok' and 600)\n")
     project.config([OK], rewards={"correct": {"fn": "reward.py:slow"}})

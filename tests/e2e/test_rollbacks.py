@@ -30,7 +30,7 @@ def stop(*workers):
     assert {worker.finish() for worker in workers} == {0}
 
 
-@pytest.mark.parametrize("sink", ["stays", "comes back last"])
+@pytest.mark.parametrize("sink", ["stays", pytest.param("comes back last", marks=pytest.mark.slow)])
 def test_stored_errors_count_after_a_restart_from_an_older_snapshot(fleet, sink):
     fleet.config(
         [fleet.counting(f"os.path.exists({str(fleet.path / 'mended')!r}) or os._exit(1); {OK}")] * 4 + [OK] * 2
@@ -74,7 +74,10 @@ def test_nothing_starts_after_a_restart_until_a_sink_has_checked_and_a_feed_miss
     assert (fleet.redis.entries("run", "traces"), len(entries), fleet.launches) == (entries, 6, 2)
 
 
-@pytest.mark.parametrize("producer", ["waits", "is run again", "is `run`"])
+@pytest.mark.parametrize(
+    "producer",
+    ["waits", pytest.param("is run again", marks=pytest.mark.slow), pytest.param("is `run`", marks=pytest.mark.slow)],
+)
 def test_a_run_that_redis_has_lost_goes_on_in_its_folder(fleet, producer):
     fleet.config([fleet.counting(), fleet.counting("os._exit(1)"), fleet.gated()], concurrency=3)
     *_, sink = fleet.workers() if producer != "is `run`" else [None]
@@ -94,7 +97,7 @@ def test_a_run_that_redis_has_lost_goes_on_in_its_folder(fleet, producer):
     assert [path.name for path in (fleet.path / "runs").iterdir()] == ["run"]
 
 
-@pytest.mark.parametrize("loss", ["snapshot", "restart", "flush"])
+@pytest.mark.parametrize("loss", ["snapshot", pytest.param("restart", marks=pytest.mark.slow), "flush"])
 def test_a_trainer_gets_each_group_once_and_none_that_was_stored_runs_again(fleet, loss):
     fleet.workers()
     with Run(config(), redis=fleet.redis.url) as run, run.feed("trainer") as feed:
@@ -164,6 +167,7 @@ def test_a_trainer_that_restarts_on_an_empty_redis_continues_its_folder(fleet):
     assert [path.name for path in (fleet.path / "runs").iterdir()] == ["run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["rewind", "deleting the folder"])
 def test_a_trainer_that_starts_over_on_an_empty_redis_gets_none_of_the_old_results(fleet, how):
     with trainer_that_dies_with_its_fleet(fleet) as run:
@@ -188,6 +192,7 @@ def test_a_trainers_cancel_outlives_a_rollback(fleet):
         assert [trace.status for trace in feed.groups()[0].traces] == ["cancelled"] * 2
 
 
+@pytest.mark.slow
 def test_a_rollback_past_fresh_leaves_the_newer_runs_folder_alone(fleet):
     fleet.lease = 30
     fleet.config([OK, fleet.gated()])

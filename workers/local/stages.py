@@ -59,7 +59,8 @@ class LocalStages:
         try:
             await uninterrupted(self._stop_sessions())
             if (left := await self._flush(1)) and self._warn:
-                self._warn(f"Waiting for {left.completed + left.unwritten} finished rollouts to be scored and stored.")
+                waiting = f"Waiting for {left.completed + left.unwritten} finished rollouts to be scored and stored"
+                self._warn(f"{waiting}. Another Ctrl-C drops those that are not scored.")
             left = left and await self._flush(FLUSH_SECONDS - 1)
             if left and self._warn and (problem := await self._set_aside(left)):
                 self._warn(

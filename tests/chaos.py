@@ -46,6 +46,7 @@ STREAM, FEED = "rollstream:run:traces", "checker"
 # The agent leaves a process in a session of its own. Part of its reply is unique to the attempt.
 AGENT = """read -r pause reply; setsid sleep 600 >/dev/null 2>&1 & %s sleep "$pause"; echo "$HOME $reply" """
 # The model repeats what it is asked. The reply is wrong unless each answer names this task and this attempt's box.
+# It stops at a failed call, since the gateway takes a later success to mean that the agent has recovered.
 # bash makes the calls itself, because starting Python would cost more than all the rest of a rollout.
 ASKING = r"""address=${OPENAI_BASE_URL#http://}; address=${address%/v1}
 for call in 1 2; do
@@ -54,7 +55,7 @@ for call in 1 2; do
     printf 'POST /v1/chat/completions HTTP/1.0\r\nAuthorization: Bearer %s\r\nContent-Length: %d\r\n\r\n%s' \
         "$OPENAI_API_KEY" ${#body} "$body" >&3
     read -r -N 100000 answer <&3
-    [[ $answer == *"\"ok $PWD $reply $call\""* ]] || reply=unanswered
+    [[ $answer == *"\"ok $PWD $reply $call\""* ]] || { reply=unanswered; break; }
 done;"""
 PROVIDER_FAULTS = {
     "outage": (lambda _: OVERLOADED, 1.0),

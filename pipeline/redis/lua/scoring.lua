@@ -96,6 +96,8 @@ end
 -- needs them.
 local function forget_scored(run, rollout)
   drop_notes(run, rollout, 'attempt', 'seq', 'spent', 'reruns', 'errors', 'finished')
+  -- The folder may yet turn out to have an error for it, whose retry needs the task.
+  if get(run, 'unchecked') and not awaits_check(run) then return end
   local group = group_of(rollout)
   for index = size_of(run, group) - 1, 0, -1 do
     if state_of(run, group .. '-' .. index) ~= 'scored' then return end

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from ...schemas.messages import Message
 from .. import trace_view
+from ..formatting import counted, number
 from ..terminal import dollars, printable
 
 SHOWN_CHARACTERS = 100_000
@@ -54,7 +55,8 @@ _JINJA = jinja2.Environment(
 _JINJA.globals |= {"link": link, "trace_view": trace_view}
 _JINJA.filters |= {
     "thousands": "{:,}".format,
-    "score": lambda value: "" if value is None else f"{round(value, 3):g}",
+    "score": lambda value, sign="": "" if value is None else number(value, sign),
+    "counted": counted,
     "fixed": lambda value, sign="": "" if value is None else f"{value:{sign}.3f}",
     "dollars": lambda usd: "" if usd is None else dollars(usd),
     "duration": _duration,

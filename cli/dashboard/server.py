@@ -16,8 +16,10 @@ from ..exits import Exit
 from ..logs import set_up_logging
 from ..terminal import say, show
 from .catalog import Catalog
-from .pages import Pages
+from .comparison_pages import ComparisonPages
 from .rendering import render
+from .rollout_pages import RolloutPages
+from .run_pages import RunPages
 
 HEADERS = {
     # A second defence after escaping: only our own script file may run, and nothing loads from another origin.
@@ -27,6 +29,7 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
+PAGES = (RunPages, RolloutPages, ComparisonPages)
 LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
@@ -54,7 +57,9 @@ def dashboard(folder: Location, url: str | None, port: int, host: str = "127.0.0
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
         async with contextlib.aclosing(Catalog(root, open_store(url) if url else None)) as catalog:
             app = web.Application(middlewares=[_guard])
-            app.add_routes([*Pages(catalog).routes(), web.static("/static", Path(__file__).with_name("static"))])
+            for pages in PAGES:
+                app.add_routes(pages(catalog).routes())
+            app.router.add_static("/static", Path(__file__).with_name("static"))
             runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
             await runner.setup()
             try:

@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from rollstream.cli.main import EVENT_TYPES
+from rollstream.cli.commands.runs import EVENT_TYPES
 from rollstream.schemas.event import EventType
 
 from ..support.model import KEY, Raw, bash_call

@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 from pydantic import BaseModel
 
-from rollstream.cli.dashboard.pages import Pages
+from rollstream.cli.dashboard.server import PAGES
 from rollstream.cli.main import cli
 from rollstream.configs import AgentConfig, RunConfig
 from rollstream.configs.registry import BUILT_IN
@@ -174,7 +174,8 @@ def _error_types():
 
 def surface():
     """A description for each name. A callable's is the list of its parameters."""
-    routes = [f"dashboard {route.path}" for route in Pages(None).routes()] + [f"gateway {path}" for path in APIS]
+    routes = [f"dashboard {route.path}" for pages in PAGES for route in pages(None).routes()]
+    routes += [f"gateway {path}" for path in APIS]
     names = [*routes, *(f"event {kind}" for kind in typing.get_args(EventType))]
     found = dict([*_python(), *_commands("rollstream", cli), *_config(), *_error_types()])
     return dict(sorted((found | dict.fromkeys(names, "name")).items()))

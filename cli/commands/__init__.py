@@ -1,0 +1,1 @@
+"""Declares the commands. Each imports its implementation only when it runs, to start quickly."""

@@ -1,0 +1,45 @@
+"""The commands that show results."""
+
+from typing import Any
+
+import click
+
+from .options import FOLDER, as_json, redis
+
+commands = click.Group()
+
+
+@commands.command()
+@click.argument("folder", type=FOLDER, metavar="DIR/RUN")
+@click.argument("second", type=FOLDER, metavar="[DIR/RUN]", required=False)
+@click.option("--by", metavar="COLUMN", help="Split by a column of the tasks.")
+@as_json
+def report(**options: Any) -> int:
+    """Print a run's statistics, or compare a second run with it."""
+    from ..report import report
+
+    return report(**options)
+
+
+@commands.command()
+@click.argument("folder", type=FOLDER, metavar="DIR/RUN")
+@click.argument("rollout", required=False)
+@click.option("--errors", is_flag=True, help="Show only rollouts that failed or were cancelled.")
+@click.option("--full", is_flag=True, help="Do not shorten long texts.")
+def show(**options: Any) -> int:
+    """Print the transcripts of one rollout, one task or a whole run."""
+    from ..show import show
+
+    return show(**options)
+
+
+@commands.command()
+@click.argument("folder", type=FOLDER, default="runs", metavar="[DIR]")
+@redis
+@click.option("--port", type=click.IntRange(0, 65535), default=8700, help="Default: 8700. 0 picks a free port.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on, as in a container. Default: 127.0.0.1.")
+def dashboard(**options: Any) -> int:
+    """Serve read-only web pages of runs. It shows those in DIR and in Redis, and has no login."""
+    from ..dashboard.server import dashboard
+
+    return dashboard(**options)

@@ -1,0 +1,201 @@
+"""Groups failed rollouts by what went wrong, whatever ids, paths, numbers and task text their messages hold."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+MAX_KEPT = 2000
+MAX_SHOWN = 20
+SUMMARY_CHARACTERS = 300
+# Only this much of a message, of a line and of a task's text is read, so that a huge one takes no longer.
+_END_CHARACTERS, _LINE_CHARACTERS, _OWN_CHARACTERS = 8000, 1000, 20_000
+_KEY_WORDS = 60
+_OWN_RUN_WORDS = 3
+"""This many words in a row, if the task has them too, are taken to be the task's text."""
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_STACK_OR_FOOTER = re.compile(
+    r"\s|[^\w]*$|Traceback \(|Node\.js v|note: |goroutine \d|exit status \d|For (?:more|further) information"
+    r"|.*A complete log of this run|[\w./*()]+\(.*\)$"
+)
+_ROUTINE = re.compile(r"\b(?:TRACE|DEBUG|INFO|WARN|WARNING)\b|Warning\b|^\W*(?:warn|warning|info|debug)\b")
+_TROUBLE = re.compile(
+    r"error|exception|fatal|panic|fail|refused|denied|killed|abort|fault\b|out of memory|no space|no such|not found"
+    r"|timed out|cannot|can't|could not|unable|invalid|exceeded|\berr\b",
+    re.IGNORECASE,
+)
+_PHRASES = "|".join(status.phrase for status in HTTPStatus if status >= 400)
+_CODE = re.compile(
+    r"(?:code|status|signal|errno|exit|exited|answered|http(?:/[\d.]+)?)[\s\\\"':=(]{1,6}(-?\d{1,3}|-32\d{3})(?![\w.]\w|\w)"
+    r"|(?:error|details|message|returned|responded with)[\s\\\"':=(]{1,6}([45]\d\d)(?![\w.]\w|\w)"
+    rf"|\b([45]\d\d)\W{{1,2}}(?:{_PHRASES}|Client Error|Server Error|status code)",
+    re.IGNORECASE,
+)
+# A quoted name says what is missing. Other quoted text is data, such as a reply that could not be parsed.
+_QUOTED_NAME = re.compile(
+    r"\b(named|name|module|attribute|argument|variable|column|function|needs|seat) ['\"`]([\w.-]+)['\"`]"
+)
+_VARYING = re.compile(
+    r"""
+    (?:\b|_|(?<=[a-z]))(?:I[dD]|(?<![a-z])id)\b[\s\\"':=]+[\w+/=.-]+     # what is labelled as an id
+    | \b(?:req|request|trace|msg|resp|chatcmpl|gen|call|toolu|org|sess)[_-](?![iI][dD]\b|error|too_|timeout)[\w-]+
+    | \b\w+://[^\s"']+ | (?<![\w.-])[\w.~-]*/[^\s"':]+                  # URLs and paths
+    | (?<![\w.-])[\w.-]+(?::\d+|\.(?:com|net|org|io|ai|dev|internal|local)\b) | \blocalhost\b
+    | \b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|[AP]M)\b
+    | (?<=\d)\ (?:[mn]?s|sec|second|min|minute|h|hour|byte|[kKMGT]?i?B)s?\b
+    | (?<=^worker\ )\S+
+    """,
+    re.VERBOSE,
+)
+_WORD = re.compile(r"\w+(?:[.-]\w+)*")
+_GENERATED = re.compile(r"\d|^[a-fA-F-]{8,}$|(?:[a-z][A-Z]{2}.*){2}")
+_EXCEPTION = re.compile(r"(?:Error|Exception)$")
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    """What went wrong. Two causes are equal if their failures have the same thing wrong."""
+
+    type: str
+    id: str
+    """A short name for URLs, which is the same in every run."""
+    summary: str = field(compare=False)
+    """The failure's message in one line. Equal causes may differ in its details."""
+
+
+def cause_of(type: str, message: str, own_texts: Iterable[str] = ()) -> Cause:
+    """Return the cause of an error. `own_texts`, such as the task's prompt, do not count where the message has them."""
+    lines = _telling_lines(message)
+    own = [words for text in own_texts if (words := _words(text[:_OWN_CHARACTERS]))]
+    codes = [code for line in lines for match in _CODE.findall(line) for code in match if code]
+    words = [_without_own(_words(_without_quoted(line)), own)[:_KEY_WORDS] for line in lines]
+    digest = hashlib.sha256(ascii([type, codes, [word for line in words for word in line]]).encode()).hexdigest()
+    summary = ": ".join(" ".join(line.removesuffix("; its stderr ends:").rstrip(":").split()) for line in lines)
+    return Cause(type, digest[:12], summary[: SUMMARY_CHARACTERS - 1] + "…" * (len(summary) >= SUMMARY_CHARACTERS))
+
+
+def _telling_lines(message: str) -> list[str]:
+    """Return the message's first line, and the line of the log after it that says what went wrong, if one does."""
+    start = message[:_END_CHARACTERS].strip()
+    first = start.partition("\n")[0].rstrip()
+    if first.endswith(("{", "[", ">")):  # A provider's JSON or HTML goes on over several lines.
+        return [" ".join(start.split())[:_LINE_CHARACTERS]]
+    log = _COLOUR.sub("", message.lstrip()[len(first) :][-_END_CHARACTERS:]).splitlines()
+    log = [line[:_LINE_CHARACTERS].rstrip() for line in log if line.strip()]
+    said = [line for line in log if not _STACK_OR_FOOTER.match(line) and not _ROUTINE.search(line[:100])]
+    # A program that chose to exit has probably said why. What one that was killed said last is a matter of chance.
+    chose_to_exit = "exited with code" in first or first.endswith("failed:")
+    telling = [line for line in said if _TROUBLE.search(line)] or (said if chose_to_exit else [])
+    return [first[:_LINE_CHARACTERS], *telling[-1:]]
+
+
+def _without_quoted(line: str) -> str:
+    line = _QUOTED_NAME.sub(r"\1 \2", line)
+    for quote in "\"'`":
+        # In JSON and in a printed dict, the quotes hold the message itself.
+        if not re.search(rf"\{{\s?\\*{quote}", line):
+            line = re.sub(rf"(?<!\w){quote}(?:[^{quote}]|(?<=\w){quote}(?=\w))*(?:{quote}|$)", " ", line)
+    return line
+
+
+def _words(text: str) -> list[str]:
+    """Return the words that are not ids, paths, addresses, times or numbers. A plural counts as its singular."""
+    words = _WORD.findall(_VARYING.sub(" ", re.sub(r"(\S{200})\S+", r"\1", text)))
+    return [word.lower().removesuffix("s") for word in words if _EXCEPTION.search(word) or not _GENERATED.search(word)]
+
+
+def _without_own(words: list[str], own: list[list[str]]) -> list[str]:
+    dropped: set[int] = set()
+    for text in own:
+        size, joined = min(_OWN_RUN_WORDS, len(text)), f" {' '.join(text)} "
+        for start in range(len(words) - size + 1):
+            if f" {' '.join(words[start : start + size])} " in joined:
+                dropped.update(range(start, end := start + size))
+                # A message that quotes only the start of a text may end in the middle of a word.
+                if f" {' '.join(words[start : end + 1])}" in joined:
+                    dropped.add(end)
+    kept = [word for index, word in enumerate(words) if index not in dropped]
+    # A task may itself name the error that its agent then meets.
+    return words if not kept and _TROUBLE.search(" ".join(words)) else kept
+
+
+class _Error(msgspec.Struct):
+    type: str
+    message: str
+    stage: str | None = None
+
+
+class _Turn(msgspec.Struct):
+    prompt: str
+    reply: str = ""
+
+
+class _Task(msgspec.Struct):
+    key: str
+    data: dict[str, Any] = {}
+
+
+class _Failed(msgspec.Struct):
+    task: _Task
+    errors: list[_Error]
+    turns: list[_Turn] = []
+
+
+def cause_of_rollout(lines: bytes) -> Cause:
+    """Return the cause of the last error of a stored rollout, which must have one."""
+    trace = msgspec.json.decode(lines.partition(b"\n")[0], type=_Failed)
+    error, prompt = trace.errors[-1], trace.task.data.get("prompt")
+    own = [trace.task.key, prompt if isinstance(prompt, str) else ""]
+    for turn in trace.turns[-1:]:
+        # An agent that fails may give its error as its reply, so only a reward's error is cleared of the reply.
+        own += [turn.prompt, turn.reply if error.stage == "scoring" else ""]
+    return cause_of(error.type, error.message, dict.fromkeys(own))
+
+
+@dataclass(slots=True)
+class CauseCount:
+    cause: Cause
+    count: int
+    rollout: str
+    """The first rollout that failed in this way."""
+    example: str
+    """That rollout's message."""
+
+    def figures(self) -> dict[str, Any]:
+        """Return an entry of the report's `errors_by_cause`."""
+        named = {"type": self.cause.type, "count": self.count, "rollout": self.rollout, "example": self.example}
+        return named | {"cause": self.cause.id, "summary": self.cause.summary}
+
+
+OTHER_ID = "other"
+
+
+class ErrorCauses:
+    """Counts failed rollouts by cause, in bounded memory. Cancelled rollouts have not failed, so do not add them."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Cause, CauseCount] = {}
+        self._unkept: CauseCount | None = None
+
+    def add(self, cause: Cause, rollout: str, message: str) -> None:
+        if cause in self._counts or len(self._counts) < MAX_KEPT:
+            entry = self._counts.setdefault(cause, CauseCount(cause, 0, rollout, message[:_END_CHARACTERS]))
+        else:
+            entry = self._unkept = self._unkept or CauseCount(cause, 0, rollout, message[:_END_CHARACTERS])
+        entry.count += 1
+
+    def commonest(self) -> list[CauseCount]:
+        """Return at most MAX_SHOWN causes, the commonest first, and then one entry, OTHER_ID, for all the rest."""
+        ordered = sorted(self._counts.values(), key=lambda entry: -entry.count)
+        shown, rest = ordered[:MAX_SHOWN], ordered[MAX_SHOWN:] + ([self._unkept] if self._unkept else [])
+        if len(rest) <= 1:
+            return shown + rest
+        types = {entry.cause.type for entry in rest}
+        summary = f"{'at least ' * bool(self._unkept)}{len(rest):,} rarer causes, such as: {rest[0].cause.summary}"
+        other = Cause(types.pop() if len(types) == 1 and not self._unkept else "Other", OTHER_ID, summary)
+        return [*shown, CauseCount(other, sum(entry.count for entry in rest), rest[0].rollout, rest[0].example)]

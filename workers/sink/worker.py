@@ -23,7 +23,7 @@ from ...pipeline.spend import Spend
 from ...schemas.packed_tokens import unpack_line
 from ..worker import LARGE_BATCH_BYTES, Worker
 from .checking import check_run, offer_fed_runs, offer_if_lost
-from .writer import RunWriter
+from .writer import FolderGone, RunWriter
 
 log = logging.getLogger(__name__)
 
@@ -206,8 +206,8 @@ class SinkWorker(Worker[SinkClient]):
         writer.resume_at = time.monotonic() + RETRY_SECONDS
         self.handled["stalled"] += 1
         cause = problem if isinstance(problem, OSError | UsageError) else repr(problem)
-        remedy = f"{self._assurance}; fix the cause and writing resumes"
-        _warn(run, writer, f"Cannot write to {writer.folder.path}: {cause}. {remedy}")
+        remedy = "" if isinstance(problem, FolderGone) else f". {self._assurance}; fix the cause and writing resumes"
+        _warn(run, writer, f"Cannot write to {writer.folder.path}: {cause}{remedy}")
         if not run.home or not writer.is_local:
             await self.client.renew([run.name], release=True)
 

@@ -13,6 +13,10 @@ from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 
 
+class FolderGone(UsageError):
+    """The run's folder has gone, and with it the results that it had."""
+
+
 class RunWriter:
     """Its methods block, so the worker calls them in a thread, one at a time."""
 
@@ -58,7 +62,7 @@ class RunWriter:
 
     def read(self, rollouts: Sequence[str]) -> dict[str, bytes]:
         """Return each rollout's lines, which are empty if it is not stored."""
-        with self.folder.files.writing():
+        with self._locked():
             self.traces.catch_up()
             return dict.fromkeys(rollouts, b"") | self.traces.read(rollouts)
 
@@ -75,7 +79,7 @@ class RunWriter:
             self.folder.write_spec(spec)
 
     def write_spend(self, spend: Spend) -> None:
-        with self.folder.files.writing():
+        with self._locked():
             if self.holds_this_run():
                 self.folder.raise_spend(self.uid, spend)
         self.spend, self.spend_written_at = spend, time.monotonic()
@@ -96,9 +100,14 @@ class RunWriter:
                 self.traces.merge()
         self.traces.close()
 
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        if self.is_local and not self.folder.files.exists():
+            raise FolderGone("the folder has been removed or moved; put it back, or start the run over with --fresh")
+        return self.folder.files.writing()
+
     @contextlib.contextmanager
     def _writing(self, last_written: str, catch_up: bool = False) -> Iterator[None]:
-        with self.folder.files.writing():
+        with self._locked():
             is_ours = self.holds_this_run()
             # In an object store, a write itself finds out if the index is behind.
             if is_ours and (catch_up or self.is_local or not self.traces.reaches(last_written)):

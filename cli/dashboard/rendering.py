@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,7 +13,7 @@ from markupsafe import Markup
 
 from ...schemas.messages import Message
 from .. import trace_view
-from ..formatting import counted, number
+from ..formatting import counted, natural_order, number
 from ..terminal import dollars, printable
 
 SHOWN_CHARACTERS = 100_000
@@ -32,6 +33,18 @@ def _pictures(message: Message) -> list[str]:
     """Return the message's images that are embedded as data URLs. Remote images are never loaded."""
     parts = message.content if isinstance(message.content, list) else []
     return [url for part in parts if _PICTURE.fullmatch(url := str(part.get("image_url", {}).get("url")))]
+
+
+def _fixed(value: float | None, sign: str = "") -> str:
+    """Write a number as `score` does, and fill a small one up to three decimals so that a column lines up."""
+    if value is None:
+        return ""
+    whole, _, decimals = (text := number(value, sign)).partition(".")
+    return text if "e" in text or "," in text else f"{whole}.{decimals:0<3}"
+
+
+def _in_natural_order(items: Iterable[Any], attribute: str | None = None) -> list[Any]:
+    return sorted(items, key=lambda item: natural_order(getattr(item, attribute) if attribute else item))
 
 
 def _duration(seconds: float) -> str:
@@ -57,7 +70,8 @@ _JINJA.filters |= {
     "thousands": "{:,}".format,
     "score": lambda value, sign="": "" if value is None else number(value, sign),
     "counted": counted,
-    "fixed": lambda value, sign="": "" if value is None else f"{value:{sign}.3f}",
+    "fixed": _fixed,
+    "natural": _in_natural_order,
     "dollars": lambda usd: "" if usd is None else dollars(usd),
     "duration": _duration,
     "clock": lambda moment: time.strftime("%d %b %H:%M:%S", time.localtime(moment)) if moment else "",

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from operator import attrgetter
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -14,6 +16,7 @@ from ...pipeline.files.base import Changed, File, Files
 from ...pipeline.files.local import LocalFiles
 from ...pipeline.redis.live import read_results
 from ...pipeline.redis.store import Store
+from ...pipeline.results.error_causes import Cause, cause_of_rollout
 from ...pipeline.results.lines import scan
 from ...pipeline.results.notices import NOTICES
 from ...pipeline.results.report import NO_VALUE, UNSPENT, Details, spend_of
@@ -22,6 +25,7 @@ from ...pipeline.results.statistics import Tally
 from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 from ...schemas.trace import Status
+from ..formatting import natural_order
 
 EXCERPT_CHARACTERS = 160
 # How many of the last bytes read are kept, to detect that the file has been rewritten.
@@ -34,10 +38,24 @@ class _Turn(msgspec.Struct):
     reply: str = ""
 
 
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_input_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class _Call(msgspec.Struct):
+    usage: _Usage | None = None
+    cost: float | None = None
+    error: msgspec.Raw = msgspec.Raw()
+
+
 class _RowFields(Details, kw_only=True):
     """The fields of a trace that a Row needs."""
 
     turns: list[_Turn] = []
+    calls: list[_Call] = []  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
 class Place(NamedTuple):
@@ -58,6 +76,8 @@ class Row(msgspec.Struct, gc=False):
     stop: str
     cause: str
     """The type of the error that the rollout ended with, or "" if there was none."""
+    failure: Cause | None
+    """What went wrong. A cancelled rollout has no failure."""
     prompt: str
     outcome: str
     """A summary of that error's message, or else the start of the last reply."""
@@ -66,9 +86,17 @@ class Row(msgspec.Struct, gc=False):
     notices: tuple[str, ...]
     """The words of each of `results.notices.NOTICES` that holds."""
     turns: int
-    tokens: int
+    input_tokens: int
+    """They include the cached ones."""
+    cached_tokens: int
+    output_tokens: int
+    """They include those of reasoning."""
+    reasoning_tokens: int
     spend: Spend
     seconds: float
+    """How long the attempt took, without its scoring."""
+    elapsed: float
+    """The seconds from the start of its first phase to the end of its last."""
     ended: float
     place: Place | str
     """Where the trace is: in the folder, or the ids of its first and last entries in the stream."""
@@ -78,19 +106,19 @@ class Row(msgspec.Struct, gc=False):
         return self.id.rpartition("-")[0]
 
     @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
     def stopped_early(self) -> bool:
         return self.status == "scored" and self.stop not in UNSPENT
 
 
-def _summarise_error(message: str) -> str:
-    """Return a message's first line and its last, since a traceback or a log is most informative at its end."""
-    first, *rest = message.strip().splitlines() or [""]
-    return f"{first.partition('; its stderr')[0]}: {rest[-1].strip()}" if rest else first
-
-
 def _row(trace: _RowFields, lines: bytes, place: Place | str) -> Row:
     error = trace.errors[-1] if trace.errors and not trace.ok else None
-    spans = [span for phase, span in trace.spans().items() if phase != "scoring"]
+    cause = cause_of_rollout(lines) if error else None
+    phases = trace.spans()
+    spans = [span for phase, span in phases.items() if phase != "scoring"]
     usages = [call.usage for call in trace.calls if call.usage]
     reply = trace.turns[-1].reply if trace.turns else ""
     return Row(
@@ -103,14 +131,19 @@ def _row(trace: _RowFields, lines: bytes, place: Place | str) -> Row:
         full_marks=trace.full_marks,
         stop=trace.stop_condition or NO_VALUE,
         cause=error.type if error else "",
+        failure=cause if trace.status == "error" else None,
         prompt=trace.turns[0].prompt[:EXCERPT_CHARACTERS] if trace.turns else "",
-        outcome=(_summarise_error(error.message) if error else reply)[:EXCERPT_CHARACTERS],
+        outcome=cause.summary if cause else reply[:EXCERPT_CHARACTERS],
         lacks_answer=bool(trace.unanswered()),
         notices=tuple(NOTICES[kind] for kind in trace.info.notices()) if trace.ok else (),
         turns=len(trace.turns),
-        tokens=sum(it.prompt_tokens + it.cached_input_tokens + it.completion_tokens for it in usages),
+        input_tokens=sum(it.prompt_tokens + it.cached_input_tokens for it in usages),
+        cached_tokens=sum(it.cached_input_tokens for it in usages),
+        output_tokens=sum(it.completion_tokens for it in usages),
+        reasoning_tokens=sum(it.reasoning_tokens for it in usages),
         spend=spend_of(trace, lines),
         seconds=sum(span.end - span.start for span in spans),
+        elapsed=max(it.end for it in phases.values()) - min(it.start for it in phases.values()) if phases else 0,
         ended=max((span.end for span in spans), default=0),
         place=place,
     )
@@ -127,6 +160,30 @@ def _next_slice(rows: Iterator[Row]) -> list[Row | Exception]:
     return batch
 
 
+class _Totals:
+    """What takes a pass over all rows. Each is computed when first needed, and kept until a row is added."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = rows
+
+    @cached_property
+    def tally(self) -> Tally:
+        tally = Tally()
+        for row in self._rows:
+            tally.add(row.task, row.status, row.reward, row.full_marks)
+        return tally
+
+    @cached_property
+    def tokens(self) -> Counter[str]:
+        kinds = ("input", "cached", "output", "reasoning")
+        return Counter({kind: sum(map(attrgetter(f"{kind}_tokens"), self._rows)) for kind in kinds})
+
+    @cached_property
+    def by_task(self) -> list[Row]:
+        by_id = sorted(self._rows, key=lambda row: natural_order(row.id))
+        return sorted(by_id, key=lambda row: natural_order(row.task))
+
+
 class Results:
     def __init__(self, spec: RunSpec) -> None:
         self.spec = spec
@@ -139,15 +196,26 @@ class Results:
         self._read_to = 0, b""
         """The offset in `traces.jsonl`, and the last bytes before it. They are one value, since a thread sets them."""
         self._segments_read, self._line, self._entry = 0, 1, "0-0"
-        self._tally: Tally | None = None
+        self._totals = _Totals(self.rows.values())
 
     @property
     def tally(self) -> Tally:
-        if not self._tally:
-            self._tally = Tally()
-            for row in self.rows.values():
-                self._tally.add(row.task, row.status, row.reward, row.full_marks)
-        return self._tally
+        """It is a new object whenever the results have changed."""
+        return self._totals.tally
+
+    @property
+    def tokens(self) -> Counter[str]:
+        """The primary seat's input, cached, output and reasoning tokens, over all results."""
+        return self._totals.tokens
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.elapsed for row in self.rows.values())
+
+    @property
+    def by_task(self) -> list[Row]:
+        """The rows in the natural order of their tasks, and then of their ids."""
+        return self._totals.by_task
 
     @property
     def task_hashes(self) -> dict[str, int]:
@@ -238,4 +306,4 @@ class Results:
 
     def _add(self, row: Row) -> None:
         self.rows[row.id] = self.groups[row.group][row.id] = row
-        self._tally = None
+        self._totals = _Totals(self.rows.values())

@@ -1,20 +1,26 @@
 """The dashboard's view of one run, read from its folder if that can be reached, and from Redis while it is there."""
 
 import asyncio
+import time
 from collections import Counter, deque
+from collections.abc import Hashable
 from typing import Any
 
 from ...configs.errors import UsageError
+from ...pipeline.files.local import LocalFiles
 from ...pipeline.redis import live
-from ...pipeline.redis.status import RunStatus
+from ...pipeline.redis.status import RunStatus, WorkerInfo
 from ...pipeline.redis.store import Store
+from ...pipeline.results.error_causes import ErrorCauses
+from ...pipeline.results.findings import Finding, findings_version, read_findings
 from ...pipeline.results.folder import read_seats
 from ...pipeline.results.report import cost_figures
 from ...pipeline.spend import Spend
 from ...schemas.job import RunSpec
 from ...schemas.trace import WireTrace
 from . import charts
-from .folders import FoundFolder
+from .folders import STORE_SECONDS, FoundFolder
+from .redis_view import RedisView
 from .results import Results, Row
 
 READ_WAIT_SECONDS = 1
@@ -24,14 +30,31 @@ KEPT_EVENTS = 100_000
 class RunView:
     def __init__(self, name: str, spec: RunSpec, found: FoundFolder | None) -> None:
         self.name, self.spec, self.found, self.folder = name, spec, found, found and found.folder
-        self.store: Store | None = None
+        self.redis: RedisView | None = None
         self.status: RunStatus | None = None
+        """What Redis last said of the run. During an outage it is from before that."""
         self.results = Results(spec)
         self.problem = ""
         self._reading: asyncio.Task[None] | None = None
         self._overview: tuple[object, dict[str, Any]] = None, {}
         self._events: deque[dict[str, str]] = deque(maxlen=KEPT_EVENTS)
         self._reading_events = asyncio.Lock()
+        self._findings: tuple[Hashable, dict[str, dict[str, Finding]]] = None, {}
+        self._findings_read_at = -float("inf")
+
+    @property
+    def outage(self) -> str:
+        return self.redis.outage if self.redis else ""
+
+    @property
+    def store(self) -> Store | None:
+        """The Redis that has the run, while it answers."""
+        return self.redis.store if self.redis and self.status and not self.outage else None
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """The workers that may serve the run, while it is live."""
+        return [it for it in self.redis.workers if it.serves(self.spec.name)] if self.redis and self.is_live else []
 
     @property
     def total(self) -> int:
@@ -46,12 +69,35 @@ class RunView:
     def is_live(self) -> bool:
         return bool(self.status and not self.status.done)
 
-    @property
-    def live_state(self) -> str:
-        """One word for what a live run is doing."""
-        assert self.status
-        status = self.status
-        return "stopped" if status.halt else "paused" if status.paused else "waiting" if status.hold else "running"
+    def counts(self, summary: dict[str, Any]) -> dict[str, int]:
+        """Return how many rollouts are scored, errors or cancelled. `summary` is that of the results read so far."""
+        is_current = self.status and not (self.outage and self.folder)
+        counts = self.status.counts() if self.status and is_current else summary
+        return {name: counts[name] for name in ("scored", "errors", "cancelled")}
+
+    def state(self, summary: dict[str, Any]) -> str:
+        """Return a word or two for what the run is doing, or for how it ended."""
+        counts = self.counts(summary)
+        is_whole = sum(counts.values()) >= self.total
+        if self.outage and (self.is_live or not is_whole):
+            return "unknown"
+        if self.status and self.is_live:
+            return self._live_state(self.status)
+        if self.is_reading and not is_whole:
+            return "reading"
+        if counts["cancelled"]:
+            return "cancelled"
+        return "unfinished" if not is_whole else "failed" if counts["errors"] and not counts["scored"] else "done"
+
+    def _live_state(self, status: RunStatus) -> str:
+        if status.halt or status.paused:
+            return "stopped" if status.halt else "paused"
+        if not self.workers:
+            return "no workers"
+        if status.stop:
+            return "stopping"
+        is_stuck = not status.running and status.obstacles(self.workers)
+        return "waiting" if status.hold or is_stuck else "running"
 
     @property
     def changed_at(self) -> float:
@@ -73,18 +119,20 @@ class RunView:
         """Return the figures and charts over all results. They are recomputed only when there are new results."""
         if (tally := self.results.tally) is not self._overview[0]:
             rows = self.results.rows.values()
-            failed = [row for row in rows if row.cause]
-            examples, causes = {row.cause: row for row in reversed(failed)}, Counter(row.cause for row in failed)
+            causes = ErrorCauses()
+            for row in rows:
+                if row.failure:
+                    causes.add(row.failure, row.id, row.outcome)
             overview = {
                 "figures": tally.details(),
                 "kept": sum((row.spend for row in rows), Spend()),
-                "causes": [(count, examples[cause]) for cause, count in causes.most_common()],
+                "causes": causes.commonest(),
                 "stops": sorted({row.stop for row in rows}),
                 "stopped_early": Counter(row.stop for row in rows if row.stopped_early).most_common(),
                 "without_answer": sum(row.lacks_answer for row in rows),
                 "notices": Counter(words for row in rows for words in row.notices).most_common(),
                 "rewards": charts.reward_bars(rows),
-                "throughput": charts.throughput_bars(rows),
+                "endings": charts.endings(rows),
             }
             self._overview = tally, overview
         return self._overview[1]
@@ -97,6 +145,15 @@ class RunView:
             # Running attempts, and results that are not read yet, would show as discarded.
             return cost | {"discarded_usd": None, "projected_usd": self.status.cost()["projected_usd"]}
         return cost | {"projected_usd": None} | ({"discarded_usd": None} if self.is_reading or self.unseen else {})
+
+    async def findings(self) -> dict[str, dict[str, Finding]]:
+        """Return the findings by scan and by rollout. Raises UsageError if a scan's files are damaged."""
+        pause = 0 if self.folder and isinstance(self.folder.files, LocalFiles) else STORE_SECONDS
+        if self.folder and time.monotonic() - self._findings_read_at >= pause:
+            if (version := await asyncio.to_thread(findings_version, self.folder)) != self._findings[0]:
+                self._findings = version, await asyncio.to_thread(read_findings, self.folder, self.spec.uid)
+            self._findings_read_at = time.monotonic()
+        return self._findings[1]
 
     async def catch_up(self) -> None:
         """Read new results, waiting at most READ_WAIT_SECONDS.

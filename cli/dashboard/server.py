@@ -11,15 +11,16 @@ from aiohttp import web
 from ...configs.errors import UsageError
 from ...pipeline.files.base import Location
 from ...pipeline.files.opening import open_files
-from ...pipeline.redis.store import open_store
+from ...pipeline.redis.store import RedisAway, open_store
 from ..exits import Exit
 from ..logs import set_up_logging
 from ..terminal import say, show
-from .catalog import Catalog
+from .catalog import Catalog, NoSuchRun
 from .comparison_pages import ComparisonPages
 from .rendering import render
 from .rollout_pages import RolloutPages
 from .run_pages import RunPages
+from .search_pages import SearchPages
 
 HEADERS = {
     # A second defence after escaping: only our own script file may run, and nothing loads from another origin.
@@ -29,7 +30,7 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-PAGES = (RunPages, RolloutPages, ComparisonPages)
+PAGES = (RunPages, RolloutPages, SearchPages, ComparisonPages)
 LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
@@ -45,7 +46,9 @@ async def _guard(
     except web.HTTPNotFound:
         response = render("problem.html", status=404, problem="There is no such page.")
     except (UsageError, OSError) as problem:
-        response = render("problem.html", status=404, problem=str(problem))
+        may_pass = isinstance(problem, NoSuchRun | RedisAway)
+        status = 503 if isinstance(problem, RedisAway) else 404
+        response = render("problem.html", status=status, problem=str(problem), live=may_pass)
     response.headers.update(HEADERS)
     return response
 
@@ -56,7 +59,8 @@ def dashboard(folder: Location, url: str | None, port: int, host: str = "127.0.0
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
         async with contextlib.aclosing(Catalog(root, open_store(url) if url else None)) as catalog:
-            app = web.Application(middlewares=[_guard])
+            drop_last_slash = web.normalize_path_middleware(append_slash=False, remove_slash=True, merge_slashes=False)
+            app = web.Application(middlewares=[_guard, drop_last_slash])
             for pages in PAGES:
                 app.add_routes(pages(catalog).routes())
             app.router.add_static("/static", Path(__file__).with_name("static"))

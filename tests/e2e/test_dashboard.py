@@ -214,7 +214,7 @@ def test_stored_formats_open_and_a_changing_or_broken_file_is_followed(project):
     assert fetch(url + min(rollouts))[1].count('class="seat"') == 2
 
     def shown():
-        return re.search(r"([\d,]+) rollouts, page", fetch(f"{url}runs/trace-v3")[1])[1]
+        return re.search(r"([\d,]+) rollouts?, page", fetch(f"{url}runs/trace-v3")[1])[1]
 
     path = project.path / "runs/trace-v3/traces.jsonl"
     first, *rest = path.read_bytes().splitlines(keepends=True)

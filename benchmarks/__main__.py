@@ -2,7 +2,7 @@
 
 import sys
 
-from . import boxes, commands, fleet, growth, peers, remote, sessions, stages, training
+from . import boxes, commands, fleet, growth, peers, remote, search, sessions, stages, training
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -11,7 +11,7 @@ BENCHMARKS = {
         *(sessions.live, sessions.updates, sessions.latency, sessions.gateway, sessions.translation),
         *(stages.throughput, stages.object_store, stages.submit, stages.submit_parquet),
         *(growth.growth, growth.workers),
-        *(commands.commands, commands.reports),
+        *(commands.commands, commands.reports, search.search),
         *(fleet.sharing, fleet.recovery, boxes.boxes),
         *(remote.remote_delay, remote.remote_sessions),
         training.weight_syncs,

@@ -1,0 +1,67 @@
+"""A program that does one search for the dashboard. It reads a Request on stdin, and prints a Line for each match.
+
+A regular expression can run for years, and nothing can interrupt it in a thread. An alarm ends this process instead,
+even if the dashboard has gone.
+"""
+
+import itertools
+import signal
+import sys
+
+import msgspec
+
+from ...configs.errors import UsageError
+from ...pipeline.results.folder import RunFolder
+from ...pipeline.results.search import search
+from ...pipeline.results.search_pattern import Pattern
+
+
+class Request(msgspec.Struct):
+    folder: str
+    pattern: str
+    is_regex: bool
+    ignore_case: bool
+    flagged: str | None
+    first: int
+    count: int
+    """With `first`, which of the matches to print."""
+    seconds: float
+
+
+class Found(msgspec.Struct, tag=True):
+    rollout: str
+    anchor: str
+    where: str
+    label: str
+    pieces: list[str]
+    """The excerpt, split so that every second piece is a match."""
+
+
+class Problem(msgspec.Struct, tag=True):
+    message: str
+
+
+Line = Found | Problem
+
+
+def _print(line: Line) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
+    sys.stdout.flush()
+
+
+def main() -> None:
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
+    for number in (signal.SIGALRM, signal.SIGINT, signal.SIGPIPE):
+        signal.signal(number, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, request.seconds)
+    try:
+        pattern = Pattern(request.pattern, request.is_regex, request.ignore_case)
+        matches = itertools.chain.from_iterable(search(RunFolder(request.folder), pattern, request.flagged))
+        for match in itertools.islice(matches, request.first, request.first + request.count):
+            _print(Found(match.rollout, match.anchor, match.where, match.label, match.pieces(pattern)))
+    except (UsageError, OSError) as problem:
+        _print(Problem(str(problem)))
+
+
+if __name__ == "__main__":
+    main()

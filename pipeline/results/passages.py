@@ -1,0 +1,198 @@
+"""Lists the texts of a stored trace as a person reads them, each with its place. Search and scans both read these.
+
+It decodes only the fields that hold text, and returns plain tuples, since a search may do this for 100,000 traces.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from ...configs.errors import UsageError
+from ...schemas.encoding import decode
+from .lines import Outline
+
+Place = int | str
+"""The index of a node, or the name of a part of the rollout's page, such as "verify"."""
+Passage = tuple[Place, str, str]
+"""A place, what the text is, and the text. The text is empty if the label says it all."""
+
+LABEL_CHARACTERS = 120
+PICTURE = re.compile(r"(?:;base64,|iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{30,}=*")
+"""The data of a `data:` URL, or a PNG, JPEG, GIF or WebP file in base64."""
+
+_TITLE = "tool call's title"
+_REPEATING = (
+    _TITLE,
+    "extracted_answers",
+    "task prompt",
+    "task followups",
+    "task system_prompt",
+    "task earlier_messages",
+)
+_PLACES = {"verify": "verify", "steps": "verify", "stderr": "stderr", "acp_meta": "metadata"}
+_FILE_NAME = re.compile(r"[./ ]")
+_ENCODED_KEYS, _MEDIA = {"base64", "blob", "data"}, ("image", "audio", "base64")
+
+
+class _ToolCall(msgspec.Struct, gc=False):
+    name: str
+    arguments: str
+
+
+class _Message(msgspec.Struct, gc=False):
+    role: str
+    content: str | list[dict[str, Any]] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Node(msgspec.Struct, gc=False):
+    message: _Message
+    parent: int | None = None
+
+
+class _Turn(msgspec.Struct, gc=False):
+    prompt: str = ""
+    reply: str = ""
+
+
+class _Error(msgspec.Struct, gc=False):
+    type: str
+    message: str
+    traceback: str | None = None
+
+
+class _Call(msgspec.Struct, gc=False):
+    error: _Error | None = None
+
+
+class _Agent(msgspec.Struct, gc=False):
+    name: str = "agent"
+
+
+class Transcript(Outline, kw_only=True):
+    """The texts of one seat."""
+
+    agent: _Agent
+    nodes: list[_Node] = []
+    turns: list[_Turn] = []
+    calls: list[_Call] = []
+    errors: list[_Error] = []
+    info: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_decode_transcript = msgspec.json.Decoder(Transcript).decode
+
+
+def seats_of(primary: Transcript, lines: bytes) -> list[Transcript]:
+    """Return every seat of a result that `read_traces` gave."""
+    if primary.rollout.seats == 1:
+        return [primary]
+    return [primary, *map(_decode_transcript, lines.strip().split(b"\n")[1:])]
+
+
+def anchor_of(seat: str, place: Place) -> str:
+    """Return the id of the place's element on the rollout's page."""
+    return f"{seat}-{place}"
+
+
+def may_repeat(passage: Passage) -> bool:
+    """Return whether the trace usually has this text in a node too."""
+    place, label, _ = passage
+    return place == "turns" or label.startswith(_REPEATING)
+
+
+def passages_of(seat: Transcript) -> list[Passage]:
+    """Return the nodes' texts in order, and then the others."""
+    found: list[Passage] = []
+    for index, node in enumerate(seat.nodes):
+        message = node.message
+        if message.reasoning_content:
+            found.append((index, "reasoning", message.reasoning_content))
+        label, content = "tool result" if message.role == "tool" else message.role, message.content
+        if type(content) is list:
+            found += [(index, label, it["text"]) if _is_text(it) else (index, "a picture", "") for it in content]
+        elif content or not message.tool_calls:
+            found.append((index, label, str(content or "")))
+        for call in message.tool_calls or ():
+            found.append((index, "tool call", call.name))
+            try:
+                _add_values(found, index, f"{call.name} argument", decode(call.arguments), with_names=True)
+            except (ValueError, RecursionError):
+                found.append((index, f"{call.name} argument", call.arguments))
+    for turn in seat.turns:
+        found += ("turns", "prompt", turn.prompt), ("turns", "reply", turn.reply)
+    try:
+        info, task = decode(seat.info), decode(seat.task.data)
+        _add_info(found, info, len(seat.nodes))
+        _add_values(found, "task", "task", task, with_names=True)
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
+        raise UsageError(f"rollout {seat.rollout.id} is not a trace ({error}); fix its line, or delete it") from None
+    for error in [call.error for call in seat.calls if call.error]:
+        found += _error_texts("calls", "failed model call", error)
+    for error in seat.errors:
+        found += _error_texts("errors", "error", error)
+    return found
+
+
+def _is_text(part: dict[str, Any]) -> bool:
+    return isinstance(part.get("text"), str)
+
+
+def _error_texts(place: str, label: str, error: _Error) -> Iterator[Passage]:
+    yield place, label, f"{error.type}: {error.message}"
+    if error.traceback:
+        yield place, "traceback", error.traceback
+
+
+def _add_info(found: list[Passage], info: dict[str, Any], nodes: int) -> None:
+    for key, value in info.items():
+        if key == "tool_calls":
+            for report in value:
+                _add_report(found, report, nodes)
+        elif key == "judges":
+            # A judge's request only quotes the transcript.
+            found += [("judges", f"judge of {name}", str(it["answer"])) for name, it in value.items() if "answer" in it]
+        else:
+            place = _PLACES.get(key) or f"info-{key}"
+            _add_values(found, place, key, value, with_names=key in ("artifacts", "verify", "steps"))
+
+
+def _add_report(found: list[Passage], report: dict[str, Any], nodes: int) -> None:
+    place = node if isinstance(node := report.get("node"), int) and 0 <= node < nodes else "tools"
+    if title := report.get("title"):
+        found.append((place, _TITLE, str(title)))
+    if (status := report.get("status")) not in (None, "completed"):
+        found.append((place, f"the tool call's status is {status}", ""))
+    if "arguments" in report:
+        _add_values(found, place, "argument", report["arguments"], with_names=True)
+    if "output" in report:
+        _add_values(found, place, "reported result", report["output"], with_names=True)
+    for diff in report.get("diffs") or ():
+        found += [(place, f"diff's {key}", str(diff[key])) for key in ("path", "old_text", "new_text") if key in diff]
+
+
+def _add_values(found: list[Passage], place: Place, label: str, value: Any, with_names: bool) -> None:
+    """Add the strings and numbers of a JSON value. Its keys go into the labels.
+
+    With `with_names`, a key that looks like a file's name is a text too, since files are often listed by their paths.
+    """
+    if type(value) is dict:
+        for key, item in value.items():
+            if not key.isidentifier() and with_names and _FILE_NAME.search(key):
+                found.append((place, label, key))
+            if type(item) is not str:
+                _add_values(found, place, f"{label} {key}"[:LABEL_CHARACTERS], item, with_names)
+            elif key in _ENCODED_KEYS and (key != "data" or value.get("type") in _MEDIA):
+                found.append((place, f"{label} {key}", ""))
+            else:
+                found.append((place, f"{label} {key}", item))
+    elif type(value) is list:
+        for item in value:
+            _add_values(found, place, label, item, with_names)
+    elif type(value) is bool:
+        found.append((place, f"{label} is {str(value).lower()}", ""))
+    elif value is not None:
+        found.append((place, label, str(value)))

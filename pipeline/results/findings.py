@@ -17,7 +17,7 @@ from .folder import RunFolder
 
 SCAN_FORMAT = 1
 SCANS, SCAN, FINDINGS, BATCHES = "scans", "scan.json", "findings.jsonl", "batches"
-SCAN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,99}")
+SCAN_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
 
 StoredT = TypeVar("StoredT")
 
@@ -112,12 +112,11 @@ class ScanFolder:
         self._last_batch += 1
         self._run.create(f"{self._prefix}/{BATCHES}/{self._last_batch:09}.jsonl", b"".join(_lines(findings)))
 
-    def merge(self, scan: Scan) -> dict[str, Finding]:
-        """Leave each rollout's latest finding in `findings.jsonl`, and return them."""
+    def merge(self, scan: Scan) -> None:
+        """Leave each rollout's latest finding in `findings.jsonl`."""
         batches, findings = self._batches(), self.read(scan)
         self._write(FINDINGS, _lines(findings.values()))
         self._run.delete(batches)
-        return findings
 
     def _batches(self) -> list[str]:
         return [file.name for file in self._run.files_in(f"{self._prefix}/{BATCHES}")]

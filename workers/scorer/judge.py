@@ -8,6 +8,7 @@ import secrets
 from typing import Any
 
 from ...configs.rewards import Criterion, JudgeArgs
+from ...configs.scan import ScanConfig
 from ...pipeline.redis.calls import CallsClient
 from ...pipeline.tasks.answers.expected import accepted_answers
 from ...schemas.job import RunSpec
@@ -49,16 +50,27 @@ def judge_messages(trace: WireTrace, args: JudgeArgs, criteria: list[Criterion])
     ]
 
 
+def translation_for(config: JudgeArgs | ScanConfig, messages: list[dict[str, str]]) -> Translation:
+    request = Request([PromptMessage(it["role"], [text_part(it["content"])]) for it in messages])
+    return Translation(ENDPOINT_APIS[config.api or "chat"], request, config.model, config.sampling.model_dump())
+
+
+def objects_with(key: str, answer: str) -> list[tuple[str, dict[str, Any]]]:
+    """Return each JSON object that has the key, with its text. The answer may wrap them in prose or code fences."""
+    text, found = without_thinking(answer)[-100_000:], []
+    for start in re.finditer(r'\{\s*"', text):
+        with contextlib.suppress(ValueError, RecursionError):
+            value, end = json.JSONDecoder(strict=False).raw_decode(text, start.start())
+            found += [(text[start.start() : end], value)] if key in value else []
+    return found
+
+
 def read_verdicts(answer: str, count: int) -> list[bool]:
-    """Return the list of verdicts in the judge's answer, which may wrap its JSON in prose or code fences.
+    """Return the list of verdicts in the judge's answer.
 
     Raises RewardError unless all such lists agree and hold `count` booleans.
     """
-    text = without_thinking(answer)[-100_000:]
-    found: list[Any] = []
-    for start in re.finditer(r'\{\s*"', text):
-        with contextlib.suppress(ValueError, RecursionError, KeyError):
-            found.append(json.JSONDecoder(strict=False).raw_decode(text, start.start())[0]["verdicts"])
+    found = [it["verdicts"] for _, it in objects_with("verdicts", answer)]
     clear = found and all(other == found[0] for other in found) and isinstance(found[0], list)
     if not clear or len(found[0]) != count or not all(isinstance(verdict, bool) for verdict in found[0]):
         raise RewardError(f"the judge's verdict is unreadable: {answer[-500:]!r}")
@@ -97,8 +109,7 @@ class Judges:
         """
         criteria = args.rubric or [AGREES]
         messages = judge_messages(trace, args, criteria)
-        request = Request([PromptMessage(it["role"], [text_part(it["content"])]) for it in messages])
-        translation = Translation(ENDPOINT_APIS[args.api or "chat"], request, args.model, args.sampling.model_dump())
+        translation = translation_for(args, messages)
         retrying = Retrying(args.timeout, args.retries, spec.config.gateway.patience)
         origin, billing = Origin(spec, trace.task.key, trace.timing.start, clock := AgentClock()), _Billing()
         exchange = trace.info.setdefault("judges", {})[key] = {"model": args.model, "messages": messages}

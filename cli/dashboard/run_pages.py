@@ -6,7 +6,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from aiohttp import web
 
@@ -55,15 +55,18 @@ def _how_to_go_on(view: RunView, summary: dict[str, Any]) -> list[str]:
     return []
 
 
-def _flagged(view: RunView, findings: dict[str, dict[str, Finding]]) -> dict[str, dict[str, Finding]]:
-    """Return each scan's findings that flag a result. One about a result that a retry has replaced does not count."""
+class _Scan(NamedTuple):
+    flagged: dict[str, Finding]
+    answered: int
+    failed: int
+
+
+def _scan_of(view: RunView, findings: Iterable[Finding]) -> _Scan:
+    """Sum up a scan. A finding about a result that a retry has replaced does not count."""
     rows = view.results.rows
-    return {
-        scan: {
-            name: it for name, it in found.items() if it.flagged and name in rows and rows[name].revision == it.revision
-        }
-        for scan, found in findings.items()
-    }
+    current = [it for it in findings if it.rollout in rows and rows[it.rollout].revision == it.revision]
+    failed = sum(it.flagged is None for it in current)
+    return _Scan({it.rollout: it for it in current if it.flagged}, len(current) - failed, failed)
 
 
 def _menus(table: Table, overview: dict[str, Any], scans: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -117,8 +120,8 @@ class RunPages(Pages):
             findings = await view.findings()
         except (UsageError, OSError) as problem:
             problems.append(str(problem))
-        overview, flagged = view.overview(), _flagged(view, findings)
-        table = Table(view.results, request.query, overview["causes"], flagged)
+        overview, scans = view.overview(), {name: _scan_of(view, found.values()) for name, found in findings.items()}
+        table = Table(view.results, request.query, overview["causes"], {name: it.flagged for name, it in scans.items()})
         notes = [*_how_to_go_on(view, overview["figures"]), *self._notes(view), *problems]
         return self._render(
             "run.html",
@@ -126,8 +129,8 @@ class RunPages(Pages):
             notes=list(dict.fromkeys(notes)),
             run=view,
             table=table,
-            menus=_menus(table, overview, flagged),
-            flagged=flagged,
+            menus=_menus(table, overview, scans),
+            scans=scans,
             cost=view.cost(),
             throughput=charts.throughput_bars(overview["endings"], time.time() if view.is_live and store else 0),
             feeds=feeds,

@@ -78,7 +78,7 @@ def numbers(page, runs, url):
     expect(listed(page)).to_have_text(["q-1-0", "q-2-0", "q-3-0", "q-10-0", "q-20-0"])
     expect(page.locator("#table td:nth-child(3)")).to_have_text(["1,234,567", "0.9996", "0.333", "0.0004", "0.667"])
     expect(page.locator("#distribution text")).to_contain_text(["0.0004", "0.333", "0.667", "0.9996", "1,234,567"])
-    expect(page.locator("#tokens")).to_contain_text("5,000 in, of which 500 cached250 out, of which 150 reasoning")
+    expect(page.locator("#tokens")).to_contain_text("5,000 in (500 cached)250 out (150 reasoning)")
     letters = """(cell) => [0, 9].map((at) => {
         const range = new Range(); range.setStart(cell.lastChild, at); range.setEnd(cell.lastChild, at + 1);
         return range.getBoundingClientRect().x })"""
@@ -131,7 +131,10 @@ def findings(page, runs, url):
             for task, (flagged, revision) in verdicts.items()
         ]
     )
-    page.get_by_role("link", name="1 flagged by the scan hacking").click()
+    expect(page.locator("#scans p")).to_have_text(
+        "hacking flagged 1 of the 2 rollouts that it read, and failed on 1 more"
+    )
+    page.locator("#scans a").click()
     expect(listed(page)).to_have_text(["hacked-0"])
     expect(page.locator("#table .flagged")).to_have_text("hacking model-labelled")
     page.goto(f"{url}runs/scanned?flagged=other")
@@ -196,7 +199,7 @@ def test_a_bare_run_is_followed_from_before_its_start_through_ctrl_c_to_the_end_
     expect(state(page)).to_have_text("running")
     run.send_signal(signal.SIGINT)
     expect(state(page)).to_have_text("unfinished")
-    expect(page.locator("#notes")).to_contain_text(re.compile("1 rollout has no result.*same `rollstream run` command"))
+    expect(page.locator("#notes")).to_contain_text(re.compile("1 rollout has no result.*same rollstream run command"))
     run.finish()
     project.open_gate()
     assert project.start("run", "run.toml").finish() == 0
@@ -213,7 +216,7 @@ def test_a_run_in_a_shared_redis_is_followed_through_its_troubles(fleet, page):
     expect(page.locator("#throughput title").last).to_have_text(re.compile(": 0$"))
     run.send_signal(signal.SIGINT)
     expect(state(page)).to_have_text("no workers")
-    expect(page.locator("#notes")).to_contain_text("same `rollstream run` command")
+    expect(page.locator("#notes")).to_contain_text("same rollstream run command")
     run.finish()
 
     for fail, mend, remedy in (

@@ -180,8 +180,8 @@ class _Totals:
 
     @cached_property
     def by_task(self) -> list[Row]:
-        by_id = sorted(self._rows, key=lambda row: natural_order(row.id))
-        return sorted(by_id, key=lambda row: natural_order(row.task))
+        # The ids of one task differ in their last number, so the shorter comes first.
+        return sorted(self._rows, key=lambda row: (natural_order(row.task), len(row.id), row.id))
 
 
 class Results:

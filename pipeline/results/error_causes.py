@@ -15,8 +15,8 @@ SUMMARY_CHARACTERS = 300
 # Only this much of a message, of a line and of a task's text is read, so that a huge one takes no longer.
 _END_CHARACTERS, _LINE_CHARACTERS, _OWN_CHARACTERS = 8000, 1000, 20_000
 _KEY_WORDS = 60
-_OWN_RUN_WORDS = 3
-"""This many words in a row, if the task has them too, are taken to be the task's text."""
+# A message quotes a text if it has this many of its first words, or this many in a row from anywhere in it.
+_OWN_FIRST_WORDS, _OWN_RUN_WORDS = 3, 6
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _STACK_OR_FOOTER = re.compile(
@@ -32,8 +32,8 @@ _TROUBLE = re.compile(
 _PHRASES = "|".join(status.phrase for status in HTTPStatus if status >= 400)
 _CODE = re.compile(
     r"(?:code|status|signal|errno|exit|exited|answered|http(?:/[\d.]+)?)[\s\\\"':=(]{1,6}(-?\d{1,3}|-32\d{3})(?![\w.]\w|\w)"
-    r"|(?:error|details|message|returned|responded with)[\s\\\"':=(]{1,6}([45]\d\d)(?![\w.]\w|\w)"
-    rf"|\b([45]\d\d)\W{{1,2}}(?:{_PHRASES}|Client Error|Server Error|status code)",
+    r"|(?:error|details|message|returned|response|responded(?: with)?)[\s\\\"':=(]{1,6}([45]\d\d)(?![\w.]\w|\w)"
+    rf"|\b([45]\d\d)\W{{1,2}}(?:{_PHRASES}|Client Error|Server Error|status code|from\b)",
     re.IGNORECASE,
 )
 # A quoted name says what is missing. Other quoted text is data, such as a reply that could not be parsed.
@@ -80,7 +80,7 @@ def cause_of(type: str, message: str, own_texts: Iterable[str] = ()) -> Cause:
 
 
 def _telling_lines(message: str) -> list[str]:
-    """Return the message's first line, and the line of the log after it that says what went wrong, if one does."""
+    """Return the message's first line, and what says what went wrong in the log after it, if anything does."""
     start = message[:_END_CHARACTERS].strip()
     first = start.partition("\n")[0].rstrip()
     if first.endswith(("{", "[", ">")):  # A provider's JSON or HTML goes on over several lines.
@@ -91,7 +91,11 @@ def _telling_lines(message: str) -> list[str]:
     # A program that chose to exit has probably said why. What one that was killed said last is a matter of chance.
     chose_to_exit = "exited with code" in first or first.endswith("failed:")
     telling = [line for line in said if _TROUBLE.search(line)] or (said if chose_to_exit else [])
-    return [first[:_LINE_CHARACTERS], *telling[-1:]]
+    if not telling:
+        return [first[:_LINE_CHARACTERS]]
+    # A line that ends in a colon, as that of a Rust panic does, gives its reason on the next.
+    at = len(log) - 1 - log[::-1].index(telling[-1])
+    return [first[:_LINE_CHARACTERS], *log[at : at + 1 + log[at].endswith(":")]]
 
 
 def _without_quoted(line: str) -> str:
@@ -112,13 +116,17 @@ def _words(text: str) -> list[str]:
 def _without_own(words: list[str], own: list[list[str]]) -> list[str]:
     dropped: set[int] = set()
     for text in own:
-        size, joined = min(_OWN_RUN_WORDS, len(text)), f" {' '.join(text)} "
-        for start in range(len(words) - size + 1):
-            if f" {' '.join(words[start : start + size])} " in joined:
-                dropped.update(range(start, end := start + size))
-                # A message that quotes only the start of a text may end in the middle of a word.
-                if f" {' '.join(words[start : end + 1])}" in joined:
-                    dropped.add(end)
+        joined = f" {' '.join(text)} "
+        for start in range(len(words)):
+            end = start
+            while end < len(words) and end - start < len(text) and text[end - start] == words[end]:
+                end += 1
+            if end - start >= min(_OWN_FIRST_WORDS, len(text)):
+                # A message that quotes only the start of a text may cut it in the middle of a word.
+                is_cut = end < len(words) and end - start < len(text) and text[end - start].startswith(words[end])
+                dropped.update(range(start, end + is_cut))
+            elif len(run := words[start : start + _OWN_RUN_WORDS]) == _OWN_RUN_WORDS and f" {' '.join(run)} " in joined:
+                dropped.update(range(start, start + _OWN_RUN_WORDS))
     kept = [word for index, word in enumerate(words) if index not in dropped]
     # A task may itself name the error that its agent then meets.
     return words if not kept and _TROUBLE.search(" ".join(words)) else kept

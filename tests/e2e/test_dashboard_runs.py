@@ -20,6 +20,33 @@ pytestmark = pytest.mark.slow
 HEBREW = "שלום עולם!"
 LONG_NAME = "a_long_name_without_a_break_" * 5
 
+# It patches one random tree into the next, with repeated and reordered keys, and returns those that came out wrong.
+PATCHED_WRONGLY = """() => {
+    let seed = 1;
+    const pick = (all) => all[(seed = (seed * 48271) % 2147483647) % all.length];
+    const tags = ['b', 'i', 'b class="x"', 'b id="one"', 'i id="one"', 'i id="two" title="t"', 'u href="/a"'];
+    const element = (tag, depth) => `<${tag}>${tree(depth - 1)}</${tag[0]}>`;
+    const tree = (depth) => Array.from({ length: depth && pick([0, 1, 2, 3, 5]) },
+        () => pick([0, 1, 1]) ? element(pick(tags), depth) : pick(['a', 'b', ' '])).join('');
+    const shown = document.createElement('div');
+    return Array.from({ length: 2000 }, () => tree(3)).filter((innerHTML) => {
+        const fresh = Object.assign(document.createElement('div'), { innerHTML }), wanted = fresh.cloneNode(true);
+        patchChildren(shown, fresh);
+        return !shown.isEqualNode(wanted);
+    });
+}"""
+# Of three boxes that grow, the first was at its end, the second at its top, and the third is unfolded afterwards.
+BOXES_AT_THEIR_END = """async () => {
+    const box = (lines, more = '') => `<div class="scroll text" ${more}>${'line\\n'.repeat(lines)}</div>`;
+    const boxes = (lines) => box(lines, 'data-end') + box(lines) + `<details>${box(lines, 'data-end')}</details>`;
+    const region = document.getElementById('notes');
+    region.innerHTML = boxes(50);
+    openAtEnd();
+    update(region, Object.assign(document.createElement('div'), { innerHTML: boxes(90) }));
+    await new Promise((ontoggle) => Object.assign(region.querySelector('details'), { ontoggle, open: true }));
+    return [...region.querySelectorAll('.scroll')].map((it) => it.scrollTop + it.clientHeight >= it.scrollHeight - 2);
+}"""
+
 
 @pytest.fixture
 def page():
@@ -189,6 +216,8 @@ def test_a_live_page_goes_on_around_what_the_user_is_doing(project, page):
     project.commands[0].terminate()
     expect(page.locator("#offline")).to_be_in_viewport()
     assert page.evaluate("scrollY") > 500
+    assert page.evaluate(PATCHED_WRONGLY) == []
+    assert page.evaluate(BOXES_AT_THEIR_END) == [True, False, True]
 
 
 def test_a_bare_run_is_followed_from_before_its_start_through_ctrl_c_to_the_end_of_its_redis(project, page):

@@ -19,7 +19,7 @@ test-unit: .venv/installed-dev
 	$(BIN)/pytest tests/unit -m "not slow"
 
 # It stops early, so that a run with many tests that hang still ends, and prints its failures.
-test-slow: .venv/installed-dev .venv-verifiers/installed .venv-harbor/installed
+test-slow: .venv/installed-dev .venv-verifiers/installed .venv-harbor/installed .venv-inspect/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 600 --maxfail 3 -m "slow and not agents"
 
 test-data: .venv/installed-dev
@@ -83,6 +83,13 @@ $(BIN)/python:
 .venv-harbor/installed:
 	$(HARBOR_PYTHON) -m venv .venv-harbor
 	.venv-harbor/bin/pip install --quiet harbor==0.26.0
+	touch $@
+
+# Its reader and its viewer must open what `export --format inspect` writes. The tests import little of it, so
+# compiling it all would only take time.
+.venv-inspect/installed:
+	$(PYTHON) -m venv .venv-inspect
+	.venv-inspect/bin/pip install --quiet --no-compile inspect_ai==0.3.299
 	touch $@
 
 # verl and SkyRL declare GPU libraries and pins that conflict, so they get only what their CPU parts import.

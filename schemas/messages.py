@@ -135,6 +135,8 @@ class Usage(Record):
 
 class ModelCall(Record):
     node: Omitted[int] = None
+    turn: Omitted[int] = None
+    """The turn, from 0, that was open when the agent made the call."""
     model: Omitted[str] = None
     endpoint: Omitted[str] = None
     """The path of the API in which the provider got the call."""

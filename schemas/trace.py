@@ -48,6 +48,8 @@ class RolloutInfo(Record):
     env: Omitted[str] = None
     rewinds: Omitted[int] = None
     """How often a trainer had rewound the run when it submitted the group."""
+    worker: Omitted[str] = None
+    """The name of the session worker that ran the attempt."""
 
 
 class RuntimeInfo(Record):

@@ -20,6 +20,7 @@ class Call:
         self.messages = messages
         """The messages for the tree, which continue from the node `parent`."""
         self.parent: int | None = None
+        self.turn: int | None = None
         self.conversation: list[PromptMessage] = []
         """In a translated call, the messages for the endpoint."""
         self.instructions = request.get("instructions")
@@ -45,6 +46,7 @@ class Call:
 
     def record(self, model: str, answer: Answer, started: float, failure: Failure | None) -> ModelCall:
         return ModelCall(
+            turn=self.turn,
             model=model,
             endpoint=self.endpoint_api.path,
             translated_from=self.api.path if self.is_translated else None,

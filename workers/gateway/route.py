@@ -94,6 +94,7 @@ class Route:
 
     def begin(self, call: Call) -> None:
         """Start recording a call. Raises LimitExceeded."""
+        call.turn = self._events.turn
         with self._within_size_limit():
             for tool in call.tools:
                 if tool.name not in self.tools:

@@ -176,6 +176,8 @@ class SessionWorker(Worker[SessionClient]):
             if not attempt.work.cancelled():
                 attempt.work.result()
         await writer.flush()
+        for seat in rollout.traces:
+            seat.rollout.worker = self.client.name
         trace, events = rollout.traces[0], attempt.events.pending(last=True)
         if attempt.interruption == "lost":
             return "fenced"

@@ -139,9 +139,11 @@ class AcpSession(HarnessSession):
         connection = self._connection
         if self._prompt:
             self._cancelled = True
+            # An agent that has crashed, or has answered the prompt with an error, owes no answer to the cancel.
+            was_working = not connection.broken.done() and not self._prompt.done()
             connection.notify("session/cancel", self._session)
             await connection.wait(self._prompt, CANCEL_SECONDS)
-            if not self._prompt.done() or "result" not in self._prompt.result():
+            if was_working and not (self._prompt.done() and "result" in self._prompt.result()):
                 self._transcript.note_oddity("unanswered_cancel", f"no stop reason within {CANCEL_SECONDS} s")
             self._transcript.close_turn("cancelled")
         if self._can_close:

@@ -43,13 +43,20 @@ def tool_records(reports: Sequence[ToolReport], nodes: Sequence[Node]) -> list[d
         # Some agents make up ids of their own, and some providers repeat one id, so the result tells calls apart.
         free = unnamed if call_id is None else by_id[call_id]
         holder = next((call for call in itertools.islice(free, MAX_CANDIDATES) if _holds(call, report)), None)
-        call = holder or (free[0] if free and call_id is not None else None)
+        call = holder or (free[0] if free and call_id is not None else _unanswered_call(free, report))
         if call:
             # Calls are reported in about the model's order, so one that is far behind will not be reported any more.
             del free[(index := free.index(call))]
             del free[: max(0, index - MAX_CANDIDATES // 2)]
         records.append(_record(report, call, is_held=holder is not None).model_dump())
     return records
+
+
+def _unanswered_call(calls: Sequence[_ModelsCall], report: ToolReport) -> _ModelsCall | None:
+    """Return the call that has the report's input, and whose result never reached the model."""
+    unanswered = (call for call in itertools.islice(calls, MAX_CANDIDATES) if not call.results)
+    arguments = parse_object(report.arguments)
+    return next((it for it in unanswered if arguments and parse_object(it.call.arguments) == arguments), None)
 
 
 def _models_calls(nodes: Sequence[Node]) -> list[_ModelsCall]:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ...schemas.encoding import encode, whole_characters
+from ...schemas.encoding import decode, encode, whole_characters
 from ...schemas.event import Event, EventType
 from ..recording import ITEM_OVERHEAD_BYTES
 from ..redaction import Redactor
@@ -12,6 +12,9 @@ from ..redaction import Redactor
 MAX_EVENT_BYTES = 64 * 2**10
 MAX_PENDING_BYTES = 2 * 2**20
 MERGED_CHARACTERS = 8 * 2**10
+MAX_KEPT_FIELD_BYTES = 4 * 2**10
+# What a watcher needs in order to place an event that was too large, such as the tool call that it ends.
+KEPT_FIELDS = ("seat", "stop_reason", "sessionUpdate", "toolCallId", "name", "title", "kind", "status", "rawInput")
 
 
 class EventBuffer:
@@ -75,7 +78,14 @@ class EventBuffer:
             return
         data = self._redactor.encode(value)
         if len(data) > MAX_EVENT_BYTES:
-            data = encode({"truncated": len(data), "start": data[:2000].decode(errors="ignore")})
+            data = self._truncated(value, data)
         self._pending.append(Event(self._seq, kind, turn, data))
         self._pending_bytes += len(data) + ITEM_OVERHEAD_BYTES
         self._on_pending()
+
+    def _truncated(self, value: dict[str, Any], data: bytes) -> bytes:
+        fields = {key: self._redactor.encode(value[key]) for key in KEPT_FIELDS if key in value}
+        kept = {key: decode(it) for key, it in fields.items() if len(it) <= MAX_KEPT_FIELD_BYTES}
+        left_out = [key for key in (*fields, "content", "rawOutput") if key not in kept and value.get(key)]
+        start = data[:2000].decode(errors="ignore")
+        return encode({"truncated": len(data), "start": start, "left_out": left_out} | kept)

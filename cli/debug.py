@@ -8,7 +8,7 @@ from ..configs.errors import UsageError
 from ..configs.loading import find_config, load_source
 from ..pipeline.files.base import Location
 from ..pipeline.files.opening import open_files
-from ..pipeline.producer import Plan
+from ..pipeline.plan import Plan
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.results.segments import TRACES
 from ..schemas.job import RunSpec
@@ -16,7 +16,7 @@ from ..schemas.task import Task
 from ..schemas.trace import WireTrace
 from ..workers.failures import NotInstalled
 from ..workers.harnesses.debug import DebugHarness
-from ..workers.local.checks import check_rewards, check_variables, warn_of_the_box
+from ..workers.local.checks import box_warnings, check_rewards, check_variables, warn
 from ..workers.local.solo import make_agent, run_alone
 from ..workers.runtimes.mounts import hide
 from .exits import exit_status
@@ -44,7 +44,7 @@ def debug(config: str, overrides: Mapping[str, str], task_id: str, out: Location
         agent.check_host()
     except NotInstalled as error:
         raise UsageError(str(error)) from None
-    warn_of_the_box(plan)
+    warn(box_warnings(plan))
     (files := open_files(out)).prepare()
     hide(files.location, find_config(config))
 

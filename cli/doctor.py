@@ -8,12 +8,13 @@ from ..configs.agent import AgentConfig
 from ..configs.endpoint import SCRIPTED_URL
 from ..configs.errors import UsageError
 from ..configs.registry import BUILT_IN, PRESETS, REMOTE_RUNTIMES
-from ..pipeline.producer import Plan
+from ..pipeline.plan import Plan
 from ..pipeline.redis.status import list_workers
 from ..pipeline.redis.store import connect
+from ..pipeline.sweep import Plans
 from ..workers.failures import Failure
 from ..workers.gateway.probe import probe_model
-from ..workers.local.checks import check_rewards, check_variables, warn_of_relative_paths
+from ..workers.local.checks import check_rewards, check_variables, path_warnings, warn
 from ..workers.local.harness_check import open_and_close
 from ..workers.local.private_redis import find_server, private_redis
 from ..workers.local.solo import make_agent
@@ -108,8 +109,20 @@ def _limits(box: Supervised[Any]) -> Iterator[Check]:
 
 async def _config(config: str, overrides: Mapping[str, str]) -> AsyncIterator[Check]:
     try:
-        plan = Plan.load(config, overrides)
-        warn_of_relative_paths(plan)
+        plans = Plans.load(config, overrides)
+    except UsageError as problem:
+        yield Check(FAILED, "config", str(problem))
+        return
+    for plan in plans.runs:
+        if plans.is_sweep:
+            yield Check(ABSENT, "run", plan.spec.name)
+        async for check in _run(plan):
+            yield check
+
+
+async def _run(plan: Plan) -> AsyncIterator[Check]:
+    try:
+        warn(path_warnings(plan))
         await check_rewards(plan.spec, scored_here=True)
         check_variables(plan.spec, with_agent=False)
         find_flow(plan.spec)

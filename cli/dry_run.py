@@ -3,30 +3,51 @@
 import json
 import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 from ..configs.run import RunConfig
-from ..pipeline.producer import Plan
+from ..pipeline.plan import Plan
+from ..pipeline.sweep import Plans
 from ..pipeline.tasks.answers.expected import expected_answers
 from ..schemas.task import Task
 from ..workers.local.checks import check_rewards
 from .exits import Exit
+from .formatting import counted
 from .startup import run_with_children
-from .terminal import say, show
+from .terminal import say, show, table
 
 MAX_TEXT_CHARACTERS = 4000
 
 
-def check_and_show(plan: Plan) -> int:
-    run_with_children(check_rewards(plan.spec, scored_here=False))
-    resolved = plan.spec.config.model_dump() | {"taskset": plan.config.taskset.model_dump()}
-    show(json.dumps(resolved, indent=2))
+def check_and_show(plans: Plans) -> int:
+    run_with_children(check_rewards(*(plan.spec for plan in plans.runs), scored_here=False))
+    if plans.is_sweep:
+        _show_sweep(plans)
+    else:
+        _show_run(plans.runs[0])
+    return Exit.OK
+
+
+def _resolved(plan: Plan) -> dict[str, Any]:
+    return plan.spec.config.model_dump() | {"taskset": plan.config.taskset.model_dump()}
+
+
+def _show_sweep(plans: Plans) -> None:
+    show(json.dumps({"sweep": plans.name, "runs": [_resolved(plan) for plan in plans.runs]}, indent=2))
+    labels = [plan.spec.sweep.values if plan.spec.sweep else {} for plan in plans.runs]
+    rows = [(it.spec.name, *its.values(), it.spec.tasks, it.total) for it, its in zip(plans.runs, labels, strict=True)]
+    say(table([("run", *labels[0], "tasks", "rollouts"), *rows]))
+    say(f"The sweep is valid: {counted(len(rows), 'run')}, {counted(plans.total, 'rollout')}.")
+
+
+def _show_run(plan: Plan) -> None:
+    show(json.dumps(_resolved(plan), indent=2))
     if plan.first:
         say(f"The first task is {plan.first.info.key}.")
         for heading, parts in (("The agent gets:", _given), ("It is judged by:", _judged_by)):
             if found := list(parts(plan.first, plan.config)):
                 say("\n".join([heading, *(_part(label, text) for label, text in found)]))
     say(f"The config is valid: {plan.spec.tasks} tasks, {plan.total} rollouts.")
-    return Exit.OK
 
 
 def _given(task: Task, config: RunConfig) -> Iterator[tuple[str, str]]:

@@ -34,7 +34,7 @@ class ConfigCommand(click.Command):
             if overrides.setdefault(name[2:], value) != value:
                 raise click.UsageError(
                     f'{name} is given twice; give one value, and write a list as \'["a", "b"]\'. '
-                    "There is no [sweep] over values in this version: start a run with its own --name for each.",
+                    f'To start a run for each value, write --sweep.{name[2:]} \'["a", "b"]\'.',
                     ctx,
                 )
         remaining = super().parse_args(ctx, rest)

@@ -1,36 +1,80 @@
 """`rollstream report`"""
 
 import json
+import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..configs.errors import UsageError
 from ..pipeline.files.base import Location
+from ..pipeline.results.comparison import compare
 from ..pipeline.results.folder import RunFolder
+from ..pipeline.results.leaderboard import leaderboard
 from ..pipeline.results.notices import NOTICES
-from ..pipeline.results.report import UNSPENT, Report, compare
-from ..pipeline.tasks.causes import count_tasks, tasks_counted
+from ..pipeline.results.report import UNSPENT, Report
+from ..pipeline.results.sweep_folders import find_sweep_folders
+from ..pipeline.tasks.causes import count_tasks, some_names, tasks_counted
+from .conclusions import few_tasks, largest_change_first, tasks_improved, verdict
 from .exits import Exit
-from .terminal import dollars, one_line, show, table
+from .formatting import counted, number
+from .leaderboard import describe_leaderboard
+from .terminal import dollars, one_line, say, show, table
 
 CHANGED_SHOWN = 20
 
 Figures = dict[str, Any]
 
 
-def report(folder: Location, second: Location | None, by: str | None, as_json: bool) -> int:
-    if second and by:
-        raise UsageError("--by works on a single run; leave it out to compare two runs")
-    first = Report(RunFolder(folder), by)
-    figures = compare(first, Report(RunFolder(second))) if second else first.figures()
-    show(
-        json.dumps(figures, indent=2) if as_json else _comparison(figures, folder, second) if second else _full(figures)
-    )
+def report(folders: Sequence[Location], by: str | None, as_json: bool, html: Path | None) -> int:
+    runs, has_sweep = _find_runs(folders)
+    if by and (len(runs) > 1 or has_sweep):
+        raise UsageError("--by works on a single run; leave it out to compare runs")
+    reports = {name: Report(folder, by) for name, folder in zip(_names(runs), runs, strict=True)}
+    if len(runs) > 2 or has_sweep:
+        figures = leaderboard([it.entry(name) for name, it in reports.items()])
+        text = describe_leaderboard(figures)
+    elif len(runs) == 2:
+        figures = compare(*reports.values())
+        text = _comparison(figures, [run.path for run in runs], list(reports))
+    else:
+        figures = next(iter(reports.values())).figures()
+        text = _full(figures)
+    if html:
+        from .dashboard.offline import write_report  # The templates and the web server are slow to import.
+
+        write_report(html, reports, figures)
+    show(json.dumps(figures, indent=2) if as_json else text)
+    if html:
+        say(f"Wrote {html}. It holds transcripts, so read them before you share it.")
     return Exit.OK
 
 
+def _find_runs(locations: Sequence[Location]) -> tuple[list[RunFolder], bool]:
+    """Return the runs' folders, and whether a sweep was named."""
+    runs, has_sweep = [], False
+    for location in locations:
+        folder = RunFolder(location)
+        of_sweep = [] if folder.find_spec() else find_sweep_folders(location)
+        runs += of_sweep or [folder]
+        has_sweep |= bool(of_sweep)
+    # Counting a run twice would distort a ranking, while comparing it with itself does no harm.
+    different = list({folder.home: folder for folder in runs}.values())
+    return (different, True) if has_sweep or len(runs) > 2 else (runs, False)
+
+
+def _names(runs: Sequence[RunFolder]) -> list[str]:
+    """Name each run after its folder, with the whole path where that is needed to tell two apart."""
+    short = [folder.files.name for folder in runs]
+    names = [str(run.path) if short.count(name) > 1 else name for run, name in zip(runs, short, strict=True)]
+    return [f"{name} (again)" if name in names[:index] else name for index, name in enumerate(names)]
+
+
 def _number(value: float | None, sign: str = "") -> str:
-    return "none" if value is None else f"{value:{sign}.4f}"
+    """Give four decimals, or more if those would show the value as a whole number that it is not."""
+    if value is None:
+        return "none"
+    return number(value, sign) if round(value, 4) == round(value) != round(value, 12) else f"{value:{sign}.4f}"
 
 
 def _estimate(estimate: Figures, sign: str = "") -> str:
@@ -49,7 +93,8 @@ def _counts(figures: Figures) -> str:
 def headline(figures: Figures) -> str:
     """Return the mean reward, together with the rollouts that it leaves out and any cautions about it."""
     lines = [
-        f"{figures['run']}: {figures['rollouts']} rollouts of {figures['tasks']} tasks; {_counts(figures)}",
+        f"{figures['run']}: {counted(figures['rollouts'], 'rollout')} of {counted(figures['tasks'], 'task')}; "
+        + _counts(figures),
         f"Mean reward: {_estimate(figures['reward'])}"
         + (" (standard error over tasks)" if figures["reward"]["stderr"] is not None else ""),
     ]
@@ -79,7 +124,7 @@ def headline(figures: Figures) -> str:
     if figures["reward_range"] and figures["errors"] + figures["cancelled"]:
         lines.append(f"Had the others been scored too, the mean could be from {_between(figures['reward_range'])}")
     lines += [
-        f"  {cause['count']} x {cause['type']}, as in {cause['rollout']}: {one_line(cause['example'], 600)}"
+        f"  {cause['count']} x {cause['type']}, as in {cause['rollout']}: {one_line(cause['summary'], 600)}"
         for cause in figures["errors_by_cause"]
     ]
     return "\n".join(lines)
@@ -116,27 +161,35 @@ def _full(figures: Figures) -> str:
     return "\n\n".join([top, *(table([header, *rows]) for header, rows in sections.items() if rows)])
 
 
-def _comparison(figures: Figures, *folders: Location) -> str:
+def _comparison(figures: Figures, folders: Sequence[Location], names: Sequence[str]) -> str:
     runs = [
         (place, folder, _estimate(run["reward"]), _counts(run))
         for place, folder, run in zip(("first", "second"), folders, figures["runs"], strict=True)
     ]
     difference, changed = figures["difference"], figures["changed"]
-    better = sum(task["second"] > task["first"] for task in changed)
+    better = tasks_improved(figures)
     lines = [
         table([("", "run", "mean reward", "rollouts"), *runs]),
         "",
-        f"Second minus first, over {figures['paired_tasks']} paired tasks: {_estimate(difference, '+')}",
+        f"Second minus first, over {counted(figures['paired_tasks'], 'paired task')}: {_estimate(difference, '+')}",
         f"95% interval: {_between(difference['interval'], '+')}",
+        verdict(figures, *names),
+        *few_tasks(figures["paired_tasks"]),
     ]
     if figures["unpaired_tasks"]:
-        lines.append(f"Left out: {figures['unpaired_tasks']} tasks that have no reward in one of the runs")
+        lines.append(f"Left out, with no reward in one of the runs: {counted(figures['unpaired_tasks'], 'task')}")
+    for name, lost in zip(names, figures["lost_to_errors"].values(), strict=True):
+        if lost:
+            tasks = some_names([it["task"] for it in lost])
+            mean = _number(statistics.fmean(it["other"] for it in lost))
+            lines.append(f"Lost to errors in {name}: {counted(len(lost), 'task')}, with a mean of {mean} in the other")
+            lines.append(f"  {one_line(tasks, 600)}")
     if figures["edited_tasks"]:
         lines.append(f"Caution: {figures['edited_tasks']} paired tasks have the same id but different content")
     lines += [f"Setting {change}" for change in figures["settings_changed"]]
-    lines += ["", f"{better} tasks got better and {len(changed) - better} got worse."]
+    lines += ["", f"{counted(better, 'task')} got better and {len(changed) - better} got worse."]
     if changed:
-        largest = sorted(changed, key=lambda task: -abs(task["second"] - task["first"]))[:CHANGED_SHOWN]
+        largest = sorted(changed, key=largest_change_first)[:CHANGED_SHOWN]
         rows = [(task["task"], _number(task["first"]), _number(task["second"])) for task in largest]
         lines.append(table([("task", "first", "second"), *rows]))
     if len(changed) > CHANGED_SHOWN:

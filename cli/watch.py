@@ -5,7 +5,7 @@ import contextlib
 import json
 import time
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import msgspec
 
@@ -17,12 +17,12 @@ from ..pipeline.redis.status import (
     Stage,
     WorkerInfo,
     find_run,
-    get_run,
     list_feeds,
     list_runs,
     list_workers,
 )
 from ..pipeline.redis.store import RedisAway, Store, connect
+from ..pipeline.redis.sweeps import get_runs, sweep_counts
 from .exits import Exit
 from .locate import locate_run
 from .logs import set_up_logging
@@ -39,19 +39,23 @@ def status(run: str | None, as_json: bool, url: str | None) -> int:
 
     async def gather() -> tuple[list[RunStatus], dict[str, list[FeedStatus]], list[WorkerInfo]]:
         async with connect(url) as store:
-            runs = [await get_run(store, run)] if run else await _known_runs(store)
+            runs = await get_runs(store, run) if run else await _known_runs(store)
             return runs, {found.name: await list_feeds(store, found.name) for found in runs}, await list_workers(store)
 
     set_up_logging()
     runs, feeds, workers = asyncio.run(gather())
+    whole = sweep_counts(run, runs) if run and runs[0].name != run else None
     if as_json:
         described = [
             found.counts() | {"feeds": msgspec.to_builtins(feeds[found.name]), "notes": found.notes(workers)}
             for found in runs
         ]
-        show(json.dumps(described[0] if run else {"runs": described, "workers": msgspec.to_builtins(workers)}))
+        if whole:
+            show(json.dumps(whole | {"runs": described}))
+        else:
+            show(json.dumps(described[0] if run else {"runs": described, "workers": msgspec.to_builtins(workers)}))
     else:
-        _show_runs(runs, workers)
+        _show_runs(runs, whole, workers)
         _show_feeds(feeds)
         _show_workers(workers)
     return Exit.OK
@@ -84,7 +88,7 @@ def _show_feeds(feeds: dict[str, list[FeedStatus]]) -> None:
         show("\n" + table([("run", "feed", "lag", "unacknowledged", "stale", "reader"), *rows]))
 
 
-def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
+def _show_runs(runs: list[RunStatus], sweep: dict[str, Any] | None, workers: list[WorkerInfo]) -> None:
     rows = [
         (
             run.name,
@@ -95,17 +99,27 @@ def _show_runs(runs: list[RunStatus], workers: list[WorkerInfo]) -> None:
         )
         for run in runs
     ]
+    if sweep:
+        waiting = sweep["backlog"]["scorer"], sweep["backlog"]["sink"]
+        rows.append(("in all", *map(sweep.get, COUNTS), *waiting, "yes" if sweep["done"] else "no"))
     show(table([("run", *COUNTS, "to score", "to write", "done"), *rows]) if rows else "No runs.")
+    for counts in [*(run.counts() for run in runs), *([sweep | {"run": "in all"}] if sweep else [])]:
+        if (cost := counts["cost"])["usd"] is not None:
+            has_estimate = cost["projected_usd"] and not counts["done"]
+            projected = f", of about {dollars(cost['projected_usd'])} in all" if has_estimate else ""
+            show(f"{counts['run']}: {dollars(cost['usd'])} spent{projected}")
     for run in runs:
-        if (cost := run.cost())["usd"] is not None:
-            projected = f", of about {dollars(usd)} in all" if (usd := cost["projected_usd"]) and not run.done else ""
-            show(f"{run.name}: {dollars(run.spend.usd)} spent{projected}")
         for note in run.notes(workers):
             show(f"{run.name}: {note}")
 
 
+def _runs_served(worker: WorkerInfo) -> str:
+    runs = (worker.only or "all").split(",")
+    return runs[0] if len(runs) == 1 else f"{len(runs)} runs"
+
+
 def _show_workers(workers: list[WorkerInfo]) -> None:
-    rows = [(it.name, it.stage, it.queue or "", it.only or "all", it.busy, it.handled) for it in workers]
+    rows = [(it.name, it.stage, it.queue or "", _runs_served(it), it.busy, it.handled) for it in workers]
     show("\n" + (table([("worker", "stage", "queue", "runs", "busy", "handled"), *rows]) if rows else "No workers."))
     absent = sorted(set(get_args(Stage)) - {worker.stage for worker in workers})
     if workers and absent:

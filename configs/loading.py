@@ -48,10 +48,17 @@ def find_config(source: str | Path) -> Path:
     )
 
 
+def read_source(source: str | Path | Mapping[str, Any]) -> tuple[dict[str, Any], Path]:
+    """Return a config's table and its file's path. A dict is taken to be a file in the current directory."""
+    if isinstance(source, Mapping):
+        return json.loads(json.dumps(dict(source), default=str)), Path.cwd() / "(config)"
+    path = find_config(source)
+    return {"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | read_toml(path), path
+
+
 def load_config(source: str | Path, overrides: Mapping[str, str] | None = None) -> RunConfig:
     """Load a run's config. Overrides map dotted keys to values as typed on the command line."""
-    path = find_config(source)
-    return _load({"name": re.sub(r"[^A-Za-z0-9_-]", "-", path.stem)} | read_toml(path), overrides or {}, path)
+    return load_source(source, overrides)[0]
 
 
 def load_source(source: ConfigSource, overrides: Mapping[str, str] | None = None) -> tuple[RunConfig, Path]:
@@ -59,18 +66,15 @@ def load_source(source: ConfigSource, overrides: Mapping[str, str] | None = None
 
     For a dict or a RunConfig, that folder is the current directory.
     """
-    if isinstance(source, str | Path):
-        return load_config(source, overrides), find_config(source).parent
     if isinstance(source, RunConfig):
         if overrides:
             raise UsageError("overrides apply only to a file or a dict; with a RunConfig, set its fields directly")
         return source, Path.cwd()
-    return _load(
-        json.loads(json.dumps(dict(source), default=str)), overrides or {}, Path.cwd() / "(config)"
-    ), Path.cwd()
+    table, path = read_source(source)
+    return load_table(table, overrides or {}, path), path.parent
 
 
-def _load(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> RunConfig:
+def load_table(table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> RunConfig:
     def locate(key: str, given: str) -> Path:
         """Resolve a path: from the current directory if it is an override, or else from the config file's folder."""
         # Unlike Path.expanduser, os.path.expanduser does not raise for an unknown user.
@@ -114,7 +118,7 @@ def load_seat(source: str, overrides: Mapping[str, str], fixed: Mapping[str, Any
         raise UsageError(f"{path}: env must be a table of keys and values, as in [env.agent]")
     table = {"env": {"agent": env.get("agent", {})}}
     for key, value in fixed.items():
-        _assign(table, f"env.agent.{key}", value)
+        assign(table, f"env.agent.{key}", value)
     return _validate(RunConfig, table | {"name": "check"}, overrides, path)
 
 
@@ -125,6 +129,8 @@ def load_scoring(source: str | Path) -> tuple[ScoringConfig, float | None]:
     """
     path = find_config(source)
     table = read_toml(path)
+    if re.search(r'"(rewards|metrics)[".]', json.dumps(table.pop("sweep", None))):
+        raise UsageError(f"{path}: its [sweep] varies the rewards; give a file that has just one set of them")
     seat = _validate(_ScoringSeat, {"env": table.get("env") or {"agent": {}}}, {}, path).env.agent
     table = {key: table[key] for key in table if key in ScoringConfig.model_fields or key not in RunConfig.model_fields}
     timeout = seat.timeout.scoring if "scoring" in seat.timeout.model_fields_set else None
@@ -174,9 +180,9 @@ def _depth(value: Any) -> int:
 
 
 def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[str, str], path: Path) -> ConfigT:
-    _drop_replaced_endpoints(table, overrides)
+    drop_replaced_endpoints(table, [key for key, text in overrides.items() if text != "null"])
     for key, text in overrides.items():
-        _assign(table, key, _parse_value(key, text))
+        assign(table, key, parse_value(key, text))
     try:
         return model.model_validate(replace_text(table, CONFIG_DIR, str(path.parent)))
     except ValidationError as error:
@@ -186,15 +192,15 @@ def _validate(model: type[ConfigT], table: dict[str, Any], overrides: Mapping[st
     if not textual:
         raise UsageError(f"{path}:\n  {describe(errors)}")
     for key in textual:
-        _assign(table, key, overrides[key])
+        assign(table, key, overrides[key])
     return _validate(model, table, {}, path)
 
 
-def _drop_replaced_endpoints(table: dict[str, Any], overrides: Mapping[str, str]) -> None:
-    """If an override names a provider, remove the file's endpoint, so that neither gets the other's key."""
-    for key, text in overrides.items():
+def drop_replaced_endpoints(table: dict[str, Any], new_keys: Iterable[str]) -> None:
+    """If a new key names a provider, remove the file's endpoint, so that neither gets the other's key."""
+    for key in new_keys:
         owner, _, table_name = key.removesuffix(".provider").rpartition(".")
-        if not key.endswith((".client.provider", ".args.provider")) or text == "null":
+        if not key.endswith((".client.provider", ".args.provider")):
             continue
         parent: Any = table
         for name in owner.split("."):
@@ -204,7 +210,7 @@ def _drop_replaced_endpoints(table: dict[str, Any], overrides: Mapping[str, str]
             parent[table_name] = {name: it for name, it in endpoint.items() if name not in EndpointConfig.model_fields}
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     if text == "null":
         return None
     try:
@@ -213,7 +219,7 @@ def _parse_value(key: str, text: str) -> Any:
         return text
 
 
-def _assign(table: dict[str, Any], key: str, value: Any) -> None:
+def assign(table: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
     if len(parents) >= MAX_DEPTH:
         raise UsageError(f"--{key[:60]}... is nested more than {MAX_DEPTH} levels deep; is it the right key?")

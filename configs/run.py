@@ -1,6 +1,6 @@
 """The config of a whole run."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, field_validator, model_validator
 
@@ -47,6 +47,11 @@ class GatewayConfig(Config):
 
 
 class _Run(ScoringConfig):
+    misplaced: ClassVar[dict[str, str]] = {
+        "sweep": "this takes one run's config, and only `run`, `submit` and `doctor` take a sweep; "
+        "override `sweep` with null, and give its keys one value each"
+    }
+
     name: MayChange[Name]
     rollouts: MayChange[Annotated[int, Field(gt=0, le=MAX_GROUP_SIZE)]] = 1
     """Rollouts per task. A resumed run may raise this number, but the producer refuses to lower it."""

@@ -34,6 +34,14 @@ def submitted_group(rollout: RolloutInfo) -> str:
     return rollout.group.removesuffix(stored_group("", rollout.rewinds))
 
 
+class SweepPlace(Record):
+    """Which of a sweep's runs this is."""
+
+    name: str
+    values: dict[str, str]
+    """The label of the run's value on each axis."""
+
+
 class RunSpec(Record):
     """All that a worker needs to know of a run, apart from its tasks."""
 
@@ -46,6 +54,7 @@ class RunSpec(Record):
     build: Omitted[Tree] = None
     """The files that the runtime's image is built from."""
     provenance: Omitted[Provenance] = None
+    sweep: Omitted[SweepPlace] = None
 
     @property
     def name(self) -> str:

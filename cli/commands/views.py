@@ -1,21 +1,22 @@
 """The commands that show results."""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
-from .options import FOLDER, as_json, redis
+from .options import FOLDER, LocalPath, as_json, redis
 
 commands = click.Group()
 
 
 @commands.command()
-@click.argument("folder", type=FOLDER, metavar="DIR/RUN")
-@click.argument("second", type=FOLDER, metavar="[DIR/RUN]", required=False)
+@click.argument("folders", type=FOLDER, metavar="DIR/RUN...", nargs=-1, required=True)
 @click.option("--by", metavar="COLUMN", help="Split by a column of the tasks.")
 @as_json
+@click.option("--html", type=LocalPath(dir_okay=False, path_type=Path), help="Also write a page that opens offline.")
 def report(**options: Any) -> int:
-    """Print a run's statistics, or compare a second run with it."""
+    """Print a run's statistics, compare two runs, or rank more or a sweep's."""
     from ..report import report
 
     return report(**options)

@@ -1,5 +1,6 @@
 """Renders templates. Every value is shown as plain text: markup is escaped, and control characters are spelled out."""
 
+import functools
 import re
 import time
 from collections.abc import Iterable
@@ -12,19 +13,20 @@ from aiohttp import web
 from markupsafe import Markup
 
 from ...schemas.messages import Message
-from .. import trace_view
+from .. import conclusions, trace_view
 from ..formatting import counted, natural_order, number
 from ..terminal import dollars, printable
+from . import board_charts
 
 SHOWN_CHARACTERS = 100_000
 _PICTURE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]+")
 
 
-def _finalize(value: Any) -> Any:
+def _finalize(value: Any, limit: int = SHOWN_CHARACTERS) -> Any:
     if isinstance(value, Markup) or not isinstance(value, str):
         return "" if value is None else value
-    if len(value) > SHOWN_CHARACTERS and not _PICTURE.fullmatch(value):
-        half, cut = SHOWN_CHARACTERS // 2, len(value) - SHOWN_CHARACTERS
+    if len(value) > limit and not _PICTURE.fullmatch(value):
+        half, cut = limit // 2, len(value) - limit
         value = f"{value[:half]}\n[{cut:,} more characters are in the JSON]\n{value[-half:]}"
     return printable(value.replace("\r\n", "\n"))
 
@@ -65,7 +67,7 @@ _JINJA = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_JINJA.globals |= {"link": link, "trace_view": trace_view}
+_JINJA.globals |= {"link": link, "trace_view": trace_view, "conclusions": conclusions, "board_charts": board_charts}
 _JINJA.filters |= {
     "thousands": "{:,}".format,
     "score": lambda value, sign="": "" if value is None else number(value, sign),
@@ -79,6 +81,22 @@ _JINJA.filters |= {
 }
 
 
+def fill(template: str, /, **values: Any) -> str:
+    return _JINJA.get_template(template).render(values)
+
+
+def fill_briefly(template: str, limit: int, with_pictures: bool, /, **values: Any) -> str:
+    """Like `fill`, but cut each text to `limit` characters."""
+    return _brief_environment(limit, with_pictures).get_template(template).render(values)
+
+
+@functools.cache
+def _brief_environment(limit: int, with_pictures: bool) -> jinja2.Environment:
+    environment = _JINJA.overlay(finalize=functools.partial(_finalize, limit=limit), cache_size=50)
+    environment.filters = _JINJA.filters | ({} if with_pictures else {"pictures": lambda _: []})
+    return environment
+
+
 def render(template: str, status: int = 200, **values: Any) -> web.Response:
-    page = _JINJA.get_template(template).render({"live": False, "notes": []} | values)
+    page = fill(template, **{"live": False, "notes": []} | values)
     return web.Response(status=status, text=page, content_type="text/html")

@@ -20,11 +20,14 @@ class WorkerInfo(msgspec.Struct, omit_defaults=True):
     """How much the worker holds: live sessions, traces being scored, or runs being written, depending on its stage."""
     queue: str | None = None
     only: str | None = None
-    """The only run that the worker serves, or None if it serves all runs."""
+    """The only runs that the worker serves, with commas between them, or None if it serves all runs."""
     handled: int = 0
     """How many attempts or traces the worker has handled since it started."""
     refused: list[str] = []
     """The uids of the runs whose config the worker cannot read."""
+
+    def serves(self, run: str) -> bool:
+        return self.only is None or run in self.only.split(",")
 
 
 class FeedStatus(msgspec.Struct):
@@ -83,6 +86,7 @@ class RunStatus(msgspec.Struct):
     unchecked: bool = False
     """Whether Redis may have lost writes since a sink last compared the run with its folder."""
     has_freed_errors: bool = False
+    sweep: str = ""
 
     @property
     def is_over(self) -> bool:
@@ -153,7 +157,7 @@ class RunStatus(msgspec.Struct):
         """Return the reasons why the run is not making progress, or will not finish."""
         if self.is_over:
             return []
-        serving = [worker for worker in workers if worker.only in (None, self.name)]
+        serving = [worker for worker in workers if worker.serves(self.name)]
         stages = {worker.stage for worker in serving if worker.queue in (None, self.queue)}
         needed = {"session": self.queued + self.running > 0, "scorer": self.results < self.total, "sink": True}
         found = [

@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 # The files of `lua/`, in the order in which they are joined. Each may use what the earlier ones define.
 _PARTS = (
-    "common", "streams", "rq", "endpoints", "accounts", "pauses", "calls", "admission", "groups", "staleness",
-    "sessions", "fleet", "scoring", "storing", "feeds", "boxes", "rollbacks", "memory", "runs",
+    "common", "streams", "rq", "endpoints", "sweeps", "accounts", "pauses", "calls", "admission", "groups",
+    "staleness", "sessions", "fleet", "scoring", "storing", "feeds", "boxes", "rollbacks", "memory", "runs",
 )  # fmt: skip
 SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
 

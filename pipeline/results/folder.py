@@ -51,7 +51,7 @@ class RunFolder:
                 for name, stored in config.pop("reward_files").items()
             }
             facts = {key: config.pop(key) for key in ("uid", "config_dir", "tasks")}
-            facts["provenance"] = config.pop("provenance", None)
+            facts |= {key: config.pop(key, None) for key in ("provenance", "sweep")}
             return RunSpec.model_validate({"config": config, "sources": sources, **facts})
         except ValidationError as error:
             problem = describe(error.errors())
@@ -70,7 +70,7 @@ class RunFolder:
         for name, text in spec.sources.items():
             self.files.write(stored[name], [text.encode()], self.files.find(stored[name]))
         facts = {"uid": spec.uid, "config_dir": spec.config_dir, "tasks": spec.tasks, "reward_files": stored}
-        facts |= {"provenance": spec.provenance.model_dump()} if spec.provenance else {}
+        facts |= spec.model_dump(include={"provenance", "sweep"})
         self._write_json(CONFIG, {"format": FOLDER_FORMAT, **facts, **spec.config.model_dump()}, self._config)
 
     def open_traces(self, uid: str) -> TraceFile:

@@ -4,18 +4,19 @@ import statistics
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from ...configs.errors import UsageError, suggest
 from ...schemas.encoding import encode
-from ...schemas.job import RunSpec
 from ..spend import Spend
+from .error_causes import ErrorCauses, cause_of_rollout
 from .folder import RunFolder
+from .leaderboard import Entry
 from .lines import Outline
 from .notices import NoticeFields
-from .statistics import ByTask, Tally, estimate, interval
+from .statistics import ByTask, Tally
 
 MAX_SPLITS = 1000
 NO_VALUE = "(none)"
@@ -119,14 +120,14 @@ def cost_figures(kept: Spend, spent: Spend) -> dict[str, float | None]:
 
 class Report:
     def __init__(self, folder: RunFolder, by: str | None = None) -> None:
-        self.spec = folder.read_spec()
+        self.folder, self.spec = folder, folder.read_spec()
         self.tally = Tally()
         self.task_hashes: dict[str, int] = {}
         self._by = by
         self._splits: dict[str, Tally] = defaultdict(Tally)
         self._columns: set[str] = set()
         self._scores: dict[str, dict[str, ByTask]] = {"rewards": defaultdict(ByTask), "metrics": defaultdict(ByTask)}
-        self._causes: dict[str, dict[str, Any]] = {}
+        self._causes = ErrorCauses()
         self._notices: dict[str, dict[str, Any]] = {}
         self._stops: Counter[str] = Counter()
         self._without_calls = 0
@@ -138,7 +139,7 @@ class Report:
         self._split_reasons: Counter[str] = Counter()
         self._kept = Spend()
         for trace, lines in folder.read_traces(self.spec.uid, Details):
-            self._add(trace)
+            self._add(trace, lines)
             self._kept += spend_of(trace, lines)
         self._spent = folder.read_spend(self.spec.uid)
         if by and self._columns and by not in self._columns:
@@ -151,7 +152,7 @@ class Report:
             **details,
             "unfinished": max(0, self.spec.total - details["rollouts"]),
             **{kind: {name: s.estimate() for name, s in scores.items()} for kind, scores in self._scores.items()},
-            "errors_by_cause": sorted(self._causes.values(), key=lambda cause: -cause["count"]),
+            "errors_by_cause": self._errors_by_cause(),
             "scored_without_model_calls": self._without_calls,
             "scored_without_answer": dict(sorted(self._without_answer.items())),
             "notices": list(self._notices.values()),
@@ -170,7 +171,16 @@ class Report:
             figures["by"] = {"column": self._by, "values": splits}
         return figures
 
-    def _add(self, trace: Details) -> None:
+    def entry(self, name: str | None = None) -> Entry:
+        """Return the run as a leaderboard takes it."""
+        seconds = sum(sum(each) for phase, each in self._seconds.items() if phase != "scoring")
+        facts = cost_figures(self._kept, self._spent), self._tokens, seconds, self._errors_by_cause()
+        return Entry(name or self.spec.name, self.spec, self.tally, self.task_hashes, *facts)
+
+    def _errors_by_cause(self) -> list[dict[str, Any]]:
+        return [cause.figures() for cause in self._causes.commonest()]
+
+    def _add(self, trace: Details, lines: bytes) -> None:
         task = trace.task.key
         self.task_hashes[task] = hash(trace.task.hash)
         for tally in (self.tally, self._split_of(trace)) if self._by else (self.tally,):
@@ -190,10 +200,8 @@ class Report:
                 self._scores["rewards"][name].add(task, reward.score)
             for name, value in trace.metrics.items():
                 self._scores["metrics"][name].add(task, value)
-        elif trace.errors:
-            error = trace.errors[-1]
-            example = {"type": error.type, "count": 0, "rollout": trace.rollout.id, "example": error.message}
-            self._causes.setdefault(error.type, example)["count"] += 1
+        elif trace.errors and trace.status == "error":
+            self._causes.add(cause_of_rollout(lines), trace.rollout.id, trace.errors[-1].message)
         self._tokens.update(_tokens(call.usage for call in trace.calls if call.usage))
         if trace.extra_usage:
             self._judge_tokens.update(_tokens(trace.extra_usage))
@@ -209,37 +217,3 @@ class Report:
         if label not in self._splits and len(self._splits) >= MAX_SPLITS:
             raise UsageError(f"--by: the column {self._by!r} has over {MAX_SPLITS} values; choose a coarser one")
         return self._splits[label]
-
-
-class Comparable(Protocol):
-    spec: RunSpec
-
-    @property
-    def tally(self) -> Tally: ...
-
-    @property
-    def task_hashes(self) -> dict[str, int]: ...
-
-
-def compare(first: Comparable, second: Comparable) -> dict[str, Any]:
-    """Compare the second run with the first, task by task, over the tasks that have a reward in both."""
-    before, after = first.tally.rewards.means(), second.tally.rewards.means()
-    paired = [task for task in before if task in after]
-    if not paired:
-        raise UsageError("the runs have no scored task in common; tasks are paired by their ids")
-    differences = [after[task] - before[task] for task in paired]
-    changed = [
-        {"task": task, "first": before[task], "second": after[task]}
-        for task in sorted(paired, key=lambda task: (after[task] - before[task], task))
-        if abs(after[task] - before[task]) > 1e-12
-    ]
-    return {
-        "runs": [{"run": report.spec.name, **report.tally.summary()} for report in (first, second)],
-        "paired_tasks": len(paired),
-        "unpaired_tasks": len(first.task_hashes.keys() | second.task_hashes.keys()) - len(paired),
-        "edited_tasks": sum(first.task_hashes[task] != second.task_hashes[task] for task in paired),
-        "paired_means": [statistics.fmean(means[task] for task in paired) for means in (before, after)],
-        "difference": estimate(differences) | {"interval": interval(differences)},
-        "changed": changed,
-        "settings_changed": first.spec.changed_settings(second.spec),
-    }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...schemas.trace import Status
+from .intervals import mean_interval
 
 
 def estimate(values: Sequence[float]) -> dict[str, float | None]:
@@ -14,40 +15,6 @@ def estimate(values: Sequence[float]) -> dict[str, float | None]:
     mean = statistics.fmean(values) if values else None
     stderr = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
     return {"mean": mean, "stderr": stderr}
-
-
-def interval(values: Sequence[float]) -> list[float] | None:
-    """Return Student's 95% confidence interval for the mean, or None if there are fewer than two values."""
-    mean, stderr = estimate(values).values()
-    if mean is None or stderr is None:
-        return None
-    reach = t_critical(len(values) - 1) * stderr
-    return [mean - reach, mean + reach]
-
-
-def t_critical(degrees: int) -> float:
-    """Return the 97.5th percentile of Student's t distribution."""
-    if degrees > 2000:
-        z = statistics.NormalDist().inv_cdf(0.975)
-        return z + (z**3 + z) / (4 * degrees)
-    # With t = sqrt(degrees) * tan(angle), the density is proportional to cos(angle) ** (degrees - 1).
-    low, high = 0.0, math.pi / 2
-    for _ in range(50):
-        angle = (low + high) / 2
-        if _cosine_integral(degrees - 1, angle) < 0.95 * _cosine_integral(degrees - 1, math.pi / 2):
-            low = angle
-        else:
-            high = angle
-    return math.sqrt(degrees) * math.tan(low)
-
-
-def _cosine_integral(power: int, end: float) -> float:
-    """Return the integral of cos ** power from 0 to `end`, using the reduction formula."""
-    sine, cosine = math.sin(end), math.cos(end)
-    total = sine if power % 2 else end
-    for n in range(2 + power % 2, power + 1, 2):
-        total = (cosine ** (n - 1) * sine + (n - 1) * total) / n
-    return total
 
 
 def pass_at_k(rollouts: int, passes: int, k: int) -> float:
@@ -84,6 +51,7 @@ class Tally:
         self._statuses: Counter[Status] = Counter()
         self._unjudged: Counter[str] = Counter()
         self._tasks: set[str] = set()
+        self._with_errors: set[str] = set()
         # A flow may give each rollout other rewards, so each is held to its own full marks.
         self._passes: Counter[str] = Counter()
         self._highest_marks = 0.0
@@ -94,6 +62,7 @@ class Tally:
         self._tasks.add(task)
         if status != "scored":
             self._unjudged[task] += 1
+            self._with_errors.update([task] if status == "error" else [])
         elif reward is not None:
             self.rewards.add(task, reward)
             self._passes[task] += reward >= full_marks * (1 - 1e-9)
@@ -114,13 +83,22 @@ class Tally:
     def details(self) -> dict[str, Any]:
         return self.summary() | {
             "tasks": len(self._tasks),
-            "reward_interval": interval(list(self.rewards.means().values())),
+            "reward_interval": mean_interval(list(self.rewards.means().values()), *self.bounds()),
             "reward_range": self._possible_range(),
             "pass_all_k": self._over_k(pass_all_k),
             "tasks_at_k": {
                 str(k): sum(len(values) >= k for values in self.rewards.values.values()) for k in self._sizes()
             },
         }
+
+    def bounds(self) -> tuple[float, float]:
+        """Return the worst and the best possible reward: 0 and full marks, unless a reward lies outside these."""
+        known = self.rewards.values.values()
+        return min([0.0, *map(min, known)]), max([self._highest_marks, *map(max, known)])
+
+    def failed_tasks(self) -> set[str]:
+        """Return the tasks that have an error and no reward."""
+        return self._with_errors - self.rewards.values.keys()
 
     def _sizes(self) -> list[int]:
         """Return the values of k to report pass@k for.
@@ -147,11 +125,10 @@ class Tally:
         known = self.rewards.values
         if not known:
             return None
-        worst, best = min(0.0, *map(min, known.values())), max(self._highest_marks, *map(max, known.values()))
         return [
             statistics.fmean(
                 statistics.fmean([*known.get(task, ()), *[filler] * self._unjudged[task]])
                 for task in known.keys() | self._unjudged.keys()
             )
-            for filler in (worst, best)
+            for filler in self.bounds()
         ]

@@ -156,7 +156,7 @@ def test_a_reward_that_does_not_suit_the_answers_is_warned_of(project):
 @pytest.mark.parametrize(
     ("args", "expected"),
     [
-        (["run", "demo", "--env.agent.model", "a", "--env.agent.model=b"], "There is no [sweep]"),
+        (["run", "demo", "--env.agent.model", "a", "--env.agent.model=b"], "write --sweep.env.agent.model"),
         (["run", "demo", "--out", "gs://bucket/evals"], "results cannot be kept at a gs:// URL"),
         (["export", "runs/a", "--format", "atif", "--out", "s3://bucket/a"], "--out: s3://bucket/a is a URL"),
         (["run", "demo", "--taskset.path", "gs://bucket/t.jsonl"], "cannot read gs://bucket/t.jsonl; download"),

@@ -16,8 +16,9 @@ LAYERS = {
     "pipeline.": [
         ["files"],
         ["loop_thread", "prices", "provenance", "spend", "tasks"],
-        ["results", "redis"],
+        ["plan", "results", "redis"],
         ["producer"],
+        ["sweep"],
         ["training"],
         ["trainers"],
     ],

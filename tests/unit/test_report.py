@@ -6,8 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from rollstream.pipeline.results.report import Report, compare
-from rollstream.pipeline.results.statistics import Tally, t_critical
+from rollstream.pipeline.results.comparison import compare
+from rollstream.pipeline.results.report import Report
+from rollstream.pipeline.results.statistics import Tally
 
 from ..support.report import save
 
@@ -19,6 +20,11 @@ def random_outcomes(seed, values=(0, 1, 1, None)):
 
 def scored(outcomes):
     return [kept for scores in outcomes if (kept := [score for score in scores if score is not None])]
+
+
+def by_random_weights(values, lowest, highest):
+    weights = np.random.default_rng(0).dirichlet(np.ones(len(values) + 1), 30_000)
+    return [np.quantile(weights @ [*values, end], level) for end, level in ((lowest, 0.025), (highest, 0.975))]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -34,7 +40,7 @@ def test_the_figures_agree_with_scipy_and_with_enumeration(tmp_path, seed):
         == figures["rewards"]["r"]
         == pytest.approx({"mean": np.mean(means), "stderr": stats.sem(means)})
     )
-    assert figures["reward_interval"] == pytest.approx(list(stats.ttest_1samp(means, 0).confidence_interval()))
+    assert figures["reward_interval"] == pytest.approx(by_random_weights(means, 0, 1), abs=0.003)
     for k in range(1, max(map(len, tasks)) + 1):
         draws = [list(itertools.combinations([s == 1 for s in scores], k)) for scores in tasks if len(scores) >= k]
         for key, passes in (("pass_at_k", any), ("pass_all_k", all)):
@@ -53,16 +59,7 @@ def test_the_figures_agree_with_scipy_and_with_enumeration(tmp_path, seed):
     assert figures["seconds"] == {"agent": {"mean": 16, "median": 16, "p95": 30, "max": 31}}
 
 
-@pytest.mark.parametrize("degrees", [1, 2, 3, 4, 9, 30, 163, 2000, 2001, 10**5])
-def test_students_t(degrees):
-    from scipy import stats
-
-    assert t_critical(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-6)
-
-
 def test_a_comparison_is_paired_by_task(tmp_path):
-    from scipy import stats
-
     first, second = random_outcomes(1), random_outcomes(2)
     second[0] = [None] * 5
     figures = compare(Report(save(tmp_path / "a", first)), Report(save(tmp_path / "b", second)))
@@ -73,9 +70,7 @@ def test_a_comparison_is_paired_by_task(tmp_path):
     }
     before, after = np.array(list(pairs.values())).T
     assert figures["difference"]["mean"] == pytest.approx((after - before).mean())
-    assert figures["difference"]["interval"] == pytest.approx(
-        list(stats.ttest_rel(after, before).confidence_interval())
-    )
+    assert figures["difference"]["interval"] == pytest.approx(by_random_weights(after - before, -1, 1), abs=0.005)
     assert {task["task"] for task in figures["changed"]} == {task for task, (a, b) in pairs.items() if a != b}
     assert (figures["paired_tasks"], figures["unpaired_tasks"]) == (29, 2)
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Sequence
 
 from ...configs.errors import UsageError
 from ...configs.run import WireRunConfig
@@ -31,24 +32,34 @@ _IN_OWN_REDIS = "The results wait in this run's own Redis. Ctrl-C sets them asid
 
 class LocalStages:
     def __init__(
-        self, store: Store, url: str | None, config: WireRunConfig, out: Files, workers: int, warn: OnNote | None
+        self,
+        store: Store,
+        url: str | None,
+        configs: Sequence[WireRunConfig],
+        out: Files,
+        workers: int,
+        warn: OnNote | None,
     ) -> None:
         """`warn` is given if Redis ends with the run. It is told of finished work that has not been stored by then."""
         self._warn = warn
-        self._store, self._url, self._config = store, url, config
-        workers = min(workers, config.concurrency)
-        own, *self._shares = [(config.concurrency + index) // workers for index in range(workers)]
-        self._session = SessionWorker(SessionClient(store, config.queue, LEASE, config.name), own)
-        self._scorer = ScorerWorker(ScorerClient(store, LEASE, config.name))
-        self._sink = SinkWorker(SinkClient(store, LEASE, config.name), out, *([_IN_OWN_REDIS] if warn else []))
+        self._store, self._url, self._runs = store, url, [config.name for config in configs]
+        self._only, queues = ",".join(self._runs), list(dict.fromkeys(config.queue for config in configs))
+        # A session worker takes one queue, and a sweep's runs may name several.
+        workers = max(min(workers, configs[0].concurrency), len(queues))
+        (queue, own), *self._shares = [
+            (queues[index % len(queues)], (configs[0].concurrency + index) // workers or 1) for index in range(workers)
+        ]
+        self._session = SessionWorker(SessionClient(store, queue, LEASE, self._only), own)
+        self._scorer = ScorerWorker(ScorerClient(store, LEASE, self._only))
+        self._sink = SinkWorker(SinkClient(store, LEASE, self._only), out, *([_IN_OWN_REDIS] if warn else []))
         self._scorer.next_stage, self._session.next_stage = self._sink, self._scorer
         self._children: list[Process] = []
 
     async def start(self) -> "list[asyncio.Task[None]]":
         """Start the workers and return their tasks. A task ends before `stop` only if something went wrong."""
         self._tasks = [asyncio.create_task(worker.run()) for worker in (self._session, self._scorer, self._sink)]
-        for share in self._shares:
-            self._children.append(await self._spawn_session_worker(share))
+        for queue, share in self._shares:
+            self._children.append(await self._spawn_session_worker(queue, share))
         return self._tasks
 
     async def stop(self) -> None:
@@ -59,29 +70,31 @@ class LocalStages:
         try:
             await uninterrupted(self._stop_sessions())
             if (left := await self._flush(1)) and self._warn:
-                waiting = f"Waiting for {left.completed + left.unwritten} finished rollouts to be scored and stored"
-                self._warn(f"{waiting}. Another Ctrl-C drops those that are not scored.")
+                waiting = f"Waiting for {sum(run.completed + run.unwritten for run in left)} finished rollouts"
+                self._warn(f"{waiting} to be scored and stored. Another Ctrl-C drops those that are not scored.")
             left = left and await self._flush(FLUSH_SECONDS - 1)
-            if left and self._warn and (problem := await self._set_aside(left)):
+            problems = [(run, problem) for run in left if self._warn and (problem := await self._set_aside(run))]
+            if problems and self._warn:
                 self._warn(
-                    f"{left.unwritten} results can be neither stored nor set aside ({problem}). They are lost unless "
-                    f"that is mended within {LAST_CHANCE_SECONDS} s, or at once on Ctrl-C."
+                    f"{sum(run.unwritten for run, _ in problems)} results can be neither stored nor set aside "
+                    f"({problems[0][1]}). They are lost unless that is mended within {LAST_CHANCE_SECONDS} s, or at "
+                    "once on Ctrl-C."
                 )
                 await self._flush(LAST_CHANCE_SECONDS)
         finally:
             await uninterrupted(self._stop_scorer_and_sink())
 
-    async def _flush(self, seconds: float) -> RunStatus | None:
-        """Wait for the finished rollouts to be stored. Return the run's status if some are still not."""
-        status = None
+    async def _statuses(self) -> list[RunStatus]:
+        return [status for run in self._runs if (status := await find_run(self._store, run))]
+
+    async def _flush(self, seconds: float) -> list[RunStatus]:
+        """Wait for the finished rollouts to be stored. Return the runs of which some are still not."""
+        left: list[RunStatus] = []
         with contextlib.suppress(TimeoutError, UsageError):
             async with asyncio.timeout(seconds):
-                while (status := await find_run(self._store, self._config.name)) and not status.parked:
-                    if not status.completed + status.unwritten:
-                        break
+                while left := [it for it in await self._statuses() if it.completed + it.unwritten and not it.parked]:
                     await asyncio.sleep(0.05)
-                return None
-        return status
+        return left
 
     async def _set_aside(self, status: RunStatus) -> Exception | None:
         try:
@@ -96,8 +109,9 @@ class LocalStages:
         self._sink.stop(0)
         await asyncio.wait(self._tasks)
         with contextlib.suppress(UsageError):
-            if self._warn and (status := await find_run(self._store, self._config.name)):
-                await self._tell_what_is_left(status, self._warn)
+            if self._warn:
+                for status in await self._statuses():
+                    await self._tell_what_is_left(status, self._warn)
 
     async def _tell_what_is_left(self, status: RunStatus, warn: OnNote) -> None:
         if problem := await self._set_aside(status):
@@ -114,8 +128,8 @@ class LocalStages:
         for child in self._children:
             await child.close()
 
-    async def _spawn_session_worker(self, concurrency: int) -> Process:
-        options = {"concurrency": concurrency, "queue": self._config.queue, "run": self._config.name, "lease": LEASE}
+    async def _spawn_session_worker(self, queue: str, concurrency: int) -> Process:
+        options = {"concurrency": concurrency, "queue": queue, "run": self._only, "lease": LEASE}
         argv = [sys.executable, "-P", "-m", COMMAND_MODULE, "worker", "session", "--supervised", "--log-level=error"]
         argv += [f"--{name}={value}" for name, value in options.items()]
         output = Tail(2000)

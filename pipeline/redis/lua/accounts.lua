@@ -15,14 +15,21 @@ end
 
 local function clear_halt(run) unset(run, 'halt', 'halted_at', 'judges_halted', 'parked') end
 
-local function describe_cap(cap)
-  return string.format('It has spent its limits.max_cost of $%g. Raise that to go on.', cap)
+local function describe_cap(run)
+  local spender = sweep.of(run) and 'The sweep' or 'It'
+  return string.format('%s has spent its limits.max_cost of $%g. Raise that to go on.', spender, number(run, 'max_cost'))
 end
 
+-- Call this whenever the run's spend may have changed.
 local function enforce_cap(run)
-  local cap = number(run, 'max_cost')
-  if cap > 0 and number(run, 'usd') >= cap then
-    halt(run, describe_cap(cap), true)
+  if sweep.of(run) then sweep.set_spent(sweep.of(run), run, number(run, 'usd')) end
+  local cap, spent = number(run, 'max_cost'), sweep.spent(run)
+  if cap > 0 and spent >= cap then
+    for _, other in ipairs(sweep.with(run)) do
+      -- While a sweep is submitted again with another cap, its runs have different ones.
+      local its_cap = number(other, 'max_cost')
+      if its_cap > 0 and spent >= its_cap then halt(other, describe_cap(other), true) end
+    end
   elseif cap > 0 and number(run, 'unpriced_calls') > number(run, 'unpriced_before') then
     halt(run, 'A call had no known price, so limits.max_cost cannot be kept. Set the price to go on.', true)
   end
@@ -81,7 +88,7 @@ end
 local function describe_account(account, stage)
   local run = account.run
   local cap = number(run, 'max_cost')
-  local state = {answered = get(run, 'answered') or '', usd_left = cap > 0 and cap - number(run, 'usd') or nil}
+  local state = {answered = get(run, 'answered') or '', usd_left = cap > 0 and cap - sweep.spent(run) or nil}
   local is_over = get(run, 'uid') ~= account.uid or get(run, 'stop') or get(run, 'done')
   state.signal = number(run, 'signal')
   if stage ~= 'scorer' then
@@ -92,7 +99,7 @@ local function describe_account(account, stage)
     state.policy_version = get(run, 'served_version') or nil
   elseif is_over then
     -- What the agents have finished is still judged, as far as the cap allows.
-    state.is_closed, state.stop = true, cap > 0 and state.usd_left <= 0 and describe_cap(cap) or nil
+    state.is_closed, state.stop = true, cap > 0 and state.usd_left <= 0 and describe_cap(run) or nil
   else
     -- A scorer lets go of a paused run's traces, as of a halted run's, so that they do not keep other runs' waiting.
     state.stop = get(run, 'judges_halted') and get(run, 'halt') or get(run, 'paused') and 'It is paused.' or nil

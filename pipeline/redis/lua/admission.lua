@@ -144,7 +144,7 @@ local function admit(run)
   end_delays(run, now)
   local free, why = room(run)
   if why == READER_BEHIND then return admit_for_feeds(run) end
-  for _ = 1, math.min(WINDOW, free) - call('SCARD', key(run, 'admitted')) do
+  for _ = 1, math.min(sweep.window(run, WINDOW), free) - call('SCARD', key(run, 'admitted')) do
     local rollout = pop_backlog(run)
     if not rollout then break end
     enqueue(run, rollout, 'RPUSH')
@@ -208,7 +208,5 @@ local function reopen(run)
   set(run, 'unpriced_before', number(run, 'unpriced_calls'))
   enforce_cap(run)
   endpoint.declare_limits(run)
-  for _, suffix in ipairs(SUFFIXES) do
-    if suffix ~= 'holder' then call('PERSIST', key(run, suffix)) end
-  end
+  sweep.cancel_expiry(run)
 end

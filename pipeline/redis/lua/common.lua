@@ -192,11 +192,14 @@ local function awaits_check(run)
   return get(run, 'unchecked') and (get(run, 'home') or now < number(run, 'rolled_at') + 3000) and true or false
 end
 
--- Returns the runs to serve, or just the run `only` if given. The run that least recently started a rollout is first.
+-- `only` is the names of the runs that a worker serves, with commas between them, or nil if it serves all.
+local function is_among(run, only) return not only or string.find(',' .. only .. ',', ',' .. run .. ',', 1, true) end
+
+-- Returns the runs that the worker serves. The run that least recently started a rollout is first.
 local function open_runs(only)
-  local runs = {}
-  for _, run in ipairs(only and {only} or call('ZRANGE', OPEN, 0, -1)) do
-    if is_served(run) then runs[#runs + 1] = run end
+  local runs, is_single = {}, only and not string.find(only, ',', 1, true)
+  for _, run in ipairs(is_single and {only} or call('ZRANGE', OPEN, 0, -1)) do
+    if is_among(run, only) and is_served(run) then runs[#runs + 1] = run end
   end
   return runs
 end

@@ -147,11 +147,17 @@ function transitions.delete_run(a)
   withdraw_all(a.run)
   for _, rollout in ipairs(running_rollouts(a.run)) do release(a.run, rollout) end
   for _, rollout in ipairs(call('SMEMBERS', key(a.run, 'journaled'))) do drop_journal(a.run, rollout) end
+  local its_sweep = sweep.of(a.run)
   for _, suffix in ipairs(SUFFIXES) do call('UNLINK', key(a.run, suffix)) end
+  known[a.run] = nil
   call('ZADD', rollback.DELETED, now, a.uid)
   call('ZREMRANGEBYRANK', rollback.DELETED, 0, -1 - rollback.KEEP_DELETED)
   call('SREM', RUNS, a.run)
   call('ZREM', OPEN, a.run)
+  if not its_sweep then return end
+  -- What the run spent goes on counting for as long as Redis has another run of its sweep.
+  local other = sweep.runs(its_sweep)[1]
+  if other then sweep.expire(other, KEEP_SECONDS) else call('DEL', sweep.key(its_sweep)) end
 end
 
 -- Deletes the run if nothing in it is still needed, and returns whether it did (control.forget_run).
@@ -179,7 +185,7 @@ function transitions.inspect(a)
     unchecked = get(run, 'unchecked') and true or false,
     taskless = call('SCARD', key(run, 'taskless')), has_freed_errors = get(run, 'has_freed_errors') == '1',
   }
-  for _, field in ipairs({'queue', 'stop', 'halt', 'home', 'last_written'}) do
+  for _, field in ipairs({'queue', 'stop', 'halt', 'home', 'last_written', 'sweep'}) do
     status[field] = get(run, field) or ''
   end
   for _, field in ipairs({

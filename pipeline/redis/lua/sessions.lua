@@ -112,7 +112,7 @@ end
 -- - A job whose run has no room goes back to the backlog.
 local function take_job(a, id)
   local run, uid, rollout = rq.parse(id)
-  if a.only and run ~= a.only then return end
+  if not is_among(run or '', a.only) then return end
   if not run or get(run, 'uid') ~= uid then return rq.refuse(a.queue, id) end
   if not is_served(run) then return end
   if state_of(run, rollout) ~= 'queued' then

@@ -37,7 +37,7 @@ local function tidy(run)
   local traces = trim_acknowledged(run, 'traces', number(run, 'tail_bytes'))
   if completed and traces and get(run, 'done') and call('ZREM', OPEN, run) == 1 then
     call('DEL', key(run, 'holder'))
-    for _, suffix in ipairs(SUFFIXES) do call('EXPIRE', key(run, suffix), KEEP_SECONDS) end
+    sweep.expire(run, KEEP_SECONDS)
   end
 end
 

@@ -1,6 +1,7 @@
 """`rollstream scan`"""
 
 import asyncio
+import json
 import time
 from collections import Counter
 from pathlib import Path
@@ -12,7 +13,6 @@ from ..configs.scan import ScanConfig, load_scan
 from ..pipeline.files.base import Location
 from ..pipeline.results.findings import Finding
 from ..pipeline.results.folder import RunFolder
-from ..schemas.encoding import encode
 from ..workers.host.process import raise_file_limit
 from ..workers.local.scan.prompt import write_prompt
 from ..workers.local.scan.reader import part_characters
@@ -56,7 +56,7 @@ def scan(
             say(f"Interrupted. The same command goes on from here. {_cost(scanner)}")
             return Exit.INTERRUPTED
     figures = _figures(scanner, settings)
-    show(encode(figures).decode() if as_json else _summary(scanner, figures))
+    show(json.dumps(figures, indent=2) if as_json else _summary(scanner, figures))
     if scanner.stopped_because:
         say(f"The scan has stopped: {one_line(scanner.stopped_because, 1000)}\nFix that, and run the command again.")
     return Exit.FAILURES if figures["failed"] or scanner.stopped_because else Exit.OK
@@ -84,7 +84,7 @@ def _preview(scanner: Scanner, settings: ScanConfig, as_json: bool) -> int:
         characters += len(prompt.instructions + settings.asked) + sum(it.size for it in sections)
     if as_json:
         figures = {"transcripts": len(scanner.waiting), "characters": characters, "first": first and first._asdict()}
-        show(encode(figures).decode())
+        show(json.dumps(figures, indent=2))
     elif first:
         show("\n\n".join(first))
     to_read = counted(len(scanner.waiting), "transcript")

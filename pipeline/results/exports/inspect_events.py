@@ -55,11 +55,12 @@ def _tool_call(call: ToolCall) -> Json:
 
 
 class SeatEvents:
-    def __init__(self, trace: WireTrace, start: float, first_message: int) -> None:
+    def __init__(self, trace: WireTrace, start: float, first_message: int, is_primary: bool) -> None:
         """`start` is the rollout's start, and `first_message` the place of this seat's first in the sample's pool."""
         self._trace, self._start, self._first, self._now = trace, start, first_message, start
         self._names = {call.id: call.name for node in trace.nodes for call in node.message.tool_calls or ()}
-        self.span = f"seat-{trace.agent.name}"
+        # The viewer folds a span away as a subagent, so the primary seat has none.
+        self._span = None if is_primary else f"seat-{trace.agent.name}"
         self.messages = [self._message(index) for index in range(len(trace.nodes))]
         """One for each node."""
 
@@ -78,12 +79,12 @@ class SeatEvents:
         return record | ({"source": "generate"} if node.sampled else {})
 
     def events(self) -> list[Json]:
-        """Return each model call, on every branch, with the tool calls that it made, all within the seat's span."""
+        """Return each model call, on every branch, with the tool calls that it made."""
         trace, results = self._trace, self._results()
         calls, reports = {call.node: call for call in trace.calls}, trace.tool_calls
         placed = {(report.node, report.position): report for report in reports}
         failed = [call for call in trace.calls if call.node is None]
-        events = [self._event("span_begin", id=self.span, type="agent", name=trace.agent.name)]
+        events = [self._event("span_begin", id=self._span, type="agent", name=trace.agent.name)] if self._span else []
         for index, node in enumerate(trace.nodes):
             if not node.sampled or node.message.role != "assistant":
                 continue
@@ -104,7 +105,7 @@ class SeatEvents:
             }
             events.append(self._tool_event(made, None, report))
         self._now = max(self._now, trace.timing.agent.end)
-        return [*events, self._event("span_end", id=self.span)]
+        return events + ([self._event("span_end", id=self._span)] if self._span else [])
 
     def _results(self) -> dict[tuple[int | None, str | None], Json]:
         """Return each tool message by the node and the id of the call that it answers."""
@@ -119,7 +120,7 @@ class SeatEvents:
 
     def _event(self, kind: str, **fields: Any) -> Json:
         times = {"timestamp": timestamp(self._now), "working_start": max(0.0, self._now - self._start)}
-        return {"event": kind, "span_id": self.span, **times, **fields}
+        return {"event": kind, "span_id": self._span, **times, **fields}
 
     def _model_event(self, call: ModelCall, index: int | None) -> Json:
         """The input is given as ranges of the sample's pool, or a long conversation would take quadratic space."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from ....schemas.encoding import encode
 from ....schemas.episode import WireEpisode
 from ....schemas.trace import WireTrace
+from ...tasks.taskset import group_of
 from ..statistics import ByTask
 from .inspect_events import Json, model_of, timestamp
 from .inspect_sample import add_usage, sample_of, summary_of
@@ -48,7 +49,7 @@ class _Log:
         key = trace.task.key
         # The id is part of a file's name in the archive.
         is_safe = key.isprintable() and ".." not in key.replace("\\", "/").split("/") and 0 < len(key) <= 1000
-        taken = self._epochs[sample_id := key if is_safe else trace.rollout.group]
+        taken = self._epochs[sample_id := key if is_safe else group_of(key)]
         epoch = trace.rollout.index + 1
         taken.add(epoch := max(taken) + 1 if epoch in taken else epoch)
         return sample_id, epoch

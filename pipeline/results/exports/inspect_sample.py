@@ -70,7 +70,7 @@ def sample_of(episode: WireEpisode, sample_id: str, epoch: int) -> Json:
     start, end = timing.start, max(timing.start, timing.agent.end, timing.finalize.end, timing.scoring.end)
     pool, events = list[Json](), list[Json]()
     for trace in episode.traces:
-        seat = SeatEvents(trace, start, len(pool))
+        seat = SeatEvents(trace, start, len(pool), trace is primary)
         pool += seat.messages
         events += seat.events()
     scores, earlier, error = _scores(primary), list(primary.errors), None

@@ -1,93 +1,141 @@
 """`rollstream show`"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..configs.errors import UsageError
 from ..pipeline.files.base import Location
+from ..pipeline.results.findings import Finding, flagged_results, read_findings
 from ..pipeline.results.folder import RunFolder, read_seats
 from ..pipeline.results.lines import Outline
 from ..schemas.messages import ToolCallReport
 from ..schemas.trace import WireTrace
 from . import terminal, trace_view
+from .conversation import Step
 from .exits import Exit
+from .formatting import counted, number
 from .terminal import dollars
+from .tool_uses import ToolUse
 
 SHOWN_CHARACTERS = 4000
 
 
-def show(folder: Location, rollout: str | None, errors: bool, full: bool) -> int:
-    run, shown, known = RunFolder(folder), 0, []
-    for outline, lines in run.read_traces(run.read_spec().uid, Outline):
+def show(folder: Location, rollout: str | None, errors: bool, full: bool, flagged: str | None = None) -> int:
+    run, shown, known, is_known = RunFolder(folder), 0, [], not rollout
+    uid = run.read_spec().uid
+    chosen, scans = None if flagged is None else flagged_results(run, uid, flagged), _scans(run, uid)
+    for outline, lines in run.read_traces(uid, Outline):
         known += [outline.rollout.id] if len(known) < 5 else []
-        if rollout in (None, outline.rollout.id, outline.task.key) and not (errors and outline.ok):
-            for trace in read_seats(lines, f"{folder}, rollout {outline.rollout.id}"):
-                terminal.show("\n".join(_Transcript(trace, full).lines()))
-            shown += 1
-    if not shown and rollout and not errors:
+        if rollout not in (None, outline.rollout.id, outline.task.key):
+            continue
+        is_known = True
+        if (errors and outline.ok) or (chosen is not None and (outline.rollout.id, outline.revision) not in chosen):
+            continue
+        seats = read_seats(lines, f"{folder}, rollout {outline.rollout.id}")
+        for trace in seats:
+            findings = trace_view.findings_of(trace, scans) if trace is seats[0] else {}
+            terminal.show("\n".join(_Transcript(trace, full).lines(seats, findings)))
+        shown += 1
+    if not is_known:
         examples = ", ".join(known) or "none yet"
         raise UsageError(f"{folder} has no result for {rollout!r}; give a task id or a rollout id, such as {examples}")
     if not shown:
-        terminal.say(f"{folder} has no {'failed or cancelled rollouts' if errors else 'results yet'}.")
+        kind = "failed or cancelled rollouts" if errors else "rollouts" if flagged else "results yet"
+        terminal.say(f"{folder} has no {kind}{f' that the scan {flagged} flagged' if flagged else ''}.")
     return Exit.OK
+
+
+def _scans(run: RunFolder, uid: str) -> dict[str, dict[str, Finding]]:
+    try:
+        return read_findings(run, uid)
+    except UsageError as problem:
+        terminal.say(f"Findings are left out: {problem}")
+        return {}
 
 
 class _Transcript:
     def __init__(self, trace: WireTrace, full: bool) -> None:
         self._trace, self._full = trace, full
-        self._reports = {(report.node, report.position): report for report in trace.tool_calls}
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, seats: Sequence[WireTrace], findings: dict[str, Finding]) -> Iterator[str]:
         trace = self._trace
-        reward = "" if trace.reward is None else f", reward {trace.reward:g}"
+        reward = "" if trace.reward is None else f", reward {number(trace.reward)}"
         seat = f", seat {trace.agent.name}" if trace.rollout.seats > 1 else ""
         yield f"=== {trace.rollout.id}{seat}: {trace.status}{reward} ({trace.stop_condition})"
-        for name, value in trace_view.task_columns(trace).items():
+        for name, finding in findings.items():
+            yield from self._finding(name, finding)
+        for name, value in trace_view.task_columns(trace).items() if trace is seats[0] else ():
             yield self._block(f"task's {name}", trace_view.as_text(value))
-        for number, branch in enumerate(trace_view.branches(trace)):
-            if number:
-                yield f"--- branch {number}, " + ("on its own" if branch.fork is None else f"after #{branch.fork}")
-            for step in branch.steps:
+        was_in_branch = False
+        for section in trace_view.conversation(trace, seats).sections:
+            if section.turn:
+                yield f"--- turn {section.turn}"
+            if section.branch:
+                yield f"--- branch {section.branch}, beside the main conversation"
+            elif was_in_branch and not section.turn:
+                yield "--- the main conversation goes on"
+            was_in_branch = bool(section.branch)
+            for step in section.steps:
                 yield from self._step(step)
         yield "--- outcome"
         yield from self._evidence()
         yield from self._verdict()
         yield ""
 
-    def _step(self, step: trace_view.Step) -> Iterator[str]:
-        if step.turn:
-            yield f"--- turn {step.turn}"
-        name = f"#{step.node} {step.message.role}"
+    def _finding(self, name: str, finding: Finding) -> Iterator[str]:
+        label = f"scan {name}, model-labelled by {finding.model}: {trace_view.verdict_of(finding)}"
+        yield self._block(label, finding.error or finding.explanation)
+        if finding.steps:
+            yield self._block("it cites", ", ".join(step.label for step in finding.steps))
+
+    def _step(self, step: Step) -> Iterator[str]:
+        if step.divider:
+            yield f"--- {step.divider.lower()}"
+        if step.copies:
+            copies = (f"#{it.node} (#{it.original}{', changed' if it.changed else ''})" for it in step.copies)
+            yield self._block("sent again", ", ".join(copies))
+            for copy in step.copies:
+                if copy.changed:
+                    yield self._block(f"#{copy.node} {copy.changed.role}", trace_view.whole_text(copy.changed))
+            return
+        node = step.node if step.repeats is None else f"{step.repeats} again,"
+        name = step.speaker if node is None else f"#{node} {step.speaker}"
+        name += f" ({step.remark})" if step.remark else ""
         if step.message.reasoning_content:
             yield self._block(f"{name} thinks", step.message.reasoning_content)
         if trace_view.text_of(step.message) or not step.tools:
             yield self._block(name, trace_view.text_of(step.message))
-        for position, (call, result) in enumerate(step.tools):
-            arguments = trace_view.arguments_of(call)
-            text = "\n".join(f"{key}: {it}" if len(arguments) > 1 else it for key, it in arguments.items())
-            yield self._block(f"{name} calls {call.name}", text)
-            report = self._reports.get((step.node, position))
-            if result:
-                yield self._block("result", trace_view.text_of(result))
-            elif not report or report.output is None:
-                yield "no result"
-            if report:
-                yield from self._report(report, "result as reported" if result else "result that the model never saw")
+        for use in step.tools:
+            yield from self._tool(name, use)
 
-    def _report(self, report: ToolCallReport, output_label: str) -> Iterator[str]:
-        if report.output is not None:
-            yield self._block(output_label, trace_view.as_text(report.output))
+    def _tool(self, caller: str, use: ToolUse) -> Iterator[str]:
+        yield self._block(f"{caller} calls {use.call.name}", trace_view.arguments_text(use.call))
+        if use.title and use.title not in trace_view.arguments_of(use.call).values():
+            yield self._block("title", use.title)
+        output = use.reported_output
+        if use.result and (use.has_content or not (use.is_unfinished or output is not None)):
+            node = "" if use.result_node is None else f"#{use.result_node} "
+            yield self._block(f"{node}result", trace_view.text_of(use.result))
+        elif output is None:
+            yield "no result"
+        if output is not None:
+            was_unseen = use.report and use.report.node is not None and not use.result
+            label = "result that the model never saw" if was_unseen else "result as reported"
+            yield self._block(label, trace_view.as_text(output))
+        if use.report:
+            yield from self._report(use.report, use.is_unfinished)
+
+    def _report(self, report: ToolCallReport, is_unfinished: bool) -> Iterator[str]:
         for diff in report.diffs or ():
             where = f", from line {diff.line}" if diff.line else ""
             yield self._block(f"diff of {diff.path}{where}", trace_view.diff_text(diff))
-        if report.status not in (None, "completed"):
-            yield self._block("status", report.status + (f" ({report.title})" if report.title else ""))
+        if is_unfinished:
+            yield self._block("status", f"{report.status or 'pending'}, and it never ended")
+        elif report.status == "failed":
+            yield "status: failed"
 
     def _evidence(self) -> Iterator[str]:
         trace, info = self._trace, self._trace.info
-        for report in (report for report in trace.tool_calls if report.node is None):
-            yield self._block(f"tool call reported in turn {report.turn + 1}", report.title or report.tool_call_id)
-            yield from self._report(report, "result as reported")
         if trace.turns:
             yield self._block("last reply", trace.last_reply)
         for label, answer in trace_view.extracted_answers(trace).items():
@@ -122,13 +170,16 @@ class _Transcript:
         for error in trace.errors:
             earlier = "earlier " if trace.ok or error is not trace.errors[-1] else ""
             yield self._block(f"{earlier}error {error.type}", f"{error.message}\n{error.traceback or ''}")
-        figures = [f"reward {name} {it.score:g} x {it.weight:g}" for name, it in trace.rewards.items()]
-        figures += [f"metric {name} {value:g}" for name, value in trace.metrics.items()]
+        figures = [f"reward {name} {number(it.score)} x {number(it.weight)}" for name, it in trace.rewards.items()]
+        figures += [f"metric {name} {number(value)}" for name, value in trace.metrics.items()]
         if trace.calls:
-            figures.append(f"{len(trace.calls)} model calls, {usage.input_tokens} in, {usage.completion_tokens} out")
+            tokens = f"{usage.input_tokens:,} in, {usage.completion_tokens:,} out"
+            reasoning = f" ({usage.reasoning_tokens:,} reasoning)" if usage.reasoning_tokens else ""
+            figures.append(f"{counted(len(trace.calls), 'model call')}, {tokens}{reasoning}")
         if trace.cost is not None:
             figures.append(dollars(trace.cost))
         figures += [f"{phase} {seconds:.2f} s" for phase, seconds in trace_view.seconds_by_phase(trace).items()]
+        figures += [f"worker {trace.rollout.worker}"] if trace.rollout.worker else []
         yield terminal.one_line("; ".join(figures), 2000)
 
     def _block(self, label: str, text: str) -> str:

@@ -1,44 +1,23 @@
-"""Arranges a trace in reading order, for both `rollstream show` and the dashboard."""
+"""Prepares the parts of a trace for reading, for both `rollstream show` and the dashboard."""
 
 import difflib
+import itertools
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-from ..pipeline.results.exports.conversation import main_path, named_arguments
-from ..schemas.messages import Diff, Message, ModelCall, ToolCall
+from ..pipeline.results.exchanges import text_of
+from ..pipeline.results.exports.conversation import named_arguments
+from ..pipeline.results.findings import Finding
+from ..schemas.messages import Diff, Message, ToolCall
 from ..schemas.trace import WireTrace
+from .conversation import conversation
+
+__all__ = ["conversation", "text_of"]
 
 PHASES = ("boot", "setup", "agent", "finalize", "scoring")
 # Comparing lines takes quadratic time, so a longer diff is shown as all its old lines and then all its new ones.
 MAX_COMPARED_LINES = 2000
-
-
-@dataclass
-class Step:
-    """One message of a conversation, with the model call that produced it and the tool calls that it made."""
-
-    node: int
-    message: Message
-    turn: int | None = None
-    """The number, from 1, of the turn that this message starts, if it starts one."""
-    call: ModelCall | None = None
-    tools: list[tuple[ToolCall, Message | None]] = field(default_factory=list)
-    """Each tool call with its result, or with None if no result came."""
-
-
-@dataclass
-class Branch:
-    fork: int | None
-    """The node that this branch follows, or None if the branch is a separate conversation."""
-    steps: list[Step]
-
-
-def text_of(message: Message) -> str:
-    if not isinstance(message.content, list):
-        return message.content or ""
-    return "\n".join(str(part.get("text", "[a picture]")) for part in message.content)
+_SHOWN_APART = ("verify", "steps", "acp_meta", "stderr", "judges", "tool_calls")
 
 
 def as_text(value: Any, indent: int | None = 2) -> str:
@@ -54,6 +33,22 @@ def arguments_of(call: ToolCall) -> dict[str, str]:
     return {"": call.arguments} if arguments is None else {name: as_text(it) for name, it in arguments.items()}
 
 
+def arguments_text(call: ToolCall) -> str:
+    arguments = arguments_of(call)
+    return "\n".join(f"{name}: {text}" if len(arguments) > 1 else text for name, text in arguments.items())
+
+
+def whole_text(message: Message) -> str:
+    """Return a message's reasoning, text and tool calls as one text."""
+    calls = (f"{call.name} {arguments_text(call)}" for call in message.tool_calls or ())
+    return "\n".join(filter(None, (message.reasoning_content, text_of(message), *calls)))
+
+
+def excerpt(text: str, width: int = 160) -> str:
+    """Return the start of a text, on one line."""
+    return " ".join(text[: 10 * width].split())[:width]
+
+
 def diff_text(diff: Diff) -> str:
     """Return a diff's lines, each marked as removed (-), added (+) or unchanged."""
     old, new = (diff.old_text or "").splitlines(), (diff.new_text or "").splitlines()
@@ -65,51 +60,10 @@ def diff_text(diff: Diff) -> str:
     return "\n".join(lines)
 
 
-def branches(trace: WireTrace) -> list[Branch]:
-    """Return the conversation that led to the reply, then each other branch: subagents, compactions, side calls."""
-    last_child = {node.parent: index for index, node in enumerate(trace.nodes)}
-    paths = [main_path(trace)]
-    while paths[0] and (following := last_child.get(paths[0][-1])):
-        paths[0].append(following)
-    visited = set(paths[0])
-    for leaf in (index for index in range(len(trace.nodes)) if index not in last_child and index not in visited):
-        paths.append([])
-        node = leaf
-        while node is not None and node not in visited:
-            visited.add(node)
-            paths[-1].append(node)
-            node = trace.nodes[node].parent
-        paths[-1].reverse()
-    found = [Branch(trace.nodes[path[0]].parent, list(_steps(trace, path))) for path in paths if path]
-    _number_turns(trace, found[0].steps if found else [])
-    return found
-
-
-def _steps(trace: WireTrace, path: Iterable[int]) -> Iterator[Step]:
-    calls, caller = {call.node: call for call in trace.calls}, None
-    for node in path:
-        message = trace.nodes[node].message
-        unanswered = [None if result else call.id for call, result in caller.tools] if caller else []
-        if caller and message.tool_call_id is not None and message.tool_call_id in unanswered:
-            position = unanswered.index(message.tool_call_id)
-            caller.tools[position] = caller.tools[position][0], message
-            continue
-        step = Step(node, message, call=calls.get(node), tools=[(call, None) for call in message.tool_calls or []])
-        caller = step if message.role == "assistant" else caller
-        yield step
-
-
-def _number_turns(trace: WireTrace, steps: list[Step]) -> None:
-    """Mark the user message that starts each turn.
-
-    It is the one that contains the turn's prompt, because agents wrap prompts in their own text and add user messages
-    that start no turn.
-    """
-    turn = 0
-    for step in steps:
-        may_open = step.message.role == "user" and turn < len(trace.turns)
-        if may_open and trace.turns[turn].prompt.strip() in text_of(step.message):
-            step.turn = turn = turn + 1
+def diff_runs(diff: Diff) -> list[tuple[str, str]]:
+    """Return each run of a diff's lines that have the same mark, with that mark."""
+    runs = itertools.groupby(diff_text(diff).split("\n"), lambda line: line[:1])
+    return [(mark, "\n".join(lines)) for mark, lines in runs]
 
 
 def metadata_timeline(trace: WireTrace) -> list[tuple[int | None, str, Any]]:
@@ -151,4 +105,28 @@ def extracted_answers(trace: WireTrace) -> dict[str, str]:
 def task_columns(trace: WireTrace) -> dict[str, Any]:
     """Return the task's columns that the conversation does not already show, such as the expected answer."""
     said = ("id", "prompt", "followups", "system_prompt", "earlier_messages") if trace.turns else ("id",)
-    return {name: value for name, value in trace.task.data.row().items() if name not in said and value not in ("", {})}
+    columns = {name: it for name, it in trace.task.data.row().items() if name not in said and it not in ("", {})}
+    prompt = trace.task.data.prompt
+    if trace.turns and prompt and not any(as_text(prompt).strip() in turn.prompt for turn in trace.turns):
+        return {"user's situation" if trace.rollout.env == "user-sim" else "prompt": prompt} | columns
+    return columns
+
+
+def other_info(trace: WireTrace) -> dict[str, Any]:
+    """Return the keys of `info` that have no place of their own on the page."""
+    info = {name: value for name, value in trace.info.items() if name not in _SHOWN_APART}
+    # Earlier releases noted that an agent which had crashed did not answer the cancel that followed.
+    has_crashed = not trace.ok and trace.errors and trace.errors[-1].type == "AgentCrashed"
+    if has_crashed and list(info.get("ignored", {}).get("counts", ())) == ["unanswered_cancel"]:
+        del info["ignored"]
+    return info
+
+
+def findings_of(trace: WireTrace, scans: dict[str, dict[str, Finding]]) -> dict[str, Finding]:
+    """Return what each scan found in this result. A finding about a result that a retry has replaced is left out."""
+    found = {name: findings.get(trace.rollout.id) for name, findings in scans.items()}
+    return {name: it for name, it in found.items() if it and it.revision == trace.rollout.revision}
+
+
+def verdict_of(finding: Finding) -> str:
+    return "the scan failed" if finding.flagged is None else "flagged" if finding.flagged else "not flagged"

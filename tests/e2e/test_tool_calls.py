@@ -20,7 +20,8 @@ def test_a_report_is_kept_redacted_and_shown_whether_or_not_the_gateway_saw_the_
         assert (report["title"], report["status"], bool(trace["calls"])) == ("Edit a.txt", "failed", rollout == "1-0")
         shown = project.run("show", "runs/run", rollout).stdout
         assert f"{'result that the model never saw' if trace['calls'] else 'result'}: disk full" in shown
-        assert "disk full\ndiff of a.txt:\n  |  same\n  | -old\n  | +[redacted]\nstatus: failed (Edit a.txt)" in shown
+        assert "disk full\ndiff of a.txt:\n  |  same\n  | -old\n  | +[redacted]\nstatus: failed" in shown
+        assert "\ntitle: Edit a.txt\n" in shown
 
 
 def test_only_the_result_that_no_request_carried_is_stored_beside_the_nodes(project, model):

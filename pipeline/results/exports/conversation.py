@@ -5,17 +5,19 @@ from typing import Any
 from ....schemas.encoding import decode
 from ....schemas.messages import ToolCall
 from ....schemas.trace import WireTrace
+from ..exchanges import exchanges_of, is_reply
 
 
 def main_path(trace: WireTrace) -> list[int]:
     """Return the nodes of the main branch: the path to the message that became the last reply.
 
-    If no message matches that reply, the path ends at the model's last message, or failing that at the last node.
+    If no message is that reply, the path ends at the model's last message outside side calls, such as one for a title.
     """
-    sampled = [index for index, node in enumerate(trace.nodes) if node.sampled]
-    reply = trace.last_reply.strip()
-    replies = [index for index in sampled if reply and str(trace.nodes[index].message.content).strip() == reply]
-    return trace.path(next(reversed(replies or sampled or range(len(trace.nodes))), None))
+    exchanges = exchanges_of(trace)
+    replies = [it for it in exchanges if it.turn >= len(trace.turns) - 1 and is_reply(trace, it)]
+    main = [it for it in exchanges if it.is_main]
+    ends = replies or [it for it in main if it.answer is not None] or main or exchanges
+    return trace.path(ends[-1].end) if ends else []
 
 
 def named_arguments(call: ToolCall) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from ..pipeline.redis.store import Store, connect
 from ..pipeline.redis.sweeps import get_runs
 from ..pipeline.tasks.id_patterns import IdPatterns
 from .exits import Exit
+from .formatting import counted
 from .locate import locate_run
 from .logs import set_up_logging
 from .terminal import say, show
@@ -73,7 +74,7 @@ def retry(run: str, tasks: Sequence[str], url: str | None) -> int:
         for name in (it.name for it in runs):
             count = await retry_run(store, name, chosen.get(name))
             none = f"{name} has no failed or cancelled rollouts{' of those tasks' if tasks else ''}."
-            show(f"Retrying {count} rollouts of {name}." if count else none)
+            show(f"Retrying {counted(count, 'rollout')} of {name}." if count else none)
             if lack_of_tasks := (await get_run(store, name)).lack_of_tasks:
                 say(f"Note: {lack_of_tasks}")
 

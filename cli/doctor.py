@@ -25,6 +25,7 @@ from ..workers.runtimes.limits.chosen import KEYS
 from ..workers.runtimes.namespace import unshare_command
 from ..workers.runtimes.supervised import Supervised
 from .exits import Exit
+from .formatting import counted
 from .logs import set_up_logging
 from .startup import run_with_children
 from .terminal import show
@@ -129,7 +130,7 @@ async def _run(plan: Plan) -> AsyncIterator[Check]:
     except (UsageError, Failure) as problem:
         yield Check(FAILED, "config", str(problem))
         return
-    yield Check(OK, "config", f"{plan.spec.tasks} tasks, {plan.total} rollouts")
+    yield Check(OK, "config", f"{counted(plan.spec.tasks, 'task')}, {counted(plan.total, 'rollout')}")
     for role, agent in agents_of(plan.spec.config.env).items():
         try:
             agent.check_host()

@@ -47,7 +47,7 @@ def _show_run(plan: Plan) -> None:
         for heading, parts in (("The agent gets:", _given), ("It is judged by:", _judged_by)):
             if found := list(parts(plan.first, plan.config)):
                 say("\n".join([heading, *(_part(label, text) for label, text in found)]))
-    say(f"The config is valid: {plan.spec.tasks} tasks, {plan.total} rollouts.")
+    say(f"The config is valid: {counted(plan.spec.tasks, 'task')}, {counted(plan.total, 'rollout')}.")
 
 
 def _given(task: Task, config: RunConfig) -> Iterator[tuple[str, str]]:

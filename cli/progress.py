@@ -5,6 +5,7 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
+from .formatting import counted
 from .terminal import dollars, one_line, printable, say
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class ProgressDisplay:
 
     def _describe(self, seconds: float) -> str:
         counts, results = self.latest, _results(self.latest)
-        parts = [f"{results}/{counts['total']}", f"{counts['running']} running", f"{counts['errors']} errors"]
+        parts = [f"{results}/{counts['total']}", f"{counts['running']} running", counted(counts["errors"], "error")]
         if counts["cancelled"]:
             parts.append(f"{counts['cancelled']} cancelled")
         if counts["mean_reward"] is not None:

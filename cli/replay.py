@@ -10,7 +10,7 @@ from ..workers.scorer import replay as replaying
 from ..workers.scorer.scoring import Scoring
 from .exits import exit_status
 from .logs import set_up_logging
-from .report import headline
+from .report_text import headline
 from .startup import run_with_children
 from .terminal import say, show
 

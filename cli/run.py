@@ -15,10 +15,11 @@ from ..workers import run as run_locally
 from ..workers.local.checks import check_out_folder, check_settings
 from .dry_run import check_and_show
 from .exits import Exit, exit_status
+from .formatting import counted
 from .leaderboard import describe_leaderboard
 from .logs import set_up_logging
 from .progress import ProgressDisplay
-from .report import headline
+from .report_text import headline
 from .startup import prepare_for_children
 from .terminal import say, show
 
@@ -70,7 +71,7 @@ def run(
     if failures := counts["errors"] + counts["cancelled"]:
         if reason := counts["stopped_because"]:
             say(reason)
-        say(f"Add --retry-errors to rerun the {failures} rollouts that have no score.")
+        say(f"Add --retry-errors to rerun the {counted(failures, 'rollout')} without a score.")
     for name, reason in figures.get("not_run", {}).items():
         say(f"Not run: {name}: {reason}")
     return max(exit_status(failures + len(figures.get("not_run", ())), mean, fail_under) for mean in means)

@@ -17,6 +17,7 @@ from ..pipeline.sweep import Plans, prepare_sweep
 from ..workers.local.checks import check_rewards, check_settings
 from .dry_run import check_and_show
 from .exits import Exit, exit_status
+from .formatting import counted
 from .logs import set_up_logging
 from .progress import ProgressDisplay
 from .startup import run_with_children
@@ -83,7 +84,7 @@ def _folders_to_resume(plans: Plans, resume: Location) -> dict[str, RunFolder]:
 
 def _conclude(runs: Sequence[RunStatus]) -> int:
     for run in runs:
-        show(f"{run.scored} scored, {run.errors} errors, {run.cancelled} cancelled. Results: {run.home}")
+        show(f"{run.scored} scored, {counted(run.errors, 'error')}, {run.cancelled} cancelled. Results: {run.home}")
     if (spend := sum((run.spend for run in runs), Spend())).is_known:
         show(f"Cost: {dollars(spend.usd)}")
     for reason in by_reason({run.name: run.stopped_because for run in runs}):

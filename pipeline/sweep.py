@@ -40,8 +40,10 @@ class Plans:
         return sum(plan.total for plan in self.runs)
 
     def describe(self) -> str:
-        runs = f"{len(self.runs)} run{'s' if len(self.runs) > 1 else ''}"
-        return f"{f'Sweep {self.name}: {runs},' if self.is_sweep else f'Run {self.name}:'} {self.total} rollouts"
+        runs, rollouts = (
+            f"{n} {noun}{'s' * (n != 1)}" for n, noun in ((len(self.runs), "run"), (self.total, "rollout"))
+        )
+        return f"Sweep {self.name}: {runs}, {rollouts}" if self.is_sweep else f"Run {self.name}: {rollouts}"
 
     @contextlib.contextmanager
     def naming(self, run: str) -> Iterator[None]:

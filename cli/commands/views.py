@@ -11,7 +11,8 @@ commands = click.Group()
 
 
 @commands.command()
-@click.argument("folders", type=FOLDER, metavar="DIR/RUN...", nargs=-1, required=True)
+@click.argument("folder", type=FOLDER, metavar="DIR/RUN")
+@click.argument("others", type=FOLDER, metavar="[DIR/RUN]...", nargs=-1)
 @click.option("--by", metavar="COLUMN", help="Split by a column of the tasks.")
 @as_json
 @click.option("--html", type=LocalPath(dir_okay=False, path_type=Path), help="Also write a page that opens offline.")
@@ -26,6 +27,7 @@ def report(**options: Any) -> int:
 @click.argument("folder", type=FOLDER, metavar="DIR/RUN")
 @click.argument("rollout", required=False)
 @click.option("--errors", is_flag=True, help="Show only rollouts that failed or were cancelled.")
+@click.option("--flagged", metavar="SCAN", help="Show only rollouts that this scan flagged (model-labelled).")
 @click.option("--full", is_flag=True, help="Do not shorten long texts.")
 def show(**options: Any) -> int:
     """Print the transcripts of one rollout, one task or a whole run."""

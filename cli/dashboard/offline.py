@@ -17,7 +17,7 @@ from ...pipeline.results.findings import Finding, read_findings
 from ...pipeline.results.folder import read_seats
 from ...pipeline.results.leaderboard import leaderboard
 from ...pipeline.results.report import Report
-from ..report import headline
+from ..report_text import headline
 from . import charts
 from .rendering import fill, fill_briefly
 from .results import Results

@@ -75,7 +75,7 @@ def test_the_readme_takes_a_newcomer_from_a_csv_to_a_fleet(project):
     assert "of the agent's messages follow ACP" in output
     assert [trace["reward"] for _, trace in sorted(project.traces("eval").items())] == [1, 0, None]
     assert "  | ZeroDivisionError" in output
-    assert "1 tasks got better" in output
+    assert "1 task got better" in output
     assert project.summary("fleet")["scored"] == 100
 
 

@@ -38,7 +38,7 @@ def test_a_run_is_interrupted_read_resumed_retried_replayed_and_started_over(s3,
     assert "another rollstream is using" in project.run("run", "run.toml", *out, code=2).stderr
     running.send_signal(signal.SIGINT)
     assert (running.finish(), "traces.jsonl" in s3.names(url)) == (130, False)
-    assert "1 scored, 1 errors" in project.run("report", url).stdout
+    assert "1 scored, 1 error" in project.run("report", url).stdout
     assert "AgentCrashed" in project.run("show", url, "--errors").stdout
     assert s3.out in project.run("report", f"{s3.out}/my évals", code=2).stderr.partition("such as")[2]
 

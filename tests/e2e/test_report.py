@@ -14,7 +14,7 @@ def test_the_command_shows_errors_beside_the_mean_and_text_as_text(project):
         file.write(b'{"version": 3, "id": "a line that a sink is still writ')
     text = project.run("report", "a", "--by", "kind", PYTHONIOENCODING="ascii").stdout
     for expected in (
-        "4 scored, 1 errors",
+        "4 scored, 1 error",
         "0.5000 +/- 0.2887",
         "0.3333 to 0.5000",
         "1 x AgentCrashed, as in 1-1: boom 1",

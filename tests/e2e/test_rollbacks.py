@@ -92,7 +92,7 @@ def test_a_run_that_redis_has_lost_goes_on_in_its_folder(fleet, producer):
     if producer == "is run again":
         sink.wait_to_say("Redis has lost the run")
         waiting = fleet.start(*command)
-    assert (waiting.finish(), "2 scored, 1 errors" in waiting.output) == (1, True)
+    assert (waiting.finish(), "2 scored, 1 error" in waiting.output) == (1, True)
     assert (fleet.traces() | stored, fleet.launches) == (fleet.traces(), 4)
     assert [path.name for path in (fleet.path / "runs").iterdir()] == ["run"]
 
@@ -244,7 +244,7 @@ def test_a_fleet_follows_sentinel_to_a_replica_that_was_behind(tmp_path, server,
         lease = servers.client.zscore("rollstream:.leases", "run:4-0")
         wait_for(lambda: servers.client.zscore("rollstream:.leases", "run:4-0") != lease, "the worker to follow")
         fleet.write("second", "")
-        assert (waiting.finish(), "4 scored, 1 errors" in waiting.output) == (1, True)
+        assert (waiting.finish(), "4 scored, 1 error" in waiting.output) == (1, True)
         assert (fleet.traces() | stored, fleet.launches) == (fleet.traces(), 5)
         wrong = fleet.run("status", "--redis", servers.url.replace("/rollouts", "/other"), code=2)
         assert "No Sentinel at redis+sentinel://127.0.0.1" in wrong.stderr

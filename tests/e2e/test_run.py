@@ -147,7 +147,7 @@ def test_one_refusal_of_every_first_call_stops_the_run_early_and_it_goes_on_once
 def test_a_run_without_rewards_has_traces_and_no_mean(project):
     project.config([OK], rewards=None)
     assert (
-        "1 rollouts of 1 tasks; 1 scored, 0 errors, 0 cancelled\nMean reward: none"
+        "1 rollout of 1 task; 1 scored, 0 errors, 0 cancelled\nMean reward: none"
         in project.run("run", "run.toml").stdout
     )
 

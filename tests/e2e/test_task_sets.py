@@ -211,7 +211,7 @@ def test_a_hub_path_is_understood_or_its_mistake_is_named(project, hub):
     def check(path, code=2, **env):
         return project.run("run", "run.toml", "--dry-run", "--taskset.path", f"hf://{path}", code=code, **env).output
 
-    assert "valid: 1 tasks" in check("datasets/org/set/de", 0)
+    assert "valid: 1 task" in check("datasets/org/set/de", 0)
     assert "valid: 2 tasks" in check("datasets/org/set/**/test.jsonl", 0)
     assert "valid: 2 tasks" in check("datasets/org/set@refs/convert/parquet", 0)
     assert "give one of: de/test.jsonl, en/test.jsonl, en/train.jsonl" in check("datasets/org/set")

@@ -12,6 +12,7 @@ from rollstream.configs.env import FlowConfig
 from rollstream.configs.harness import PermissionsConfig
 from rollstream.configs.registry import BUILT_IN, PRESETS
 from rollstream.configs.rewards import BUILT_IN_ARGS, RewardConfig
+from rollstream.configs.sweep import load_combinations
 from rollstream.configs.taskset import TasksetConfig
 
 from ..support.project import merge, puppet_seat
@@ -42,7 +43,12 @@ def test_links_lead_somewhere_and_configs_are_valid(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     base = {"name": "run", "taskset": {"path": "-"}, "env": {"agent": puppet_seat()}}
     for table in map(tomllib.loads, re.findall(r"```toml\n(.*?)```", text, re.S)):
-        if "project" not in table:
+        if "sweep" in table:
+            assert (
+                len(load_combinations({"name": "run", "env": {"agent": {"harness": {"id": "bash"}}}} | table, {})[1])
+                > 1
+            )
+        elif "project" not in table:
             own_harness = "id" in table.get("env", {}).get("agent", {}).get("harness", {})
             RunConfig.model_validate(merge(base | ({"env": {}} if own_harness else {}), table))
 

@@ -95,8 +95,6 @@ class Row(msgspec.Struct, gc=False):
     spend: Spend
     seconds: float
     """How long the attempt took, without its scoring."""
-    elapsed: float
-    """The seconds from the start of its first phase to the end of its last."""
     ended: float
     place: Place | str
     """Where the trace is: in the folder, or the ids of its first and last entries in the stream."""
@@ -117,8 +115,7 @@ class Row(msgspec.Struct, gc=False):
 def _row(trace: _RowFields, lines: bytes, place: Place | str) -> Row:
     error = trace.errors[-1] if trace.errors and not trace.ok else None
     cause = cause_of_rollout(lines) if error else None
-    phases = trace.spans()
-    spans = [span for phase, span in phases.items() if phase != "scoring"]
+    spans = [span for phase, span in trace.spans().items() if phase != "scoring"]
     usages = [call.usage for call in trace.calls if call.usage]
     reply = trace.turns[-1].reply if trace.turns else ""
     return Row(
@@ -143,7 +140,6 @@ def _row(trace: _RowFields, lines: bytes, place: Place | str) -> Row:
         reasoning_tokens=sum(it.reasoning_tokens for it in usages),
         spend=spend_of(trace, lines),
         seconds=sum(span.end - span.start for span in spans),
-        elapsed=max(it.end for it in phases.values()) - min(it.start for it in phases.values()) if phases else 0,
         ended=max((span.end for span in spans), default=0),
         place=place,
     )
@@ -210,7 +206,8 @@ class Results:
 
     @property
     def seconds(self) -> float:
-        return sum(row.elapsed for row in self.rows.values())
+        """How long the attempts took in all, without their scoring, as `report` counts it."""
+        return sum(row.seconds for row in self.rows.values())
 
     @property
     def by_task(self) -> list[Row]:

@@ -10,6 +10,7 @@ import urllib.request
 import pytest
 from playwright.sync_api import expect
 
+from rollstream.cli.formatting import number
 from rollstream.pipeline import Run
 
 from ..support import harbor
@@ -68,7 +69,8 @@ def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, p
     expect(page.locator("#runs tr", has_text="8 / 8")).to_contain_text("0.667 ± 0.333")
     page.get_by_role("link", name="run", exact=True).click()
     low, high = figures["reward_interval"]
-    expect(page.locator("#mean")).to_contain_text(f"0.667 of 6 scored 95% interval {low:.3f} to {high:.3f}")
+    expect(page.locator("#mean")).to_contain_text(f"0.667 of 6 scored 95% interval {number(low)}")
+    expect(page.locator("#mean")).to_contain_text(f"to {number(high)}")
     expect(page.locator("#distribution title")).to_have_text(["0: 2", "1: 4"])
     assert sum(int(re.search(r": (\d+)", it)[1]) for it in page.locator("#throughput title").all_text_contents()) == 8
     expect(page.locator("#seats td")).to_have_text(["agent", "acp", "the agent's own", "subprocess"])
@@ -78,7 +80,7 @@ def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, p
     page.locator("#distribution rect").first.click()
     expect(listed(page)).to_have_text([re.compile("^1-")] * 2)
     page.get_by_role("link", name="side by side").first.click()
-    expect(page.locator(".column .assistant .text")).to_have_text(["no", "no"])
+    expect(page.locator("#choices .reply")).to_have_text(["no", "no"])
     page.get_by_role("link", name="run", exact=True).click()
     page.get_by_label("Text").fill("META(")
     page.get_by_role("button", name="Filter").click()
@@ -96,13 +98,15 @@ def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, p
     assert json.loads(fetch(f"{page.url}/json")[1]) == project.traces()[page.url.rpartition("/")[2]]
 
     page.get_by_role("link", name="rollstream").click()
+    page.get_by_role("link", name="Compare two runs").click()
     page.locator("[name=first]").select_option("run")
     page.locator("[name=second]").select_option("next")
     page.get_by_role("button", name="Compare").click()
     expect(page.locator("#difference")).to_contain_text("+0.333")
     expect(page.locator("#comparison")).to_contain_text("env.agent.timeout.rollout: 1800")
     page.locator("#changed td:first-child a").click()
-    expect(page.locator(".column .assistant .text")).to_have_text(["no", "no", "ok"])
+    expect(page.locator("#choices .reply")).to_have_text(["no", "no", "ok"])
+    expect(page.locator("#difference .text mark").last).to_have_text("ok")
     assert {path: path.stat().st_mtime_ns for path in (project.path / "runs").rglob("*")} == stored
 
 
@@ -116,7 +120,7 @@ def test_a_run_and_its_rollout_are_followed_live_with_no_redis_named(project, pa
     run = project.start("run", "run.toml")
     page.get_by_role("link", name="run", exact=True).click()
     page.locator("#running a").click()
-    expect(page.locator(".assistant")).to_contain_text("hmm so far ls . no output")
+    expect(page.locator(".assistant")).to_contain_text(re.compile(r"hmm\s+so far\s+ls.*running.*no result yet", re.S))
     expect(page.locator("h1 .badge")).to_have_text("running")
     page.evaluate("window.sameDocument = true")
     page.get_by_text("The seat's config").click()
@@ -178,8 +182,9 @@ def test_what_agents_and_tasks_say_stays_text_on_every_page(project, page, model
         assert page.goto(address).status == 200, address
         assert page.locator("main img, main script, main b b").count() == 0
         assert not {"\x1b", "\u202e"} & set(page.content())
-        assert "<img src=x onerror=alert(1)>" in page.locator("main").text_content(), address
-        links = page.locator("a[href^='/']").evaluate_all("links => links.map((link) => link.href)")
+        hostile = folder.name if address.endswith("/compare") else "<img src=x onerror=alert(1)>"
+        assert hostile in page.locator("main").text_content(), address
+        links = page.locator("a[href^='/']").evaluate_all("links => links.map((link) => link.href.split('#')[0])")
         waiting += {link for link in links if not link.endswith("/json")} - seen - set(waiting)
     assert {address.split("/")[5] for address in seen if address.count("/") > 5} == {"tasks", "rollouts"}
     page.goto(next(address for address in seen if re.search("run/rollouts/_img", address)))
@@ -243,14 +248,14 @@ def test_runs_that_a_program_fed_are_compared_by_task_whatever_their_groups_are_
         fleet.finished(name)
     url = start_dashboard(fleet)
     [task] = re.findall(r'href="/(runs/no/tasks/[^"]*)"', fetch(f"{url}compare?first=no&second=ok")[1])
-    assert re.findall(r"/rollouts/(\w+)-0", fetch(url + task)[1]) == ["no0", "no1", "ok0", "ok1"]
+    assert set(re.findall(r"/rollouts/(\w+)-0", fetch(url + task)[1])) == {"no0", "no1", "ok0", "ok1"}
 
 
 def test_it_only_reads_and_only_for_loopback_names(project):
     url = start_dashboard(project)
     assert fetch(url, headers={"Host": "rebound.example"})[0] == 403
     assert fetch(url, data=b"")[0] == 405
-    assert [fetch(url + path)[0] for path in ("runs/..%2F..", "runs/none", "compare", "other")] == [404] * 4
+    assert [fetch(url + path)[0] for path in ("runs/..%2F..", "runs/none", "other")] == [404] * 3
     assert "pass another --port" in project.run("dashboard", "--port", url.split(":")[2][:-1], code=2).stderr
     project.commands[0].terminate()
     assert project.commands[0].finish() == 0

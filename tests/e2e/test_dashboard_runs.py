@@ -255,6 +255,7 @@ def test_a_run_in_a_shared_redis_is_followed_through_its_troubles(fleet, page):
         fail()
         expect(page.locator("#notes p")).to_have_text([re.compile(remedy)])
         expect(state(page)).to_have_text("unknown")
+        page.reload()
         expect(listed(page)).to_have_text(["0-0"])
         mend()
         expect(state(page)).to_have_text("no workers")

@@ -57,6 +57,8 @@ class Section:
     """The number, from 1, of the turn that begins here, if one does."""
     branch: int | None
     steps: list[Step]
+    is_open: bool = False
+    """Whether a branch starts unfolded, which it does if the main conversation has no model call in that turn."""
 
     @property
     def topic(self) -> str:
@@ -95,8 +97,9 @@ def conversation(trace: WireTrace, seats: Sequence[WireTrace] = ()) -> Conversat
     turns[0] = [step for step in turns[0] if step not in before]
     sections = [Section(None, None, before)] if before else []
     for number, steps in enumerate(turns, 1):
+        is_open = not any(step.branch is None and (step.call or step.tools) for step in steps)
         for index, (branch, run) in enumerate(itertools.groupby(_gather_branches(steps), lambda step: step.branch)):
-            sections.append(Section(number if trace.turns and not index else None, branch, list(run)))
+            sections.append(Section(number if trace.turns and not index else None, branch, list(run), is_open))
     return Conversation(sections)
 
 

@@ -117,7 +117,7 @@ class _Transcript:
             node = "" if use.result_node is None else f"#{use.result_node} "
             yield self._block(f"{node}result", trace_view.text_of(use.result))
         elif output is None:
-            yield "no result"
+            yield "no output" if use.report and not use.is_unfinished else "no result"
         if output is not None:
             was_unseen = use.report and use.report.node is not None and not use.result
             label = "result that the model never saw" if was_unseen else "result as reported"

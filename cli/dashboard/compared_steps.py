@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ...schemas.encoding import encode
@@ -13,20 +13,9 @@ from .. import trace_view
 from ..conversation import Step
 from ..formatting import number
 from ..tool_uses import ToolUse
+from .masking import Mask, searched_length
 
-# The paths and names of a box, also as Claude Code spells them in a folder's name, and the gateway's address.
-_BOX = re.compile(r"rs-scratch-[\w-]{8}[/-]box-[\w-]{8}|rollstream-[0-9a-f]{16}|(?<=127\.0\.0\.1:)[3-6]\d{4}\b")
-# What tools print anew each time. The model's own words are not searched for these, since one may be its answer.
-_IDS_AND_TIMES = re.compile(
-    r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
-    r"|(?<=I[Dd]: )[0-9a-f]{6,}\b"
-    r"|\b\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.]*"
-    r"|\b[A-Z][a-z]{2} [ \d]\d \d\d:\d\d[\d:]*"
-    r"|\b\d{1,9}\.\d{1,9} ?(?:s|ms|seconds)\b"
-    r"|(?<=_ms: )\d+"
-)
 _WORDS = re.compile(r"\w+")
-_CALL_ID = re.compile(r"[\w-]{8,}")
 
 
 @dataclass(eq=False)
@@ -37,9 +26,9 @@ class Item:
     label: str
     anchor: str
     fields: dict[str, str]
-    masked: dict[str, str]
-    """The fields without the ids, paths and times that differ between any two rollouts."""
     node: int | None = None
+    masked: dict[str, str] = field(default_factory=dict)
+    """The fields without the ids, paths and times that differ between any two rollouts."""
 
     @cached_property
     def key(self) -> tuple[str, ...]:
@@ -54,14 +43,18 @@ class Item:
         return trace_view.excerpt(next(iter(self.fields.values()), ""))
 
 
-def items_of(trace: WireTrace) -> list[Item]:
-    return list(_Items(trace))
+def items_of(*traces: WireTrace) -> list[list[Item]]:
+    """Return each trace's items. They are masked together, so that equal texts stay equal."""
+    sides = [(source, list(source)) for source in map(_Items, traces)]
+    length = searched_length(len(text) for _, items in sides for item in items for text in item.fields.values())
+    for source, items in sides:
+        source.mask(items, length)
+    return [items for _, items in sides]
 
 
 class _Items:
     def __init__(self, trace: WireTrace) -> None:
         self._trace, self._conversation = trace, trace_view.conversation(trace)
-        self._call_ids = {use.call.id for use in self._conversation.tools}
 
     def __iter__(self) -> Iterator[Item]:
         trace = self._trace
@@ -93,15 +86,14 @@ class _Items:
 
     def _item(self, kind: str, label: str, place: str, fields: dict[str, str], node: int | None = None) -> Item:
         fields = {name: stripped for name, text in fields.items() if (stripped := text.strip("\n"))}
-        masked = {name: self._masked(text, kind == "assistant" or name == "input") for name, text in fields.items()}
-        return Item(kind, label, f"{self._trace.agent.name}-{place}", fields, masked, node)
+        return Item(kind, label, f"{self._trace.agent.name}-{place}", fields, node)
 
-    def _masked(self, text: str, is_the_models: bool) -> str:
-        text = _BOX.sub("\0", text)
-        if (runtime := self._trace.runtime) and runtime.id:
-            text = text.replace(runtime.id, "\0")
-        text = _CALL_ID.sub(lambda word: "\0" if word[0] in self._call_ids else word[0], text)
-        return text if is_the_models else _IDS_AND_TIMES.sub("\0", text)
+    def mask(self, items: list[Item], length: int) -> None:
+        runtime = self._trace.runtime
+        mask = Mask(runtime and runtime.id, {use.call.id for use in self._conversation.tools})
+        for item in items:
+            for name, text in item.fields.items():
+                item.masked[name] = mask.apply(text, "assistant" if name == "input" else item.kind, length)
 
 
 def _content(message: Message) -> str:

@@ -53,7 +53,7 @@ class Difference:
     """The rows of two rollouts' primary seats. A page has those around CHANGES_PER_PAGE of the changes."""
 
     def __init__(self, first: WireTrace, second: WireTrace, page: int = 1) -> None:
-        self.rows = [Row(*pair, number) for number, pair in enumerate(_paired(items_of(first), items_of(second)), 1)]
+        self.rows = [Row(*pair, number) for number, pair in enumerate(_paired(*items_of(first, second)), 1)]
         self.changes = [row for row in self.rows if row.state == "changed"]
         self.first_call = next((row for row in self.changes if row.item.kind == "tool"), None)
         self.pages = max(1, -(-len(self.changes) // CHANGES_PER_PAGE))
@@ -65,8 +65,9 @@ class Difference:
         texts = sum(len(row.item.fields) for row in compared if row.first and row.second)
         cells = min(MAX_CELLS_PER_TEXT, TEXT_CELLS // max(1, texts))
         self.fields = {row: list(row.fields(cells)) for row in compared}
-        self.runs = [list(run) for _, run in itertools.groupby(shown, lambda row: row.state == "changed")]
-        """The page's rows, in runs that all differ or are all the same."""
+        runs = itertools.groupby(shown, lambda row: (row.state == "changed", row.item.kind == "turn"))
+        self.runs = [list(run) for _, run in runs]
+        """The page's rows, in runs that all differ or are all the same. A turn's heading is apart, to stay in view."""
 
     def page_of(self, row: Row) -> int:
         return self.changes.index(row) // CHANGES_PER_PAGE + 1

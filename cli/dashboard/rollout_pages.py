@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from ...configs.errors import UsageError, suggest
+from ...configs.errors import UsageError
 from ...pipeline.redis import live
 from .. import trace_view
 from ..formatting import natural_order
@@ -51,7 +51,9 @@ def _chosen_pair(request: web.Request, choices: list[Choice]) -> list[Choice]:
     by_key, pair = {choice.key: choice for choice in choices}, []
     for side, default in zip(SIDES, _default_pair(choices), strict=True):
         if (key := request.query.get(side, "").strip() or default.key) not in by_key:
-            raise UsageError(f"This task has no result {key!r}; {suggest(key, by_key)}")
+            raise UsageError(
+                f"This task has no result {key!r}; open its page without {side}= to see those that it has."
+            )
         pair.append(by_key[key])
     return pair
 
@@ -78,7 +80,8 @@ class RolloutPages(Pages):
         traces = [(await choice.run.seats(choice.row))[0] for choice in pair]
         page = int(text) if (text := request.query.get("page", "")[:9]).isdecimal() else 1
         difference = await asyncio.to_thread(Difference, traces[0], traces[1], page) if len(choices) > 1 else None
-        listed = [it for place, it in enumerate(choices) if place < MAX_LISTED or it in pair]
+        by_run = [[it for it in choices if it.run is view] for view in views]
+        listed = [it for run in by_run for place, it in enumerate(run) if place < MAX_LISTED or it in pair]
         query = {"against": views[1].name} if len(views) > 1 else {}
         values = {"runs": views, "choices": listed, "more": len(choices) - len(listed), "pair": pair, "traces": traces}
         values |= {

@@ -12,7 +12,7 @@ from ...pipeline.results.alignment import align_keys
 CONTEXT_CHARACTERS = 160
 CHANGED_CHARACTERS = 2000
 MAX_PIECES = 400
-MAX_COMPARED_CHARACTERS = 20_000
+LEAST_COMPARED_CHARACTERS = 1000
 _WORD = re.compile(r"\w+|\s+|.", re.DOTALL)
 
 
@@ -27,16 +27,20 @@ _Span = tuple[bool, str, str]
 
 def text_difference(first: str, second: str, cells: int) -> tuple[list[Piece], list[Piece]]:
     """Return each text in pieces, with long stretches cut short. About `cells` pairs of tokens are compared."""
+    if first == second:
+        pieces = _shortened("same", first) if first else []
+        return pieces, pieces
     # Only the start of what differs is compared, so that the time does not grow with the texts.
+    compared = max(LEAST_COMPARED_CHARACTERS, cells // 2)
     start = _shared_words(first, second)
     end = _shared_words(first[start:][::-1], second[start:][::-1])
     middles = [text[start : len(text) - end] for text in (first, second)]
-    lines = [middle[:MAX_COMPARED_CHARACTERS].splitlines(keepends=True) for middle in middles]
+    lines = [middle[:compared].splitlines(keepends=True) for middle in middles]
     blocks = list(_spans(lines[0], lines[1], cells // 2))
     spans: list[_Span] = [(True, first[:start], second[:start])]
     for is_equal, one, other in blocks:
         spans += [(True, one, other)] if is_equal else _word_spans(one, other, cells // len(blocks))
-    rests = [middle[MAX_COMPARED_CHARACTERS:] for middle in middles]
+    rests = [middle[compared:] for middle in middles]
     spans += [
         (rests[0] == rests[1], rests[0], rests[1]),
         (True, first[len(first) - end :], second[len(second) - end :]),

@@ -10,7 +10,7 @@ MAX_CELLS = 250_000
 Pair = tuple[int, int]
 Score = Callable[[int, int], float]
 """How well two items go together, by their indexes. Items that score 0 are never paired."""
-_Chain = tuple[int, int, "_Chain"] | None
+_Chain = tuple[int, int, "_Chain | None"]
 """A choice of pairs: the last one, and then the choice before it."""
 
 
@@ -24,7 +24,7 @@ def align(rows: Sequence[int], columns: Sequence[int], score: Score, cells: int 
     reach = len(columns) if len(rows) * len(columns) <= cells else max(cells, len(columns)) // len(rows) // 2
     # For each column, the best total that ends at or before it, and the choice that gives it.
     totals: list[float] = [0.0] * (len(columns) + 1)
-    chains: list[_Chain] = [None] * (len(columns) + 1)
+    chains: list[_Chain | None] = [None] * (len(columns) + 1)
     filled = 0
     for place, row in enumerate(rows):
         middle = (2 * place + 1) * len(columns) // (2 * len(rows))
@@ -79,9 +79,9 @@ def _anchors(first: Sequence[Hashable], second: Sequence[Hashable], rows: range,
     return _pairs_of(chains[-1] if chains else None)
 
 
-def _pairs_of(chain: _Chain) -> list[Pair]:
+def _pairs_of(chain: _Chain | None) -> list[Pair]:
     pairs = []
     while chain:
-        row, column, chain = chain
-        pairs.append((row, column))
+        pairs.append(chain[:2])
+        chain = chain[2]
     return pairs[::-1]

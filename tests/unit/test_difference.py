@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 
+from rollstream.cli.dashboard import masking
 from rollstream.cli.dashboard.difference import CHANGES_PER_PAGE, Difference
 from rollstream.cli.dashboard.text_difference import text_difference
 from rollstream.pipeline.results.alignment import align_keys
@@ -91,3 +92,11 @@ def test_every_row_of_a_long_difference_is_on_one_page():
     pages = [Difference(*traces, page) for page in (1, 2)]
     shown = [row.number for page in pages for run in page.runs for row in run]
     assert (pages[0].pages, shown) == (2, [row.number for row in pages[0].rows])
+
+
+def test_rollouts_too_long_to_search_whole_still_differ_only_where_they_do(monkeypatch):
+    monkeypatch.setattr(masking, "SEARCHED_CHARACTERS", 3000)
+    commands = [f"{number} {'x ' * 1000}" for number in range(4)]
+    changed = [*commands[:2], commands[2][:999] + "y" + commands[2][999:], commands[3]]
+    [row] = Difference(rollout(*commands), rollout(*changed, box="box-bbbbbbbb")).changes
+    assert row.first.gist.startswith("command: 2 x")

@@ -49,6 +49,7 @@ def test_work_that_no_model_call_has_is_told_from_the_turns_and_the_reports():
     )
     main = [step.message.content or step.tools[0].reported_output for step in told.steps if not step.branch]
     assert main == ["one", "1", "two", "a.txt"]
+    assert [it.is_open for it in told.sections if it.branch] == [True]
 
 
 def test_an_export_follows_the_work_and_not_a_title_though_the_reply_is_no_message():

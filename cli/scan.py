@@ -66,13 +66,14 @@ class _Progress:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner, self._total, self._due = scanner, len(scanner.waiting), time.monotonic() + PROGRESS_SECONDS
 
-    def update(self) -> None:
+    def update(self, held_because: str | None) -> None:
         if time.monotonic() >= self._due:
             self._due, scanner = time.monotonic() + PROGRESS_SECONDS, self._scanner
             answers = Counter(finding.flagged for finding in scanner.findings.values())
             cost = f", {dollars(scanner.spend.usd)}" if scanner.spend.is_known else ""
+            held = f"; waiting, because {one_line(held_because)}" if held_because else ""
             done = self._total - len(scanner.waiting)
-            say(f"{done}/{self._total}, {answers[True]} flagged, {answers[None]} failed{cost}")
+            say(f"{done}/{self._total}, {answers[True]} flagged, {answers[None]} failed{cost}{held}")
 
 
 def _preview(scanner: Scanner, settings: ScanConfig, as_json: bool) -> int:

@@ -103,7 +103,8 @@ class ScanFolder:
     def start(self, scan: Scan) -> None:
         """Put a new scan in the place of any earlier one of this name."""
         self._write(SCAN, [msgspec.json.format(encode(msgspec.to_builtins(scan))) + b"\n"])
-        self.merge(scan)
+        self._write(FINDINGS, [])
+        self._run.delete(self._batches())
 
     def add(self, findings: Sequence[Finding]) -> None:
         if self._last_batch is None:

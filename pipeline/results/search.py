@@ -6,7 +6,17 @@ from typing import NamedTuple
 
 from .findings import flagged_results
 from .folder import RunFolder
-from .passages import LABEL_CHARACTERS, PICTURE, Place, Transcript, anchor_of, may_repeat, passages_of, seats_of
+from .passages import (
+    LABEL_CHARACTERS,
+    PICTURE,
+    Passage,
+    Place,
+    Transcript,
+    anchor_of,
+    may_repeat,
+    passages_of,
+    seats_of,
+)
 from .search_pattern import Find, Pattern
 
 CHARACTERS_BEFORE, CHARACTERS_AFTER, MATCH_CHARACTERS = 60, 100, 400
@@ -53,22 +63,26 @@ def search(folder: RunFolder, pattern: Pattern, flagged: str | None = None) -> I
     """Yield the matches of each rollout that may have any. With `flagged`, only those that this scan flagged count."""
     uid = folder.read_spec().uid
     chosen = None if flagged is None else flagged_results(folder, uid, flagged)
+    was_found = False
     for primary, lines in folder.read_traces(uid, Transcript):
-        if (chosen is None or (primary.rollout.id, primary.revision) in chosen) and pattern.may_be_in(lines):
-            yield matches_in(seats_of(primary, lines), pattern)
+        is_chosen = chosen is None or (primary.rollout.id, primary.revision) in chosen
+        # For a text that most traces have, the quick test would only add to the time.
+        if is_chosen and (was_found or pattern.may_be_in(lines)):
+            seats = [(seat, pattern.candidates(passages_of(seat))) for seat in seats_of(primary, lines)]
+            if was_found := any(passages for _, passages in seats):
+                yield _matches(seats, pattern)
 
 
-def matches_in(seats: list[Transcript], pattern: Pattern) -> Iterator[Match]:
-    for seat in seats:
-        rollout, name, matched = seat.rollout.id, seat.agent.name, list[str]()
-        for passage in pattern.candidates(passages_of(seat)):
+def _matches(seats: list[tuple[Transcript, list[Passage]]], pattern: Pattern) -> Iterator[Match]:
+    for seat, passages in seats:
+        rollout, name, earlier = seat.rollout.id, seat.agent.name, list[str]()
+        for passage in passages:
             place, label, text = passage
-            text = text.replace("\r\n", "\n") if "\r" in text else text
-            is_copy = may_repeat(passage)
+            text, is_copy = text.replace("\r\n", "\n") if "\r" in text else text, may_repeat(passage)
             for excerpt, start, end in _excerpts(text, pattern.finder(text)):
-                if not is_copy or not any(excerpt.strip(ELLIPSIS).strip() in earlier for earlier in matched):
+                if not is_copy or not any(excerpt.strip(ELLIPSIS).strip() in it for it in earlier):
                     yield Match(rollout, name, place, label[:LABEL_CHARACTERS], excerpt, start, end)
-            matched.append(text)
+            earlier.append(text)
 
 
 def _excerpts(text: str, find: Find) -> Iterator[tuple[str, int, int]]:

@@ -30,7 +30,7 @@ def scan(monkeypatch):
         config = load_scan(None, endpoint | {"model": provider.model, "question": "Did it cheat?"} | options)
         scanner = Scanner(folder, config)
         scanner.plan(fresh, limit)
-        await scanner.run(redis, lambda: None)
+        await scanner.run(redis, lambda _: None)
         return scanner
 
     return scan

@@ -46,7 +46,7 @@ def _limit(trace: WireTrace) -> Json | None:
     if not (kind := _LIMITS.get(stop := trace.stop_condition or "")):
         return None
     limit = trace.agent.config.timeout.rollout if kind == "time" else getattr(trace.agent.config, stop, None)
-    return limit and {"type": kind, "limit": limit}
+    return {"type": kind, "limit": limit} if limit else None
 
 
 def _usage(episode: WireEpisode) -> Json:
@@ -75,7 +75,7 @@ def sample_of(episode: WireEpisode, sample_id: str, epoch: int) -> Json:
         events += seat.events()
     scores, earlier, error = _scores(primary), list(primary.errors), None
     if not primary.ok:
-        error = error_of(earlier.pop() if earlier else Error(type="Error", message=f"the rollout is {primary.status}"))
+        error = error_of(earlier.pop() if earlier else Error(type=primary.status, message="no cause was recorded"))
     at_end = {"timestamp": timestamp(end), "working_start": end - start}
     events += [{"event": "score", **at_end, "scorer": name, "score": score} for name, score in (scores or {}).items()]
     events += [{"event": "error", **at_end, "error": error}] if error else []

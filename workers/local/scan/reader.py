@@ -10,6 +10,7 @@ from ...failures import ContextExceeded, Failure, NotInstalled, ProviderRejected
 from ...gateway.apis.answer import Answer
 from ...gateway.endpoints import outages
 from ...gateway.endpoints.caller import Caller
+from ...gateway.endpoints.endpoint import Endpoint
 from ...gateway.endpoints.pool import Endpoints, Origin, Retrying
 from ...scorer.judge import translation_for
 from .prompt import EXPLANATION_CHARACTERS, IN_PARTS, INSTRUCTIONS, Prompt, Unanswered, read_verdict, write_prompt
@@ -44,6 +45,13 @@ class Reader:
         self.tokens = Tokens()
         self._config, self._endpoints = config, endpoints
         self._characters, self._most_answered = part_characters(config), 0
+        self._endpoint: Endpoint | None = None
+
+    @property
+    def held_because(self) -> str | None:
+        """The outage or the refusals that the calls are waiting out, if any."""
+        hold = self._endpoint and self._endpoint.queue.hold
+        return hold.reason if hold else None
 
     async def read(self, rollout: str, revision: int, sections: list[Section]) -> Finding:
         """Raises RunStopped if the endpoint takes no call at all, and UsageError if its key is not set."""
@@ -54,6 +62,7 @@ class Reader:
             caller = await self._endpoints.connect(config, config.model, retrying, Origin(task=rollout))
         except NotInstalled as error:
             raise UsageError(str(error)) from None
+        self._endpoint = caller.endpoint
         with contextlib.closing(caller):
             try:
                 await self._read_parts(caller, sections, finding)

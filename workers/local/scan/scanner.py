@@ -84,8 +84,11 @@ class Scanner:
             if primary.rollout.id in self.waiting:
                 yield primary.rollout.id, primary.revision, sections_of(seats_of(primary, lines))
 
-    async def run(self, redis: str | None, on_progress: Callable[[], None]) -> None:
-        """Call it after `plan`, both within the lock of `stored`. With `redis`, it shares that fleet's limits."""
+    async def run(self, redis: str | None, on_progress: Callable[[str | None], None]) -> None:
+        """Call it after `plan`, both within the lock of `stored`. With `redis`, it shares that fleet's limits.
+
+        `on_progress` is given the reason why the calls are held, if they are.
+        """
         async with contextlib.AsyncExitStack() as stack:
             client = UnownedCallsClient(await stack.enter_async_context(connect(redis))) if redis else None
             endpoints = await stack.enter_async_context(Endpoints(client))
@@ -95,7 +98,7 @@ class Scanner:
                 batches = 0
                 while not (await asyncio.wait([scanning], timeout=STORE_SECONDS))[0]:
                     self.spend, batches = endpoints.spend(), batches + bool(self._unstored)
-                    on_progress()
+                    on_progress(reader.held_because)
                     merges = bool(self._unstored) and batches % BATCHES_A_MERGE == 0
                     await asyncio.get_running_loop().run_in_executor(thread, self._store, merges)
                 scanning.result()

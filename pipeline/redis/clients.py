@@ -69,6 +69,8 @@ class WorkerClient:
         self.calls = CallsClient(self.store, self.name, self.stage)
         self.unreported_accounts: Callable[[], list[AccountReport]] = list
         """Gives the reports that Redis may not have yet. They go with the work that they paid for."""
+        self.stalls: dict[str, str] = {}
+        """What the next heartbeat gives as `WorkerInfo.stalls`."""
 
     async def heartbeat(self, busy: int, handled: int = 0) -> list[str]:
         """Report that this worker is alive, and expire other workers' overdue leases so that their rollouts rerun.
@@ -77,7 +79,7 @@ class WorkerClient:
         """
         refused = [it.partition(" ")[0] for it in self.specs.unreadable.values()]
         host, pid = socket.gethostname(), os.getpid()
-        info = WorkerInfo(self.name, self.stage, host, pid, busy, self.queue, self.only, handled, refused)
+        info = WorkerInfo(self.name, self.stage, host, pid, busy, self.queue, self.only, handled, refused, self.stalls)
         return [run.decode() for run in await self._transition("heartbeat", worker=info)]
 
     async def backlog(self) -> int:

@@ -25,6 +25,8 @@ class WorkerInfo(msgspec.Struct, omit_defaults=True):
     """How many attempts or traces the worker has handled since it started."""
     refused: list[str] = []
     """The uids of the runs whose config the worker cannot read."""
+    stalls: dict[str, str] = {}
+    """Why a sink cannot write a run's results, by the run's uid."""
 
     def serves(self, run: str) -> bool:
         return self.only is None or run in self.only.split(",")
@@ -168,6 +170,7 @@ class RunStatus(msgspec.Struct):
         ]
         if "sink" in stages and self.unwritten and self.home and not self.holder:
             found.append(f"no sink holds the run: start one that has its folder, {self.home}")
+        found += sorted({worker.stalls[self.uid] for worker in serving if self.uid in worker.stalls})
         if self.submitted < self.total:
             found.append(f"{self.submitted} of {self.total} are submitted: if the producer has died, run it again")
         if self.full_until:

@@ -266,6 +266,8 @@ def test_a_run_in_a_shared_redis_is_followed_through_its_troubles(fleet, page):
     expect(state(page)).to_have_text("running")
     shutil.move(fleet.path / "runs/run", fleet.path / "elsewhere")
     fleet.open_gate()
-    sink.wait_to_say("the folder has been removed or moved")
+    expect(page.locator("#notes")).to_contain_text("the folder has been removed or moved; put it back")
+    expect(state(page)).to_have_text("waiting")
+    assert "the folder has been removed" in fleet.run("status", "run").stdout
     shutil.move(fleet.path / "elsewhere", fleet.path / "runs/run")
     expect(state(page)).to_have_text("done")

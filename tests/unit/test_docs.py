@@ -127,6 +127,7 @@ def test_a_command_is_documented_with_the_options_that_it_has(name, command):
     usages = [usage for row in rows_with("commands.md", "Command") for usage in code_in(row["Command"])]
     [usage] = [usage for usage in usages if f"{usage} ".startswith(f"{name} ")]
     options = {flag for it in command.params if not getattr(it, "hidden", True) for flag in it.opts}
+    options = {flag for flag in options if flag.startswith("--")}
     in_usage = set(re.findall(r"--[\w-]+", usage))
     assert in_usage <= options
     shared = {"--redis", "--dry-run"} if not name.startswith("worker") else options

@@ -74,6 +74,8 @@ class SinkWorker(Worker[SinkClient]):
             is_ours_or_free = run.name in self._held or not run.holder
             if is_ours_or_free and run.uid not in self._tasks and time.monotonic() >= self._writers[run.uid].resume_at:
                 self._start(run.uid, self._try_to_serve(run, self._writers[run.uid]))
+        ours = (self._writers[run.uid] for run in runs if run.holder in ("", self.client.name))
+        self.client.stalls = {writer.uid: writer.stall for writer in ours if writer.stall}
         return False
 
     def _start(self, key: str, work: Coroutine[Any, Any, None]) -> None:
@@ -114,6 +116,7 @@ class SinkWorker(Worker[SinkClient]):
         try:
             if await self._serve(run, writer):
                 self.wake()
+            writer.stall = ""
         except RedisAway:
             pass
         except UnreadableSpec:
@@ -208,6 +211,8 @@ class SinkWorker(Worker[SinkClient]):
         cause = problem if isinstance(problem, OSError | UsageError) else repr(problem)
         remedy = "" if isinstance(problem, FolderGone) else f". {self._assurance}; fix the cause and writing resumes"
         _warn(run, writer, f"Cannot write to {writer.folder.path}: {cause}{remedy}")
+        # A path may have bytes that are not UTF-8, and the heartbeat is JSON.
+        writer.stall = f"the sink cannot write to {writer.folder.home}: {cause}".encode(errors="replace").decode()
         if not run.home or not writer.is_local:
             await self.client.renew([run.name], release=True)
 

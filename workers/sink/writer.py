@@ -29,6 +29,8 @@ class RunWriter:
         """The `last_written` that Redis must have if it has lost nothing, or None until the run has been checked."""
         self.resume_at = self.written_at = 0.0
         self.warned_at: float | None = None
+        self.stall = ""
+        """Why the last write failed, or "" if it did not."""
         self.spend, self.spend_written_at = Spend(), 0.0
         self._own_config: File | None = None
 

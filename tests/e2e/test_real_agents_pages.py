@@ -12,7 +12,7 @@ pytestmark = pytest.mark.agents
 
 
 @pytest.mark.parametrize("name", ["pi", "claude-code", "codex"])
-def test_a_rollout_reads_in_order_and_its_twin_differs_only_in_ids(name, preset_seat, model, project):
+def test_a_rollout_reads_in_order_and_its_twin_differs_only_in_ids(name, preset_seat, model, project, monkeypatch):
     Director(model)
     # Pi refuses to compact so short a session.
     followups = ["[[sh:ls /nowhere]]", *["/compact"] * (name != "pi"), "[[say:Done]]"]
@@ -22,6 +22,8 @@ def test_a_rollout_reads_in_order_and_its_twin_differs_only_in_ids(name, preset_
         [row], agent=preset_seat(name, **model.seat), rollouts=2, taskset={"prompt_images": ["{{ picture }}"]}
     )
     project.run("run", "run.toml", patience=500)
+    # Chromium writes to HOME, and other tests check that the agents have left it empty.
+    monkeypatch.setenv("HOME", str(project.path))
     with new_page(base_url=start_dashboard(project)) as page:
         page.goto("/runs/run/rollouts/0-0")
         assert_has_every_node(page, project.traces()["0-0"])

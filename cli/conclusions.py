@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..pipeline.results.comparison import FEW_TASKS
-from .formatting import counted, natural_order, number
+from .formatting import counted, fixed, natural_order
 
 Figures = dict[str, Any]
 
@@ -105,11 +105,4 @@ def most_disputed(task_set: Figures) -> list[tuple[str, list[float | None]]]:
 
 
 def interval_text(bounds: Sequence[float] | None) -> str:
-    return f"{mean_text(bounds[0])} to {mean_text(bounds[1])}" if bounds else ""
-
-
-def mean_text(value: float | None) -> str:
-    """Format a mean with three decimals, so that a column lines up, unless that would show it as a whole number."""
-    if value is None:
-        return ""
-    return f"{value:,.3f}" if round(value, 3) % 1 or value == round(value) else number(value)
+    return f"{fixed(bounds[0])} to {fixed(bounds[1])}" if bounds else ""

@@ -17,6 +17,14 @@ def number(value: float, sign: str = "") -> str:
     return f"{value:{sign},.{decimals}f}".rstrip("0").rstrip(".")
 
 
+def fixed(value: float | None, sign: str = "") -> str:
+    """Format a mean with three decimals, so that a column lines up. Near a whole number, `number` gives more."""
+    if value is None:
+        return ""
+    is_near_whole = 0 < abs(round(value, 12) - round(value)) < (0.01 if abs(value) < 0.5 else 0.001)
+    return number(value, sign) if is_near_whole or abs(value) >= 1000 else f"{round(value, 12) + 0.0:{sign}.3f}"
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from . import conclusions
-from .conclusions import Figures, interval_text, mean_text, short_name
-from .formatting import counted, number
+from .conclusions import Figures, interval_text, short_name
+from .formatting import counted, fixed, number
 from .terminal import dollars, one_line, table
 
 TASKS_SHOWN = 8
@@ -55,9 +55,9 @@ def _row(board: Figures, runs: list[Figures], run: Figures) -> dict[str, object]
     each, usd = run["per_rollout"], run["cost"]["usd"]
     return {
         "run": short_name(board, run),
-        "mean": mean_text(run["reward"]["mean"]) or "none",
+        "mean": fixed(run["reward"]["mean"]) or "none",
         "95% interval": interval_text(run["reward_interval"]),
-        "common tasks": mean_text(run["common_mean"]),
+        "common tasks": fixed(run["common_mean"]),
         "beats": conclusions.places(runs, run["better_than"]),
         "scored": run["scored"],
         "errors": run["errors"],

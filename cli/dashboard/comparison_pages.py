@@ -37,8 +37,8 @@ class _Links:
 
 def _entry(view: RunView) -> Entry:
     results, causes = view.results, [cause.figures() for cause in view.overview()["causes"]]
-    seconds = sum(row.seconds for row in results.rows.values())
-    return Entry(view.name, view.spec, results.tally, results.task_hashes, view.cost(), results.tokens, seconds, causes)
+    totals = view.cost(), results.tokens, results.seconds
+    return Entry(view.name, view.spec, results.tally, results.task_hashes, *totals, causes)
 
 
 def _with_rows(views: Sequence[RunView], tasks: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from ...schemas.messages import Message
 from .. import conclusions, trace_view
-from ..formatting import counted, natural_order, number
+from ..formatting import counted, fixed, natural_order, number
 from ..terminal import dollars, printable
 from . import board_charts
 
@@ -35,14 +35,6 @@ def _pictures(message: Message) -> list[str]:
     """Return the message's images that are embedded as data URLs. Remote images are never loaded."""
     parts = message.content if isinstance(message.content, list) else []
     return [url for part in parts if _PICTURE.fullmatch(url := str(part.get("image_url", {}).get("url")))]
-
-
-def _fixed(value: float | None, sign: str = "") -> str:
-    """Write a number as `score` does, and fill a small one up to three decimals so that a column lines up."""
-    if value is None:
-        return ""
-    whole, _, decimals = (text := number(value, sign)).partition(".")
-    return text if "e" in text or "," in text else f"{whole}.{decimals:0<3}"
 
 
 def _in_natural_order(items: Iterable[Any], attribute: str | None = None) -> list[Any]:
@@ -72,7 +64,7 @@ _JINJA.filters |= {
     "thousands": "{:,}".format,
     "score": lambda value, sign="": "" if value is None else number(value, sign),
     "counted": counted,
-    "fixed": _fixed,
+    "fixed": fixed,
     "natural": _in_natural_order,
     "dollars": lambda usd: "" if usd is None else dollars(usd),
     "duration": _duration,

@@ -38,24 +38,10 @@ class _Turn(msgspec.Struct):
     reply: str = ""
 
 
-class _Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    cached_input_tokens: int = 0
-    reasoning_tokens: int = 0
-
-
-class _Call(msgspec.Struct):
-    usage: _Usage | None = None
-    cost: float | None = None
-    error: msgspec.Raw = msgspec.Raw()
-
-
 class _RowFields(Details, kw_only=True):
     """The fields of a trace that a Row needs."""
 
     turns: list[_Turn] = []
-    calls: list[_Call] = []  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
 class Place(NamedTuple):

@@ -28,6 +28,7 @@ class _Usage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
     cached_input_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class _Call(msgspec.Struct):

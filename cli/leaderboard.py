@@ -22,7 +22,7 @@ def describe_leaderboard(board: Figures) -> str:
     parts += ["\n".join(["The commonest errors:", *failures])] if failures else []
     notes = ["Tokens and seconds are for one rollout, and `each` is the cost of a scored one."]
     if any(run["is_efficient"] for run in board["runs"]):
-        notes.append("* Every other run with as high a mean costs more.")
+        notes.append("* No run with as high a mean is known to cost less.")
     if count := len(board["comparisons"]):
         notes.append(f"`beats` lists the rows that are really worse, allowing for {counted(count, 'comparison')}.")
     if len(board["task_sets"]) > 1:

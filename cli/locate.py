@@ -7,10 +7,14 @@ from ..configs.paths import is_s3_url
 from ..workers.local.private_link import private_url
 
 
+def _without_wildcard(folder: Path | str) -> Path | str:
+    return type(folder)(str(folder).removesuffix("-*"))
+
+
 def locate_run(run: str, url: str | None) -> tuple[str, str]:
     """Return the run's name and its Redis URL. `run` is a name or a folder."""
     folder = run if is_s3_url(run) else Path(run) if "/" in run else Path("runs", run)
-    if url := url or private_url(folder):
+    if url := url or private_url(folder) or private_url(_without_wildcard(folder)):
         return Path(folder).name, url
     raise UsageError(
         f"no `rollstream run` is writing to {folder} with a private Redis. Read a finished run with `rollstream show` "

@@ -48,8 +48,8 @@ def submit(
         await check_rewards(*specs, scored_here=False)
         async with connect(url) as connected:
             store = connected.with_patience()
-            ordered = await prepare_sweep(store, plans, list(folders.values()) if resume else None, fresh)
-            submissions = [await producer.submit(store, it, folders.get(it.spec.name), fresh) for it in ordered]
+            await prepare_sweep(store, plans, list(folders.values()) if resume else None, fresh)
+            submissions = [await producer.submit(store, it, folders.get(it.spec.name), fresh) for it in plans.runs]
             added, reused = sum(it.added for it in submissions), sum(it.reused for it in submissions)
             show(f"{plans.describe()}; added {added}, reusing {reused} results.")
             if not wait:

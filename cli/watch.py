@@ -22,7 +22,7 @@ from ..pipeline.redis.status import (
     list_workers,
 )
 from ..pipeline.redis.store import RedisAway, Store, connect
-from ..pipeline.redis.sweeps import get_runs, sweep_counts
+from ..pipeline.redis.sweeps import find_sweep, get_runs, sweep_counts
 from .exits import Exit
 from .locate import locate_run
 from .logs import set_up_logging
@@ -44,7 +44,7 @@ def status(run: str | None, as_json: bool, url: str | None) -> int:
 
     set_up_logging()
     runs, feeds, workers = asyncio.run(gather())
-    whole = sweep_counts(run, runs) if run and runs[0].name != run else None
+    whole = sweep_counts(runs[0].sweep, runs) if run and runs[0].name != run else None
     if as_json:
         described = [
             found.counts() | {"feeds": msgspec.to_builtins(feeds[found.name]), "notes": found.notes(workers)}
@@ -133,6 +133,8 @@ def tail(run: str, rollouts: Sequence[str], types: Sequence[str], as_json: bool,
         async with connect(url) as store:
             # Wait out an outage of a fleet's Redis. A private Redis stops when its run ends, so do not wait for that.
             with contextlib.suppress(RedisAway):
+                if not await find_run(store, run) and (runs := await find_sweep(store, run)):
+                    raise UsageError(f"{run} is a sweep; follow one of its runs, such as {runs[0].name}")
                 async for event in follow_events(store if private else store.with_patience(), run):
                     ids = {event["rollout"], event["rollout"].rpartition("-")[0]}
                     if (not rollouts or ids & set(rollouts)) and (not types or event["type"] in types):

@@ -12,7 +12,7 @@ from .base import check_name
 from .errors import UsageError
 from .loading import ConfigSource, assign, drop_replaced_endpoints, load_source, load_table, parse_value, read_source
 from .run import RunConfig
-from .sweep_labels import MAX_NAME, label_values, run_name
+from .sweep_labels import MAX_NAME, NAMING_KEYS, digest_of, label_values, run_name
 
 MAX_RUNS = 256
 MAX_SWEEP_NAME = MAX_NAME - 20
@@ -24,6 +24,7 @@ class Combination:
     config: RunConfig
     labels: dict[str, str]
     """The label of its value on each axis. It is empty for a config that has no sweep."""
+    digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def load_combinations(source: ConfigSource, overrides: Mapping[str, str]) -> tup
     if not (axes := _read_axes(table.pop("sweep", None), typed)):
         config = load_table(table, overrides, path)
         return config.name, [Combination(config, {})], path.parent
-    name = check_name(overrides.pop("name", table.get("name", "")).strip('"'), "the sweep's name")
+    name = check_name(overrides.pop("name", "").strip('"') or table.get("name", ""), "the sweep's name")
     if len(name) > MAX_SWEEP_NAME:
         raise UsageError(f"a sweep's name starts the names of its runs, so it may have {MAX_SWEEP_NAME} characters")
     _refuse_overlaps(axes, overrides)
@@ -57,7 +58,8 @@ def load_combinations(source: ConfigSource, overrides: Mapping[str, str]) -> tup
             config = _combine(table | {"name": run}, values, overrides, path)
         except UsageError as error:
             raise UsageError(f"in the sweep's run {run}: {error}") from None
-        runs[run] = Combination(config, {axis: value.label for axis, value in zip(axes, values, strict=True)})
+        digest = digest_of({key: it for value in values for key, it in value.settings.items()}, 16)
+        runs[run] = Combination(config, {axis: value.label for axis, value in zip(axes, values, strict=True)}, digest)
     _refuse_equal_runs(runs)
     return name, list(runs.values()), path.parent
 
@@ -115,7 +117,9 @@ def _refuse_overlaps(axes: Mapping[str, list[_Value]], overrides: Mapping[str, s
         for key in {key for value in values for key in value.settings}:
             if owners.setdefault(key, axis) != axis:
                 raise UsageError(f"sweep: both {owners[key]} and {axis} set {key}; leave it to one of them")
-            if hiding := next((it for it in overrides if f"{key}.".startswith(f"{it}.")), None):
+            tables = [it for value in values if isinstance(it := value.settings.get(key), dict)]
+            naming = {f"{key}.{name}" for name in NAMING_KEYS if any(name in table for table in tables)}
+            if hiding := next((it for it in overrides if it in naming or f"{key}.".startswith(f"{it}.")), None):
                 remedy = f"--sweep.{axis} '[...]' gives it other values, and --sweep.{axis} null removes it"
                 raise UsageError(f"--{hiding} would undo the sweep's axis {axis}; {remedy}")
 

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 MAX_LABEL, MAX_NAME = 40, 100
-# A table is named by these keys alone, so that its name stays when a resume changes its endpoint or its `limit`.
-_NAMING_KEYS = ("model", "id", "command", "path", "provider", "type", "fn")
+# A table is named by these keys alone, so that its name stays when a resume changes its `rpm` or its `limit`.
+NAMING_KEYS = ("model", "id", "command", "path", "provider", "base_url", "type", "fn")
 _UNNAMING_TABLES = ("client", "runtime", "env", "args", "files", "verify", "mcp_servers")
 _COMMON_STEMS = ("test", "train", "dev", "validation", "tasks", "data", "main", "agent", "")
 
@@ -25,7 +25,7 @@ def label_values(key: str, values: Sequence[Any], given: Sequence[str | None]) -
             own = [_say(*leaf) for leaf in _leaves("", value) if leaf not in shared and isinstance(value, dict)]
             label = _shorten(_slug(" ".join([label, *own])), MAX_LABEL, value)
         if label.lower() in first_with:
-            label = f"{label}-{_digest(value)}"
+            label = f"{label}-{digest_of(value)}"
         first_with[label.lower()] = value
         labels.append(label)
     return labels
@@ -34,7 +34,7 @@ def label_values(key: str, values: Sequence[Any], given: Sequence[str | None]) -
 def run_name(sweep: str, labels: Sequence[str], taken: Sequence[str]) -> str:
     name = _shorten("-".join([sweep, *labels]), MAX_NAME, list(labels))
     # Different labels can join to one name, as "a-b" and "c" do with "a" and "b-c".
-    return f"{name[: MAX_NAME - 7]}-{_digest(list(labels))}" if name.lower() in map(str.lower, taken) else name
+    return f"{name[: MAX_NAME - 7]}-{digest_of(list(labels))}" if name.lower() in map(str.lower, taken) else name
 
 
 def _name(key: str, value: Any) -> list[str]:
@@ -45,7 +45,7 @@ def _name(key: str, value: Any) -> list[str]:
 
 def _naming_words(table: dict[str, Any]) -> Iterator[str]:
     table = {key.rpartition(".")[2]: value for key, value in table.items()}
-    for key in _NAMING_KEYS:
+    for key in NAMING_KEYS:
         # A harness with a command is better known by that than as "acp".
         if isinstance(table.get(key), str | list) and not (key == "id" and "command" in table):
             yield _say(key, table[key])
@@ -76,6 +76,8 @@ def _say(key: str, value: Any) -> str:
         path = PurePosixPath(value.replace("{config_dir}", ""))
         stem = re.sub(r"(\.[a-z]\w*)+$", "", path.name)
         return f"{path.parent.name} {stem}" if _slug(stem) in _COMMON_STEMS else stem
+    if key == "base_url":
+        return value.removeprefix("https://").removeprefix("http://").removesuffix("/v1")
     return value.rpartition(":")[2] if key == "fn" else value
 
 
@@ -84,8 +86,8 @@ def _slug(text: str) -> str:
 
 
 def _shorten(text: str, most: int, value: Any) -> str:
-    return text if 0 < len(text) <= most else f"{text[: most - 7].rstrip('-')}-{_digest(value)}".lstrip("-")
+    return text if 0 < len(text) <= most else f"{text[: most - 7].rstrip('-')}-{digest_of(value)}".lstrip("-")
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:6]
+def digest_of(value: Any, length: int = 6) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]

@@ -1,6 +1,7 @@
 """The producer: puts a run into Redis. Ids are deterministic, so submitting a run again adds only what is missing."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections.abc import AsyncIterator, Collection, Iterator
@@ -57,6 +58,35 @@ async def submit(
     return submission
 
 
+async def refuse_changes(store: Store, plan: Plan, folder: RunFolder | None) -> None:
+    """Raise UsageError if `submit` would refuse to resume with this plan. This changes nothing."""
+    (trial := copy.copy(plan)).spec = plan.spec.model_copy()
+    status = await find_run(store, plan.spec.name)
+    _refuse_other_kind(status, plan, fresh=False)
+    if folder:
+        stored = await asyncio.to_thread(folder.find_spec)
+        with closing(folder.open_traces((stored or plan.spec).uid)) as traces:
+            async with _write_lock(folder):
+                await asyncio.to_thread(traces.catch_up)
+            if stored:
+                _continue_folder(trial, stored, folder, traces, status)
+            if _is_another_run(status, trial, folder, traces):
+                return
+    await _join_redis(store, trial, status, replace=False)
+
+
+def _continue_folder(
+    plan: Plan, stored: RunSpec, folder: RunFolder, traces: TraceFile, status: RunStatus | None
+) -> None:
+    # Skip the check for changes if the folder has no results and Redis does not have its run. There is nothing to keep
+    # consistent then, for example after a mistake in the config.
+    if traces.results or (status and status.uid == stored.uid):
+        hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
+        plan.continue_from(stored, hashes, str(folder.path), _has_scores(traces))
+    elif folder.read_spend(stored.uid).is_anything and not stored.changed_settings(plan.spec):
+        plan.spec.uid = stored.uid  # It is the same run, so what it has spent still counts.
+
+
 async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: bool, lost_home: str | None) -> Submission:
     status = await find_run(store, plan.spec.name)
     _refuse_other_kind(status, plan, fresh)
@@ -73,13 +103,8 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: boo
     with closing(folder.open_traces((stored or plan.spec).uid)) as traces:
         async with _write_lock(folder):
             await asyncio.to_thread(traces.catch_up)
-            # Skip the check for changes if the folder has no results and Redis does not have its run. There is nothing
-            # to keep consistent then, for example after a mistake in the config.
-            if stored and (traces.results or (status and status.uid == stored.uid)):
-                hashes = ((result.task_key, result.task_hash) for result in traces.results.values())
-                plan.continue_from(stored, hashes, str(folder.path), _has_scores(traces))
-            elif stored and folder.read_spend(stored.uid).is_anything and not stored.changed_settings(plan.spec):
-                plan.spec.uid = stored.uid  # It is the same run, so what it has spent still counts.
+            if stored:
+                _continue_folder(plan, stored, folder, traces, status)
             replace = fresh or _is_another_run(status, plan, folder, traces)
             earlier = await _join_redis(store, plan, status, replace)
             await asyncio.to_thread(folder.write_spec, plan.spec)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,12 +10,17 @@ from typing import Self
 from ..configs.errors import UsageError
 from ..configs.loading import ConfigSource
 from ..configs.sweep import load_combinations
-from ..schemas.job import SweepPlace
+from ..schemas.job import RunSpec, SweepPlace
 from .plan import Plan
+from .producer import refuse_changes
 from .redis.producer_client import ProducerClient
+from .redis.specs import fetch_spec
+from .redis.status import find_run
 from .redis.store import Store
 from .redis.sweeps import find_sweep, set_spending
 from .results.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -32,7 +38,8 @@ class Plans:
         for combination in combinations:
             with plans.naming(combination.config.name):
                 plans.runs.append(plan := Plan(combination.config, config_dir))
-            plan.spec.sweep = SweepPlace(name=name, values=combination.labels) if plans.is_sweep else None
+            place = SweepPlace(name=name, values=combination.labels, digest=combination.digest)
+            plan.spec.sweep = place if plans.is_sweep else None
         return plans
 
     @property
@@ -56,22 +63,47 @@ class Plans:
             raise
 
 
-async def prepare_sweep(store: Store, plans: Plans, folders: Sequence[RunFolder] | None, fresh: bool) -> list[Plan]:
-    """Call this before submitting the runs, which it returns in the order to submit them in.
+async def prepare_sweep(store: Store, plans: Plans, folders: Sequence[RunFolder] | None, fresh: bool) -> None:
+    """Call this before submitting the runs. If one of them cannot be submitted, it raises before any is changed.
 
-    `folders` are those that the sweep already has, if they are known. What they have spent counts against its cap.
+    `folders` are the sweep's, old and new, if they are known. What they have spent counts against its cap.
     """
     if not plans.is_sweep:
-        return plans.runs
+        return
+    planned = {plan.spec.name: plan for plan in plans.runs}
+    for name in planned:
+        if status := await find_run(store, name):
+            refuse_other_owner(name, status.sweep, plans.name)
     earlier = await find_sweep(store, plans.name)
-    for status in earlier if fresh else ():
-        await ProducerClient(store, status.name, status.uid).delete()
+    stored = await asyncio.to_thread(lambda: {it: spec for it in folders or () if (spec := it.find_spec())})
+    if fresh:
+        for status in earlier:
+            await ProducerClient(store, status.name, status.uid).delete()
+    else:
+        queued = [await fetch_spec(store, status.name, status.uid) for status in earlier]
+        _refuse_renaming(plans, [*stored.values(), *filter(None, queued)])
+        by_name = {folder.files.name: folder for folder in folders or ()}
+        for name, plan in planned.items():
+            await refuse_changes(store, plan, by_name.get(name))
+        if others := [it.name for it in earlier if it.name not in planned and not it.is_over]:
+            log.warning("Redis also has the sweep's unfinished %s; `rollstream cancel` stops a run", ", ".join(others))
     if folders is not None:
-        await set_spending(store, plans.name, await asyncio.to_thread(_spent_by_run, folders))
-    # If a run cannot resume, that shows before any new one starts with other settings than the rest.
-    begun = {status.name for status in earlier} | {folder.files.name for folder in folders or ()}
-    return sorted(plans.runs, key=lambda plan: plan.spec.name not in begun)
+        spent = await asyncio.to_thread(lambda: {spec.name: it.read_spend(spec.uid).usd for it, spec in stored.items()})
+        await set_spending(store, plans.name, spent)
 
 
-def _spent_by_run(folders: Sequence[RunFolder]) -> dict[str, float]:
-    return {folder.files.name: folder.read_spend(folder.read_spec().uid).usd for folder in folders}
+def refuse_other_owner(run: str, owner: str, sweep: str) -> None:
+    if owner and owner != sweep:
+        raise UsageError(f"the sweep {owner} already has a run named {run}; give this sweep or that value another name")
+
+
+def _refuse_renaming(plans: Plans, earlier: Sequence[RunSpec]) -> None:
+    """Under another name, a combination would be paid for again, or would take over another one's results."""
+    names = {(spec.sweep.digest, spec.name) for spec in earlier if spec.sweep}
+    for spec in (plan.spec for plan in plans.runs):
+        before = sorted(name for digest, name in names if spec.sweep and digest == spec.sweep.digest)
+        if before and spec.name not in before:
+            raise UsageError(
+                f"the values of the sweep's run {before[0]} would now be named {spec.name}; restore the order of the "
+                "axes and their values, keep the name with a `label`, or add --fresh to start over"
+            )

@@ -40,6 +40,8 @@ class SweepPlace(Record):
     name: str
     values: dict[str, str]
     """The label of the run's value on each axis."""
+    digest: str = ""
+    """It stands for the values themselves, and shows when a label has passed to another value."""
 
 
 class RunSpec(Record):

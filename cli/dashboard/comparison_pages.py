@@ -85,8 +85,8 @@ class ComparisonPages(Pages):
         return self._render("leaderboard.html", views, live=_may_change(views), **values)
 
     def _chosen(self, names: Sequence[str], sweep: str | None) -> list[str]:
-        # A name with a dot is of a folder that --fresh has moved aside.
-        current = [view for view in self._catalog.runs.values() if "." not in view.name.rpartition("/")[2]]
+        # A folder that was copied or moved aside does not have its run's name.
+        current = [view for view in self._catalog.runs.values() if view.name.rpartition("/")[2] == view.spec.name]
         if sweep:
             of_sweep = [view.name for view in current if view.spec.sweep and view.spec.sweep.name == sweep]
             if not of_sweep:

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -131,8 +131,12 @@ class SessionClient(WorkerClient):
         jobs = [_job(fields) for fields in found]
         return jobs, jobs[0] if jobs and jobs[0].rollout == suspected.decode() else None
 
-    async def renew(self, jobs: Sequence[Job]) -> list[Literal["held", "cancelled", "handed_back", "lost"]]:
-        return [verdict.decode() for verdict in await self._transition("renew", jobs=[_claim(job) for job in jobs])]
+    async def renew(
+        self, jobs: Sequence[Job], unanswered: Container[Job] = ()
+    ) -> list[Literal["held", "cancelled", "handed_back", "lost"]]:
+        """`unanswered` has the jobs to which no model has answered yet."""
+        claims = [_claim(job) | ({"is_unanswered": True} if job in unanswered else {}) for job in jobs]
+        return [verdict.decode() for verdict in await self._transition("renew", jobs=claims)]
 
     async def coming_groups(self, run: str, uid: str, rollouts: int) -> list[str]:
         """Return the groups of the rollouts in the RQ queue, and of that many more that wait behind them."""

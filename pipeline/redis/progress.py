@@ -40,7 +40,7 @@ async def wait_until_done(
     and its home, or "" if it has none.
     """
     homes, checked = dict.fromkeys((spec.name for spec in specs), ""), time.monotonic()
-    told: set[str] = set()
+    told, seen = set[str](), set[str]()
 
     async def poll(spec: RunSpec) -> RunStatus:
         run = spec.name
@@ -63,7 +63,9 @@ async def wait_until_done(
             return runs
         if time.monotonic() - checked > OBSTACLE_SECONDS:
             checked = time.monotonic()
-            for obstacle in sorted(_obstacles(runs, await list_workers(store)) - told):
+            # Among many runs, some always wait a moment for a busy worker. So an obstacle must be seen twice.
+            before, seen = seen, _obstacles(runs, await list_workers(store))
+            for obstacle in sorted((seen & before if len(runs) > 1 else seen) - told):
                 told.add(obstacle)
                 on_note(f"Note: {obstacle}")
         is_busy = sum(run.running + 2 * run.queued for run in runs) > 1

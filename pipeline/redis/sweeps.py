@@ -1,11 +1,14 @@
 """Finds a sweep's runs in Redis, and adds up their counts. `lua/sweeps.lua` has what they share."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..spend import Spend
 from .status import RunStatus, find_run, get_run
 from .store import Store
+
+log = logging.getLogger(__name__)
 
 
 async def find_sweep(store: Store, name: str) -> list[RunStatus]:
@@ -15,11 +18,12 @@ async def find_sweep(store: Store, name: str) -> list[RunStatus]:
 
 
 async def get_runs(store: Store, name: str) -> list[RunStatus]:
-    """Return the run of that name, or the runs of the sweep. If there are both, the run counts until it is over."""
-    run = await find_run(store, name)
-    if run and not run.is_over:
-        return [run]
-    return await find_sweep(store, name) or [await get_run(store, name)]
+    """Return the run of that name, or the runs of the sweep. NAME-* always stands for the sweep."""
+    runs = await find_sweep(store, name.removesuffix("-*"))
+    if runs and await find_run(store, name):
+        log.warning("This is the run %s. For the sweep of that name, write '%s-*'", name, name)
+        runs = []
+    return runs or [await get_run(store, name)]
 
 
 async def set_spending(store: Store, name: str, spent: Mapping[str, float]) -> None:

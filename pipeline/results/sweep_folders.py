@@ -1,18 +1,31 @@
 """Finds the folders of a sweep's runs. A sweep has no folder of its own: DIR/NAME stands for its DIR/NAME-LABEL."""
 
+import logging
 from collections.abc import Container
 from pathlib import Path
 
+from ...configs.errors import UsageError
 from ..files.base import Files, Location
 from ..files.opening import open_files
 from .folder import CONFIG, RunFolder
 
+log = logging.getLogger(__name__)
+
+
+def sweep_of(folder: RunFolder) -> str:
+    """Return the name of the folder's sweep, or "". A folder that was copied or moved aside belongs to none."""
+    try:
+        spec = folder.find_spec()
+    except UsageError as problem:
+        log.warning("Left out: %s", problem)
+        return ""
+    return spec.sweep.name if spec and spec.sweep and spec.name == folder.files.name else ""
+
 
 def folders_of_sweep(out: Files, sweep: str, besides: Container[str] = ()) -> list[RunFolder]:
-    # A name with a dot is of a folder that was moved aside.
-    names = sorted(name for name in out.folders_with([CONFIG], 1) if name.startswith(f"{sweep}-") and "." not in name)
+    names = sorted(name for name in out.folders_with([CONFIG], 1) if name.startswith(f"{sweep}-"))
     folders = [RunFolder(out / name) for name in names if name not in besides]
-    return [folder for folder in folders if (place := folder.read_spec().sweep) and place.name == sweep]
+    return [folder for folder in folders if sweep_of(folder) == sweep]
 
 
 def split_location(location: Location) -> tuple[Files, str]:

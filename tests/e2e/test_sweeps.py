@@ -1,6 +1,7 @@
 """Sweeps, under `run`, `submit` and Python."""
 
 import json
+import shutil
 import signal
 from collections import Counter
 
@@ -11,7 +12,7 @@ from rollstream.workers import run
 
 from ..support.browser import new_page, start_dashboard
 from ..support.project import read_jsonl
-from ..support.service import A_DOLLAR_A_CALL, asking
+from ..support.service import A_DOLLAR_A_CALL, OVERLOADED, Service, asking
 from ..support.week import Week
 from ..support.world import wait_for
 
@@ -99,13 +100,17 @@ def test_the_runs_share_the_cap_also_with_one_that_was_taken_out(project, servic
     assert "The sweep has spent its limits.max_cost of $4" in sweep([5, 6, 7], 4, code=1).stderr
     assert (len(service.answered()), service.most_in_flight) == (4, 1)
     assert sorted(map(len, stored(project).values())) == [1, 1, 2]
+    shutil.copytree(project.path / "runs/run-max_turns-5", project.path / "runs/run-max_turns-5-copy")
+    project.write("runs/run-notes/config.json", "notes")
     sweep([6, 7], 5, code=1)
     assert len(service.answered()) == 5
+    for name in ("run-max_turns-5-copy", "run-notes"):
+        shutil.rmtree(project.path / "runs" / name)
     sweep([6], 5, "--fresh", code=0)
     assert (len(service.answered()), list(stored(project))) == (9, ["run-max_turns-6"])
 
 
-def test_broken_runs_do_not_stop_the_others_and_a_changed_setting_is_refused(project, monkeypatch):
+def test_broken_runs_do_not_stop_the_others(project, monkeypatch):
     monkeypatch.chdir(project.path)
     monkeypatch.delenv("REDIS_URL", raising=False)
     commands = {"fine": ["echo", "ok"], "crashes": ["false"], "missing": ["/no/such/agent"]}
@@ -116,9 +121,41 @@ def test_broken_runs_do_not_stop_the_others_and_a_changed_setting_is_refused(pro
     assert [(it["name"], it["scored"]) for it in board["runs"]][:2] == [("run-fine", 2), ("run-crashes", 0)]
     assert "UNSET_KEY" in board.pop("not_run")["run-true"]
     assert board == json.loads(project.run("report", "runs/run", "--json").stdout)
-    assert "cannot resume" in project.run("run", config, "--env.agent.max_turns", 3, code=2).stderr
 
 
+def test_a_refused_resume_changes_no_run_and_no_value_takes_anothers_results(project):
+    def sweep(*values, name="run", code=2, **changes):
+        config = project.config(["a"], sweep={"env.agent.harness": list(values)}, **changes)
+        return project.run("run", config, "--name", name, *["--fresh"] * (name != "run"), code=code).stderr
+
+    right, wrong = ({"id": "command", "command": ["echo", reply]} for reply in ("ok", "no"))
+    sweep(right, wrong | {"label": "echo-b"}, code=0)
+    before = {path: path.read_bytes() for path in project.path.glob("runs/*/*.json*")}
+    assert "cannot resume" in sweep(right, right | {"label": "echo-b", "env": {"A": "b"}}, rollouts=3)
+    assert "run-echo-b would now be named run-echo" in sweep(wrong)
+    assert "the sweep run already has a run named run-echo-b" in sweep(wrong | {"label": "b"}, name="run-echo")
+    assert {path: path.read_bytes() for path in project.path.glob("runs/*/*.json*")} == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answers", [0, 1], ids=["it never answered", "an outage"])
+def test_a_run_whose_endpoint_is_down_does_not_hold_the_others_sessions(project, service, answers):
+    with Service() as down:
+        down.fail_after(answers, OVERLOADED)
+        project.env |= service.env | {"DOWN_KEY": down.provider.key}
+        clients = [down.client(api_key_var="DOWN_KEY", label="down"), service.client(label="up")]
+        tasks, gateway = [asking(number) for number in range(40)], {"retries": 2}
+        config = project.config(
+            tasks, agent=service.seat(), concurrency=4, gateway=gateway, sweep={"env.agent.client": clients}
+        )
+        command = project.start("run", config)
+        wait_for(lambda: len(stored(project).get("run-up", ())) == 40, "the healthy run to finish")
+        assert len(down.refused()) < 40
+        down.fault = lambda text: None
+        assert (command.finish(), project.summary("run-down")["scored"]) == (0, 40)
+
+
+@pytest.mark.slow
 def test_a_fleet_takes_a_sweep_by_its_name(fleet):
     config = fleet.config([fleet.gated()] * 3, limits={"max_live": 2}, sweep={"env.agent.max_turns": [5, 6]})
     assert "2 runs, 6 rollouts; added 6" in fleet.run("submit", config).stdout
@@ -128,6 +165,7 @@ def test_a_fleet_takes_a_sweep_by_its_name(fleet):
     fleet.run("cancel", "run")
     names = ["run-max_turns-5", "run-max_turns-6"]
     assert Counter(trace["stop_condition"] for it in names for trace in fleet.finished(it).values()) == {"cancelled": 6}
+    assert "is a sweep" in fleet.run("tail", "run", code=2).stderr
     assert "in all" in fleet.run("status", "run").stdout
 
     def expiring():
@@ -146,3 +184,18 @@ def test_a_fleet_takes_a_sweep_by_its_name(fleet):
     fleet.run("forget", "run")
     assert fleet.redis.client.keys("rollstream:run*") + fleet.redis.client.keys("rollstream:.sweep*") == []
     assert "added 0, reusing 9" in fleet.run("submit", config, *added, "--resume", "runs/run").stdout
+
+
+def test_a_new_cap_holds_for_a_removed_run_and_a_cancelled_run_sets_no_pace(fleet, service):
+    def submit(turns, cap):
+        agent, sweep = service.seat(price=A_DOLLAR_A_CALL), {"env.agent.max_turns": turns}
+        config = fleet.config(["a"] * 20, agent=agent, limits={"max_cost": cap}, sweep=sweep)
+        return fleet.run("submit", config).stderr
+
+    submit([4, 5, 6], 10)
+    fleet.run("cancel", "run-max_turns-4")
+    fleet.redis.client.hset("rollstream:.sweep:run", mapping={"run-gone": 2, ".usd": 2})
+    assert "unfinished run-max_turns-4, run-max_turns-5;" in submit([6, 7], 3)
+    assert fleet.redis.client.llen("rq:queue:rollouts") == 3
+    submit([6], 1)
+    assert "The sweep has spent its limits.max_cost of $1" in fleet.status("run-max_turns-5")["stopped_because"]

@@ -38,6 +38,7 @@ def runs(tmp_path):
     [
         ('"env.agent.model" = ["gpt-4.1", "Qwen/Qwen3-8B"]', ["gpt-4_1", "Qwen-Qwen3-8B"]),
         ("env.agent.sampling.temperature = [0, 0.7, 'null']", ["temperature-0", "temperature-0_7", "no-temperature"]),
+        ('"env.agent.client" = [{ base_url = "http://gpu-1:80/v1", rpm = 5 }]', ["gpu-1-80"]),
         ('"env.agent.sampling" = [{ top_p = 0.9 }, {}]', ["top_p-0_9", "no-sampling"]),
         ('"taskset.path" = ["gsm8k/test.jsonl", "math500.jsonl.gz"]', ["gsm8k-test", "math500"]),
         ('taskset = [{ path = "a.csv", limit = 5 }, { path = "a.csv", limit = 9 }]', ["a", "a-limit-9"]),
@@ -97,6 +98,7 @@ def test_the_command_line_adds_changes_and_removes_axes(runs, tmp_path, monkeypa
         ('"env.agent.model" = ["x"]\nenv.agent.model = ["y"]', {}, "given twice"),
         ('"env.agent.model" = ["x"]\nmodels = [{ env.agent.model = "y" }]', {}, "both env.agent.model and models"),
         ('"env.agent.model" = ["x"]', {"env.agent.model": "y"}, "would undo the sweep's axis"),
+        ('"env.agent.harness" = [{ id = "chat" }]', {"env.agent.harness.id": "bash"}, "would undo the sweep's axis"),
         ('"limits.max_cost" = [1, 2]', {}, "holds for the whole sweep"),
         ('name = ["a"]', {}, "holds for the whole sweep"),
         ('taskset = [{ path = "a", label = "a b" }]', {}, "not valid as a label"),

@@ -25,8 +25,8 @@ from ...pipeline.redis.sweeps import by_reason
 from ...pipeline.results.folder import RunFolder
 from ...pipeline.results.leaderboard import leaderboard
 from ...pipeline.results.report import Report
-from ...pipeline.results.sweep_folders import folders_of_sweep
-from ...pipeline.sweep import Plans, prepare_sweep
+from ...pipeline.results.sweep_folders import folders_of_sweep, sweep_of
+from ...pipeline.sweep import Plans, prepare_sweep, refuse_other_owner
 from ..host.process import raise_file_limit
 from ..runtimes.mounts import hide, hide_socket
 from .checks import check_host, check_out_folder, check_rewards, check_settings
@@ -152,6 +152,8 @@ def _claim(plans: Plans, out: Files, fresh: bool, socket: str | None, on_note: O
     """Create the runs' folders and hold their locks. With `fresh`, first move the existing folders aside."""
     folders = {plan.spec.name: RunFolder(out / plan.spec.name) for plan in plans.runs}
     others = folders_of_sweep(out, plans.name, besides=folders) if fresh and plans.is_sweep else []
+    for name, folder in folders.items() if plans.is_sweep else ():
+        refuse_other_owner(name, sweep_of(folder), plans.name)
     with contextlib.ExitStack() as held:
         # All are locked before any is moved, so that a sweep that is running elsewhere is left whole.
         old = [folder for folder in (*folders.values(), *others) if fresh and folder.files.exists()]
@@ -180,10 +182,13 @@ class _Producer:
         """Submit the runs. If this is interrupted, calling it again goes on where it stopped."""
         plans = self._plans
         if self._waiting is None:
-            for plan in plans.runs:
-                await asyncio.to_thread(take_back, RunFolder(self._out / plan.spec.name))
-            folders = await asyncio.to_thread(folders_of_sweep, self._out, plans.name) if plans.is_sweep else None
-            self._waiting = list(await prepare_sweep(store, plans, folders, fresh))
+            folders = {plan.spec.name: RunFolder(self._out / plan.spec.name) for plan in plans.runs}
+            for folder in folders.values():
+                await asyncio.to_thread(take_back, folder)
+            if plans.is_sweep:
+                others = await asyncio.to_thread(folders_of_sweep, self._out, plans.name, folders)
+                await prepare_sweep(store, plans, [*folders.values(), *others], fresh)
+            self._waiting = list(plans.runs)
         while self._waiting:
             submission = await self._submit(store, self._waiting[0], fresh)
             self._retried += await retry_run(store, self._waiting[0].spec.name) if self._retry_errors else 0

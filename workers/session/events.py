@@ -29,6 +29,7 @@ class EventBuffer:
         self._seq = 1  # Event 1, rollout.started, is added by Redis when the job is taken.
         self._text = self._text_kind = ""
         self._text_turn: int | None = None
+        self.has_model_answer = False
 
     def emit(self, kind: EventType, data: Any) -> None:
         # Only turn events and tool calls end a message. Any other event may arrive in the middle of a secret, so text
@@ -36,6 +37,7 @@ class EventBuffer:
         ends_message = kind.startswith("turn.") or (kind == "update" and data["sessionUpdate"] == "tool_call")
         self._flush_text(whole=ends_message)
         self._add(kind, self.turn, data)
+        self.has_model_answer |= kind == "model.call" and not data.get("error")
 
     def emit_text(self, update_kind: str, text: str) -> None:
         if (update_kind, self.turn) != (self._text_kind, self._text_turn):

@@ -117,7 +117,8 @@ class SessionWorker(Worker[SessionClient]):
 
     async def renew(self) -> None:
         attempts = list(self._attempts.values())
-        verdicts = await self.client.renew([attempt.job for attempt in attempts]) if attempts else []
+        unanswered = {attempt.job for attempt in attempts if not attempt.events.has_model_answer}
+        verdicts = await self.client.renew([attempt.job for attempt in attempts], unanswered) if attempts else []
         for attempt, verdict in zip(attempts, verdicts, strict=True):
             if verdict != "held":
                 attempt.interrupt(verdict)

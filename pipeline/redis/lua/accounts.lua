@@ -17,19 +17,15 @@ local function clear_halt(run) unset(run, 'halt', 'halted_at', 'judges_halted', 
 
 local function describe_cap(run)
   local spender = sweep.of(run) and 'The sweep' or 'It'
-  return string.format('%s has spent its limits.max_cost of $%g. Raise that to go on.', spender, number(run, 'max_cost'))
+  return string.format('%s has spent its limits.max_cost of $%g. Raise that to go on.', spender, sweep.cap(run))
 end
 
 -- Call this whenever the run's spend may have changed.
 local function enforce_cap(run)
   if sweep.of(run) then sweep.set_spent(sweep.of(run), run, number(run, 'usd')) end
-  local cap, spent = number(run, 'max_cost'), sweep.spent(run)
-  if cap > 0 and spent >= cap then
-    for _, other in ipairs(sweep.with(run)) do
-      -- While a sweep is submitted again with another cap, its runs have different ones.
-      local its_cap = number(other, 'max_cost')
-      if its_cap > 0 and spent >= its_cap then halt(other, describe_cap(other), true) end
-    end
+  local cap = sweep.cap(run)
+  if cap > 0 and sweep.spent(run) >= cap then
+    for _, other in ipairs(sweep.with(run)) do halt(other, describe_cap(run), true) end
   elseif cap > 0 and number(run, 'unpriced_calls') > number(run, 'unpriced_before') then
     halt(run, 'A call had no known price, so limits.max_cost cannot be kept. Set the price to go on.', true)
   end
@@ -87,7 +83,7 @@ end
 -- Returns an AccountState as JSON.
 local function describe_account(account, stage)
   local run = account.run
-  local cap = number(run, 'max_cost')
+  local cap = sweep.cap(run)
   local state = {answered = get(run, 'answered') or '', usd_left = cap > 0 and cap - sweep.spent(run) or nil}
   local is_over = get(run, 'uid') ~= account.uid or get(run, 'stop') or get(run, 'done')
   state.signal = number(run, 'signal')

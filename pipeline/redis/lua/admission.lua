@@ -45,6 +45,7 @@ local function room(run, for_feed)
   if awaits_check(run) then return 0, 'Redis has restarted or failed over, and a sink must check the results' end
   local most = math.min(WINDOW, (endpoint.room(run)))
   if most <= 0 then return 0, CALLS_HELD end
+  if sweep.must_give_way(run) then return 0, 'its attempts are failing, so the rest of its sweep goes first' end
   if lag(run, 'completed') > number(run, 'lag_bytes') then return 0, 'the scorer is behind' end
   if not for_feed and lag(run, 'traces') > number(run, 'lag_bytes') then return 0, READER_BEHIND end
   local cap = number(run, 'max_live')

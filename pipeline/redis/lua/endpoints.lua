@@ -234,7 +234,8 @@ do
     return string.format('%s is at its limit, %s = %.0f%s', used.name, cause, s.limits[cause], origin)
   end
 
-  -- Returns how many of the run's rollouts its endpoints let start now, and what its calls wait for, or ''.
+  -- Returns how many of the run's rollouts its endpoints let start now, and what its calls wait for, or ''. A third
+  -- value is true in an outage.
   function endpoint.room(run)
     local free, why = math.huge, ''
     for _, used in ipairs(endpoint.of_run(run)) do
@@ -244,7 +245,7 @@ do
         local is_fresh = endpoint.time(s) - s.heard < STALE
         if s.hold and is_fresh and used.waits then
           local what = s.hold.kind == 'outage' and 'an outage' or 'a rate limit'
-          return 0, 'waiting out ' .. what .. ' of ' .. used.name .. ': ' .. s.hold.reason
+          return 0, 'waiting out ' .. what .. ' of ' .. used.name .. ': ' .. s.hold.reason, s.hold.kind == 'outage'
         end
         local rate, cause = capacity(s, used.waits)
         if rate then

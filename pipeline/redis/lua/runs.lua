@@ -33,6 +33,7 @@ function transitions.open_run(a)
   if (get(run, 'uid') or a.settings.uid) ~= a.settings.uid then return 0 end
   local is_back = a.lost_home and not get(run, 'uid')
   apply_settings(run, a.settings)
+  if sweep.of(run) then call('HSET', sweep.key(sweep.of(run)), '.cap', a.settings.max_cost) end
   note_answered(run, a.answered or {})
   raise_spend(run, a.spend)
   call('DEL', key(run, 'lost'))
@@ -181,7 +182,7 @@ function transitions.inspect(a)
     fed = get(run, 'fed') == '1', taking = get(run, 'taking') == '1' and not get(run, 'stop'),
     holder = call('GET', key(run, 'holder')) or '', waiting_because = select(2, room(run)),
     paused = get(run, 'paused') == '1', parked = get(run, 'parked') == '1', spend = spend_of(run),
-    held_because = select(2, endpoint.room(run)), full_until = memory.describe(),
+    held_because = (select(2, endpoint.room(run))), full_until = memory.describe(),
     unchecked = get(run, 'unchecked') and true or false,
     taskless = call('SCARD', key(run, 'taskless')), has_freed_errors = get(run, 'has_freed_errors') == '1',
   }

@@ -178,16 +178,22 @@ end
 -- current.
 function transitions.renew(a)
   proceed_when_full()
-  local verdicts, checked = {}, {}
+  local verdicts, to_free = {}, {}
   for i, job in ipairs(a.jobs) do
-    if not checked[job.run] and is_served(job.run) then stop_stale(job.run) end
-    checked[job.run] = true
+    if not to_free[job.run] then
+      if is_served(job.run) then stop_stale(job.run) end
+      to_free[job.run] = sweep.sessions_to_free(job.run)
+    end
     verdicts[i] = 'lost'
     if holds(job) then
       lease(job.run, job.rollout, job.token, a.lease)
       verdicts[i] = (get(job.run, 'stop') or note(job.run, job.rollout, 'cancel')) and 'cancelled'
         or get(job.run, 'halt') and now > number(job.run, 'halted_at') + HALT_GRACE and 'handed_back'
         or 'held'
+      -- An attempt that has had no answer from its model loses nothing that was paid for.
+      if verdicts[i] == 'held' and job.is_unanswered and to_free[job.run] > 0 then
+        verdicts[i], to_free[job.run] = 'handed_back', to_free[job.run] - 1
+      end
     end
   end
   return verdicts
@@ -253,6 +259,9 @@ function transitions.commit(a)
   if not publish(a) then return 'fenced' end
   rq.count(note(run, rollout, 'worker'), not a.error)
   release(run, rollout)
+  if sweep.of(run) then
+    if a.error then set(run, 'failing', 1) else unset(run, 'failing') end
+  end
   if a.remedy == 'halt' then halt(run, a.message) end
   if a.remedy == 'halt' or a.remedy == 'rerun' and is_rerun_free(run, rollout) then
     if not requeue(run, rollout, a.error) then return 'completed' end
@@ -287,6 +296,8 @@ function transitions.hand_back(a)
   record_accounts(a)
   if not publish(a) then return end
   release(a.run, a.rollout)
-  local reason = cjson.encode({type = 'HandedBack', message = get(a.run, 'halt') or 'the worker was told to stop'})
+  local _, held, is_outage = endpoint.room(a.run)
+  local why = get(a.run, 'halt') or is_outage and sweep.of(a.run) and held or 'the worker was told to stop'
+  local reason = cjson.encode({type = 'HandedBack', message = why})
   if requeue(a.run, a.rollout, reason) then enqueue(a.run, a.rollout, 'LPUSH') end
 end

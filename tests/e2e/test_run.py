@@ -175,6 +175,18 @@ def test_a_stopped_run_records_no_result_leaves_nothing_and_resumes(project, scr
     assert before.items() <= project.traces().items()
 
 
+@pytest.mark.slow
+def test_status_finds_a_run_whose_folder_is_removed_and_says_so(project):
+    project.config([project.counting(), project.gated()])
+    run = project.start("run", "run.toml")
+    wait_for(lambda: project.launches == 2 and len(project.traces()) == 1)
+    shutil.move(project.path / "runs/run", project.path / "elsewhere")
+    project.open_gate()
+    wait_for(lambda: "the folder has been removed" in project.run("status", "run").stdout)
+    shutil.move(project.path / "elsewhere", project.path / "runs/run")
+    assert (run.finish(), len(project.traces())) == (0, 2)
+
+
 def test_resume_refuses_what_would_change_a_score_and_names_it(project, model):
     project.write("r.py", "def f(trace): return 1")
     project.config([OK, OK], agent=model.seat, rewards={"own": {"fn": "r.py:f"}})

@@ -16,29 +16,30 @@ SOCKET = "redis-{}.sock"
 """The socket's file name. It is numbered, because one program may have several runs at once."""
 
 
-def _cached_folder(location: Location) -> Path:
-    """A folder in an object store has its link in this user's cache, and so does a sweep, which has no folder."""
+def _links(location: Location) -> list[Path]:
+    """There is a second link in this user's cache, for a sweep, an object store or a folder that has been removed."""
     name = str(location.resolve()) if isinstance(location, Path) else location.rstrip("/")
-    return cache_folder() / "links" / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+    cached = cache_folder() / "links" / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}{LINK}"
+    return [location / LINK, cached] if isinstance(location, Path) else [cached]
 
 
 @contextlib.contextmanager
 def linked(location: Location, socket: str | None, is_sweep: bool = False) -> Iterator[None]:
-    """Keep a symlink to `socket` in the folder for the duration of the block. The caller must hold the run's lock."""
-    folder = location if isinstance(location, Path) and not is_sweep else _cached_folder(location)
-    (folder / LINK).unlink(missing_ok=True)
-    # Some file systems do not support symlinks. The run works without one.
-    with contextlib.suppress(OSError):
-        if socket:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / LINK).symlink_to(socket)
+    """Keep symlinks to `socket` for the duration of the block. The caller must hold the run's lock."""
+    links = _links(location)[-1:] if is_sweep else _links(location)
+    for link in links:
+        # Some file systems do not support symlinks. The run works without one.
+        with contextlib.suppress(OSError):
+            link.unlink(missing_ok=True)
+            if socket:
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(socket)
     try:
         yield
     finally:
-        (folder / LINK).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            if folder != location:
-                folder.rmdir()
+        for link in links:
+            with contextlib.suppress(OSError):
+                link.unlink()
 
 
 def private_url(location: Location) -> str | None:
@@ -47,9 +48,9 @@ def private_url(location: Location) -> str | None:
     The folder may come from someone else, so the link is followed only to this user's socket in a rollstream scratch
     folder.
     """
-    for folder in [*([location] if isinstance(location, Path) else []), _cached_folder(location)]:
+    for link in _links(location):
         with contextlib.suppress(OSError):
-            socket = (folder / LINK).readlink()
+            socket = link.readlink()
             if socket.match(f"{PREFIX}*/{SOCKET.format('*')}") and socket.lstat().st_uid == os.getuid():
                 return f"unix://{quote(str(socket))}"
     return None

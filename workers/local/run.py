@@ -101,7 +101,9 @@ def run(
     except KeyboardInterrupt:
         if has_begun:
             advice = "run the same command, without --fresh, to resume"
-            on_note(f"Interrupted. The results so far are in {place}{'-*' if plans.is_sweep else ''}; {advice}.")
+            kept = f"The results so far are in {place}{'-*' if plans.is_sweep else ''}; {advice}"
+            is_gone = isinstance(place, Path) and not plans.is_sweep and not place.exists()
+            on_note(f"Interrupted. {f'The folder {place} has been removed' if is_gone else kept}.")
         raise
     if not plans.is_sweep:
         return Report(RunFolder(place)).figures()

@@ -9,26 +9,18 @@ from typing import Any
 
 import msgspec
 
+from .error_lines import END_CHARACTERS, names_trouble, telling_lines
+from .escapes import unescaped
+
 MAX_KEPT = 2000
 MAX_SHOWN = 20
 SUMMARY_CHARACTERS = 300
-# Only this much of a message, of a line and of a task's text is read, so that a huge one takes no longer.
-_END_CHARACTERS, _LINE_CHARACTERS, _OWN_CHARACTERS = 8000, 1000, 20_000
+# Only this much of a task's text is read, so that a huge one takes no longer.
+_OWN_CHARACTERS = 20_000
 _KEY_WORDS = 60
 # A message quotes a text if it has this many of its first words, or this many in a row from anywhere in it.
 _OWN_FIRST_WORDS, _OWN_RUN_WORDS = 3, 6
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_STACK_OR_FOOTER = re.compile(
-    r"\s|[^\w]*$|Traceback \(|Node\.js v|note: |goroutine \d|exit status \d|For (?:more|further) information"
-    r"|.*A complete log of this run|[\w./*()]+\(.*\)$"
-)
-_ROUTINE = re.compile(r"\b(?:TRACE|DEBUG|INFO|WARN|WARNING)\b|Warning\b|^\W*(?:warn|warning|info|debug)\b")
-_TROUBLE = re.compile(
-    r"error|exception|fatal|panic|fail|refused|denied|killed|abort|fault\b|out of memory|no space|no such|not found"
-    r"|timed out|cannot|can't|could not|unable|invalid|exceeded|\berr\b",
-    re.IGNORECASE,
-)
 _PHRASES = "|".join(status.phrase for status in HTTPStatus if status >= 400)
 _CODE = re.compile(
     r"(?:code|status|signal|errno|exit|exited|answered|http(?:/[\d.]+)?)[\s\\\"':=(]{1,6}(-?\d{1,3}|-32\d{3})(?![\w.]\w|\w)"
@@ -39,7 +31,18 @@ _CODE = re.compile(
 # A quoted name says what is missing. Other quoted text is data, such as a reply that could not be parsed.
 _QUOTED_NAME = re.compile(
     r"\b(named|name|module|attribute|argument|variable|column|function|needs|seat) ['\"`]([\w.-]+)['\"`]"
+    r"|\b(KeyError|No such file or directory|command not found)(?:: |\()['\"`]([\w+-]+)['\"`]"
 )
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+# The quotes hold the message itself in a log's field, and where they are all that follows the name of an error.
+_QUOTED_MESSAGE = re.compile(
+    rf"""(\b(?:msg|message|err|error|reason|cause)=)({_QUOTED})
+    | ((?:\w(?:Error|Exception)|(?<![A-Za-z]\ )\b(?i:error|exception|fatal|panic))\]?(?::?\ |\())({_QUOTED})(?=\)?$)
+    """,
+    re.VERBOSE,
+)
+_BODY_START = re.compile(r"""(?:\[\s?)?\{\s?["']""")
+_BODY_MESSAGE = re.compile(rf"""["'](?:message|details?|raw)["']:\s?({_QUOTED})""")
 _VARYING = re.compile(
     r"""
     (?:\b|_|(?<=[a-z]))(?:I[dD]|(?<![a-z])id)\b[\s\\"':=]+[\w+/=.-]+     # what is labelled as an id
@@ -70,36 +73,28 @@ class Cause:
 
 def cause_of(type: str, message: str, own_texts: Iterable[str] = ()) -> Cause:
     """Return the cause of an error. `own_texts`, such as the task's prompt, do not count where the message has them."""
-    lines = _telling_lines(message)
+    lines = telling_lines(message)
     own = [words for text in own_texts if (words := _words(text[:_OWN_CHARACTERS]))]
     codes = [code for line in lines for match in _CODE.findall(line) for code in match if code]
     words = [_without_own(_words(_without_quoted(line)), own)[:_KEY_WORDS] for line in lines]
     digest = hashlib.sha256(ascii([type, codes, [word for line in words for word in line]]).encode()).hexdigest()
-    summary = ": ".join(" ".join(line.removesuffix("; its stderr ends:").rstrip(":").split()) for line in lines)
+    summary = ": ".join(map(_summary_of, lines))
     return Cause(type, digest[:12], summary[: SUMMARY_CHARACTERS - 1] + "…" * (len(summary) >= SUMMARY_CHARACTERS))
 
 
-def _telling_lines(message: str) -> list[str]:
-    """Return the message's first line, and what says what went wrong in the log after it, if anything does."""
-    start = message[:_END_CHARACTERS].strip()
-    first = start.partition("\n")[0].rstrip()
-    if first.endswith(("{", "[", ">")):  # A provider's JSON or HTML goes on over several lines.
-        return [" ".join(start.split())[:_LINE_CHARACTERS]]
-    log = _COLOUR.sub("", message.lstrip()[len(first) :][-_END_CHARACTERS:]).splitlines()
-    log = [line[:_LINE_CHARACTERS].rstrip() for line in log if line.strip()]
-    said = [line for line in log if not _STACK_OR_FOOTER.match(line) and not _ROUTINE.search(line[:100])]
-    # A program that chose to exit has probably said why. What one that was killed said last is a matter of chance.
-    chose_to_exit = "exited with code" in first or first.endswith("failed:")
-    telling = [line for line in said if _TROUBLE.search(line)] or (said if chose_to_exit else [])
-    if not telling:
-        return [first[:_LINE_CHARACTERS]]
-    # A line that ends in a colon, as that of a Rust panic does, gives its reason on the next.
-    at = len(log) - 1 - log[::-1].index(telling[-1])
-    return [first[:_LINE_CHARACTERS], *log[at : at + 1 + log[at].endswith(":")]]
+def _summary_of(line: str) -> str:
+    """Return the line with the message of a JSON body, such as a provider's, in the place of that body."""
+    if body := _BODY_START.search(line):
+        messages = dict.fromkeys(unescaped(quoted[1:-1]) for quoted in _BODY_MESSAGE.findall(line, body.start()))
+        # "Internal error" is JSON-RPC's name for any failure, so the rest of that body says more.
+        if any(message not in ("", "Internal error") for message in messages):
+            line = line[: body.start()] + ": ".join(messages)
+    return " ".join(line.removesuffix("; its stderr ends:").rstrip(":").split())
 
 
 def _without_quoted(line: str) -> str:
-    line = _QUOTED_NAME.sub(r"\1 \2", line)
+    line = _QUOTED_NAME.sub(r"\1\3 \2\4", line)
+    line = _QUOTED_MESSAGE.sub(lambda it: f"{it[1] or it[3]} {unescaped((it[2] or it[4])[1:-1])}", line)
     for quote in "\"'`":
         # In JSON and in a printed dict, the quotes hold the message itself.
         if not re.search(rf"\{{\s?\\*{quote}", line):
@@ -129,7 +124,7 @@ def _without_own(words: list[str], own: list[list[str]]) -> list[str]:
                 dropped.update(range(start, start + _OWN_RUN_WORDS))
     kept = [word for index, word in enumerate(words) if index not in dropped]
     # A task may itself name the error that its agent then meets.
-    return words if not kept and _TROUBLE.search(" ".join(words)) else kept
+    return words if not kept and names_trouble(" ".join(words)) else kept
 
 
 class _Error(msgspec.Struct):
@@ -192,9 +187,9 @@ class ErrorCauses:
 
     def add(self, cause: Cause, rollout: str, message: str) -> None:
         if cause in self._counts or len(self._counts) < MAX_KEPT:
-            entry = self._counts.setdefault(cause, CauseCount(cause, 0, rollout, message[:_END_CHARACTERS]))
+            entry = self._counts.setdefault(cause, CauseCount(cause, 0, rollout, message[:END_CHARACTERS]))
         else:
-            entry = self._unkept = self._unkept or CauseCount(cause, 0, rollout, message[:_END_CHARACTERS])
+            entry = self._unkept = self._unkept or CauseCount(cause, 0, rollout, message[:END_CHARACTERS])
         entry.count += 1
 
     def commonest(self) -> list[CauseCount]:

@@ -17,6 +17,30 @@ EXIT = "the agent exited with code 1; its stderr ends:\n"
 PYTHON = EXIT + 'Traceback (most recent call last):\n  File "{path}", line {n}, in <module>\n    main()\n'
 NODE = "\n    at TCPConnectWrap.afterConnect (node:net:{n}:16) {{\n  errno: -111\n}}\n\nNode.js v22.1.0"
 RPC = 'the agent answered session/prompt with the error {{"code":-32603,"message":"Internal error'
+IGNORED = (
+    "\nException ignored in: <function A.__del__ at 0x{hex}>\nTraceback (most recent call last):\n"
+    '  File "{path}", line {n}, in __del__\nRuntimeError: Event loop is closed'
+)
+GROUP = (
+    '  + Exception Group Traceback (most recent call last):\n  |   File "{path}", line {n}, in main\n'
+    "  | ExceptionGroup: unhandled errors in a TaskGroup (1 sub-exception)\n  +-+------- 1 -------\n"
+    '    | Traceback (most recent call last):\n    |   File "{path}", line {n}, in f\n    |     fail({word})\n'
+    "    | OSError: TROUBLE\n    +--------------"
+)
+# The ways in which a log may hold its TROUBLE.
+LOGS = [
+    'time="{date}" level=info msg="no error yet"\ntime="{date}" level=error msg="TROUBLE" task={quoted}',
+    "Error: 'TROUBLE'",
+    "RuntimeError('TROUBLE')",
+    "working on {text}\n  TROUBLE",
+    "TROUBLE\nAgent failed, see log",
+    "OSError: TROUBLE\nthe frobnicator failed to start",
+    "ERROR TROUBLE (see INFO log)\n{date} - uvicorn.error - INFO - failed to say {word}",
+    "Error: request failed\n\nCaused by:\n    0: error sending to {host}\n    1: TROUBLE",
+    "TypeError: fetch failed\n    at f ({path}:{n}) {{\n  [cause]: Error: TROUBLE" + NODE,
+    PYTHON.removeprefix(EXIT) + "OSError: TROUBLE" + IGNORED,
+    GROUP,
+]
 # Each of these is a cause of its own, however its blanks are filled.
 MESSAGES = [
     EXIT + "connection refused",
@@ -36,6 +60,12 @@ MESSAGES = [
     EXIT + "got 504 from {host}",
     EXIT + "the names by length could not be read",
     PYTHON + "FileNotFoundError: [Errno 2] No such file or directory: '{path}'",
+    PYTHON + "FileNotFoundError: [Errno 2] No such file or directory: 'git'",
+    PYTHON + "FileNotFoundError: [Errno 2] No such file or directory: 'rg'",
+    PYTHON + "KeyError: 'OPENAI_API_KEY'",
+    PYTHON + "KeyError: 'choices'",
+    PYTHON + "ValueError: {quoted} is not in list",
+    EXIT + "parse error: {quoted}",
     PYTHON + "PermissionError: [Errno 13] Permission denied: '{path}'",
     PYTHON + "ModuleNotFoundError: No module named 'numpy'",
     PYTHON + "ModuleNotFoundError: No module named 'torch'",
@@ -100,6 +130,25 @@ def test_the_summary_is_the_line_that_says_what_went_wrong():
     message = (EXIT + "starting\nError: connect ECONNREFUSED 10.0.0.1:80" + NODE).format(n=1)
     summary = "the agent exited with code 1: Error: connect ECONNREFUSED 10.0.0.1:80"
     assert cause_of("AgentCrashed", message).summary == summary
+
+
+@pytest.mark.parametrize("log", LOGS)
+def test_the_trouble_is_named_and_told_apart_wherever_a_log_has_it(log):
+    draw, causes = random.Random(1), set()
+    for trouble in ("connection refused", "out of memory", "the licence has run out") * 3:
+        causes.add(cause := filled(EXIT + log.replace("TROUBLE", trouble), draw))
+        assert trouble in cause.summary
+    assert len(causes) == 3
+
+
+def test_a_json_body_is_summed_up_by_its_message():
+    summaries = {
+        'answered 400: {"error":{"message":"Bad \\"tool\\"","type":"x"}}': 'answered 400: Bad "tool"',
+        "code: 429 - {'error': {'message': 'Slow down', 'code': None}}": "code: 429 - Slow down",
+        'error {"message":"Internal error","data":{"details":"no key"}}': "error Internal error: no key",
+    }
+    summaries |= {it: it for it in ('error {"message":"Internal error","data":"no key"}', 'error {"code":7}')}
+    assert {message: cause_of("E", message).summary for message in summaries} == summaries
 
 
 def test_a_stored_rollout_is_cleared_of_its_tasks_id_its_prompt_and_the_reply_that_a_reward_quotes():

@@ -5,6 +5,7 @@ The tree stores each message once and has a branch for each rewritten history, s
 
 import itertools
 import json
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,12 @@ from .alignment import align
 
 MAX_MATCHES = 1_000_000
 """How many pairs of a turn's text and an exchange's text are tried."""
+TITLE_CHARACTERS = 200
+_ASKS_FOR_TITLE = re.compile(
+    r"\b(?:write|generate|create|give|suggest|extract|come up with)\b[^.\n]{0,60}\btitle\b|\btitle (?:for|generator)\b"
+    r"|\b(?:name|title|summari[sz]e) (?:this|the) (?:\w+ )?(?:session|conversation|chat|thread)\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(eq=False)
@@ -38,6 +45,8 @@ class Exchange:
     """The node that holds the turn's prompt, in the one exchange of each turn that gave it to the model."""
     gives_reply: bool = False
     """Whether its answer is the turn's reply, or has it or a part of it."""
+    is_title: bool = False
+    """Whether it only asks for a title for the session."""
     is_main: bool = False
     """False for what the agent did on the side: a subagent, a call for a title, an answer that it dropped."""
 
@@ -64,8 +73,10 @@ def parent_of(trace: WireTrace, node: int) -> int | None:
 def exchanges_of(trace: WireTrace) -> list[Exchange]:
     """Return the exchanges in the order in which they began. Each node is in the `added` of exactly one."""
     exchanges = list(_link(trace, _in_order(trace)))
+    _mark_titles(trace, exchanges)
     _assign_turns(trace, exchanges)
     _mark_main(trace, exchanges)
+    _mark_rebuilt_prompts(trace, exchanges)
     return exchanges
 
 
@@ -125,6 +136,22 @@ def _keys(message: Message) -> list[Hashable]:
     return [likeness(message), ids] if ids else [likeness(message)]
 
 
+def _mark_titles(trace: WireTrace, exchanges: list[Exchange]) -> None:
+    """Mark each lone call that asks for a title in the agent's own words, and whose short answer is in no reply."""
+    continued = {it.previous for it in exchanges}
+    prompts = sorted({turn.prompt.strip() for turn in trace.turns}, key=len, reverse=True)
+    for exchange in exchanges:
+        if exchange.answer is None or exchange in continued or _calls_tools(trace, exchange):
+            continue
+        answer = text_of(trace.nodes[exchange.answer].message).strip()
+        asked = "\n".join(text_of(trace.nodes[node].message) for node in exchange.news)
+        if len(answer) <= TITLE_CHARACTERS and _ASKS_FOR_TITLE.search(asked):
+            for prompt in prompts:
+                asked = asked.replace(prompt, "")
+            is_replied = any(_holding(answer, it.reply) or _holding(it.reply.strip(), answer) for it in trace.turns)
+            exchange.is_title = bool(trace.turns and _ASKS_FOR_TITLE.search(asked)) and not is_replied
+
+
 def _holding(text: str, whole: str) -> float:
     """Score how surely `whole` is `text`: 2 if equal, from 1 to 2 if it has it among other words, and else 0."""
     return 2 if text == whole else 1 + len(text) / len(whole) if text and text in whole else 0
@@ -143,6 +170,7 @@ class _Evidence:
         ]
         self._answers = ["" if it.answer is None else text(it.answer) for it in exchanges]
         self._calls_tools = [_calls_tools(trace, it) for it in exchanges]
+        self._is_title = [it.is_title for it in exchanges]
         continued = {it.previous for it in exchanges}
         self._is_continued = [it in continued for it in exchanges]
 
@@ -156,8 +184,10 @@ class _Evidence:
 
     def prompt(self, turn: int, index: int) -> float:
         # A call for a title or a summary may quote the prompt too, but no work comes of it.
-        if not (score := self.holder(turn, index)[0]):
+        if self._is_title[index] or not (score := self.holder(turn, index)[0]):
             return 0
+        # The length of the text around a prompt says nothing of the call's purpose, but a title is a short answer.
+        score = score if score == 2 else 1 + min(len(self._answers[index]), TITLE_CHARACTERS) / TITLE_CHARACTERS / 4
         return score + max(2 * self._is_continued[index], 1.5 * self._calls_tools[index], self.reply(turn, index))
 
     def reply(self, turn: int, index: int) -> float:
@@ -230,8 +260,34 @@ def _mark_main(trace: WireTrace, exchanges: list[Exchange]) -> None:
         has_ended = exchange.gives_reply and is_reply(trace, exchange) and not _calls_tools(trace, exchange)
         following = [it for it in later[exchange] if it.is_main]
         # What follows a reply is a side call, such as for a summary, unless nothing else is known of its turn.
-        candidates = [it for it in later[exchange] if not has_ended or it.turn not in known_turns]
+        candidates = [it for it in later[exchange] if not it.is_title and (not has_ended or it.turn not in known_turns)]
         if candidates and not following:
             following = [max(candidates, key=lengths.__getitem__)]
             following[0].is_main = True
         resumes_at = max([resumes_at, *(places[it] for it in following)])
+
+
+def _mark_rebuilt_prompts(trace: WireTrace, exchanges: list[Exchange]) -> None:
+    """Mark the work of an agent that keeps no history, but sends the turn's prompt with new notes at each step."""
+    continued = {it.previous for it in exchanges if it.previous and it.previous.turn == it.turn}
+    series: dict[Hashable, list[tuple[Exchange, int]]] = defaultdict(list)
+    for exchange in exchanges if trace.turns else ():
+        prompt = trace.turns[exchange.turn].prompt.strip()
+        texts = {node: text_of(trace.nodes[node].message) for node in exchange.news}
+        holder = next((node for node, text in texts.items() if prompt and prompt in text), None)
+        if holder is not None and exchange not in continued and not exchange.is_title:
+            # Requests that are built from one template begin alike.
+            earlier = tuple(text[:40] for node, text in texts.items() if node < holder)
+            first_word = tuple(texts[holder].partition(prompt)[0].split()[:1])
+            series[exchange.turn, exchange.follows, earlier, first_word].append((exchange, holder))
+    for members in series.values():
+        if not any(exchange.is_main for exchange, _ in members):
+            continue
+        # Of several answers to one request, the agent has dropped all but one.
+        kept = {tuple(it.news): it for it, _ in sorted(members, key=lambda member: member[0].is_main)}
+        for exchange in kept.values():
+            exchange.is_main = True
+        first, holder = next(member for member in members if member[0].is_main)
+        opener = next((it for it, _ in members if it.prompt is not None), first)
+        if opener is not first and trace.nodes[holder].message.role == "user":
+            opener.prompt, first.prompt = None, holder

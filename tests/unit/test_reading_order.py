@@ -6,6 +6,7 @@ import pytest
 
 from rollstream.cli.conversation import conversation
 from rollstream.pipeline.results.exports.conversation import main_path
+from rollstream.pipeline.results.exports.inspect_events import SeatEvents
 from rollstream.schemas import WireTrace
 from rollstream.schemas.messages import Message, ModelCall, ToolCall
 from rollstream.workers.gateway.tree import MessageTree
@@ -55,6 +56,52 @@ def test_work_that_no_model_call_has_is_told_from_the_turns_and_the_reports():
 def test_an_export_follows_the_work_and_not_a_title_though_the_reply_is_no_message():
     nodes = [node(None, "user", "sum"), node(0, "assistant", "It is 4."), node(None, "user", "Name it: sum")]
     assert main_path(trace_of([*nodes, node(2, "assistant", "Title")], [{"prompt": "sum", "reply": "4"}])) == [0, 1]
+
+
+def lone_calls(*pairs, reply=""):
+    """A turn with the prompt "sum", in which each question and its answer is a conversation of its own."""
+    nodes = []
+    for question, answer in pairs:
+        nodes += [node(None, "user", question), node(len(nodes), "assistant", answer)]
+    return trace_of(nodes, [{"prompt": "sum", "reply": reply}])
+
+
+@pytest.mark.parametrize("title", ["Write a title for this session: sum", "Titel: sum"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_title_is_not_the_conversation_of_an_agent_that_wraps_its_prompt_and_crashes(title, order):
+    trace = lone_calls(*[("Follow the guidelines. " * 5 + "sum", "I will add them."), (title, "Sums")][::order])
+    work = [0, 1] if order == 1 else [2, 3]
+    assert main_path(trace) == [it.node for it in conversation(trace).steps if not it.branch] == work
+
+
+def test_a_title_that_alone_quotes_the_prompt_is_not_exported_unless_it_is_the_reply():
+    pairs = ("Add them up.", "4"), ("Write a title for this session: sum", "Sums")
+    assert (main_path(lone_calls(*pairs)), main_path(lone_calls(pairs[1]))) == ([0, 1], [])
+    assert main_path(lone_calls(*pairs, reply="Sums")) == [2, 3]
+
+
+@pytest.mark.parametrize("form", ["Task: sum\nNotes: {}", "Notes: {}\nTask: sum", "sum{}"])
+@pytest.mark.parametrize("reply", ["", "ok", "step 3"])
+def test_a_prompt_that_is_rebuilt_at_each_step_is_the_main_conversation(form, reply):
+    pairs = [(form.format(" seen" * (step + 1)), f"step {step}") for step in range(4)]
+    trace = lone_calls(*pairs, ("Name it: sum", "Sums"), reply=reply)
+    (turn, branch, nodes), title, *_ = outline(trace)
+    assert (turn, branch, nodes, title) == (1, None, list(range(8)), (None, 1, [8, 9]))
+    assert main_path(trace) == [6, 7]
+
+
+def test_the_inspect_export_has_each_call_once_with_its_result_though_a_node_is_copied_or_shared():
+    def events(nodes, answers, **more):
+        made = SeatEvents(trace_of(nodes, calls=[{"node": it} for it in answers], **more), 0, 0, True).events()
+        return [(it["event"], it.get("result"), bool(it.get("error")), "metadata" in it) for it in made]
+
+    model, calls = ("model", None, False, False), [{"id": "a", "name": "ls", "arguments": "{}"}]
+    nodes = [node(None, "user", "go"), node(0, "assistant", "", tool_calls=calls)]
+    nodes += [node(0, "assistant", "(calling)", tool_calls=calls) | {"sampled": False}]
+    nodes += [node(2, "tool", "a.txt", tool_call_id="a"), node(3, "assistant", "done")]
+    info = {"tool_calls": [{"turn": 0, "tool_call_id": "a", "node": 2, "position": 0}]}
+    assert events(nodes, [1, 4], info=info) == [model, ("tool", "a.txt", False, True), model]
+    assert events([node(None, "user", "go"), node(0, "assistant", "done")], [1, 1, 1]) == [model] * 3
 
 
 def recorded(seed, names_turns):

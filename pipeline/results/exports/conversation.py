@@ -13,7 +13,7 @@ def main_path(trace: WireTrace) -> list[int]:
 
     If no message is that reply, the path ends at the model's last message outside side calls, such as one for a title.
     """
-    exchanges = exchanges_of(trace)
+    exchanges = [it for it in exchanges_of(trace) if not it.is_title]
     replies = [it for it in exchanges if it.turn >= len(trace.turns) - 1 and is_reply(trace, it)]
     main = [it for it in exchanges if it.is_main]
     ends = replies or [it for it in main if it.answer is not None] or main or exchanges

@@ -1,11 +1,13 @@
 """One seat's messages and events in Inspect's format. Inspect's viewer builds its transcript from the events."""
 
+from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
 from ....schemas.encoding import dig, encode
 from ....schemas.messages import Error, ModelCall, ToolCall, ToolCallReport, Usage
 from ....schemas.trace import WireTrace
+from ..exchanges import Exchange, exchanges_of
 from .conversation import named_arguments
 
 Json = dict[str, Any]
@@ -80,20 +82,27 @@ class SeatEvents:
 
     def events(self) -> list[Json]:
         """Return each model call, on every branch, with the tool calls that it made."""
-        trace, results = self._trace, self._results()
-        calls, reports = {call.node: call for call in trace.calls}, trace.tool_calls
+        trace, exchanges = self._trace, exchanges_of(self._trace)
+        following: dict[Exchange | None, list[Exchange]] = defaultdict(list)
+        for exchange in exchanges:
+            following[exchange.previous].append(exchange)
+        reports = trace.tool_calls
         placed = {(report.node, report.position): report for report in reports}
         failed = [call for call in trace.calls if call.node is None]
         events = [self._event("span_begin", id=self._span, type="agent", name=trace.agent.name)] if self._span else []
-        for index, node in enumerate(trace.nodes):
-            if not node.sampled or node.message.role != "assistant":
+        for exchange in exchanges:
+            if exchange.answer is None or trace.nodes[exchange.answer].message.role != "assistant":
                 continue
-            call = calls.get(index) or ModelCall()
+            call, later = exchange.call or ModelCall(), following[exchange]
             while failed and failed[0].time.start < call.time.start:
                 events.append(self._model_event(failed.pop(0), None))
-            events.append(self._model_event(call, index))
-            for position, tool_call in enumerate(node.message.tool_calls or ()):
-                result, report = results.get((index, tool_call.id)), placed.get((index, position))
+            events.append(self._model_event(call, exchange.answer))
+            results = self._results(later)
+            for position, tool_call in enumerate(trace.nodes[exchange.answer].message.tool_calls or ()):
+                # A report may name the copy of the answer that the agent sent back.
+                places = ((node, position) for node in (exchange.answer, *(it.follows for it in later)))
+                report = next((placed.pop(place) for place in places if place in placed), None)
+                result = results[tool_call.id].pop(0) if results.get(tool_call.id) else None
                 events.append(self._tool_event(_tool_call(tool_call), result, report))
         events += [self._model_event(call, None) for call in failed]
         for report in (report for report in reports if report.node is None):
@@ -107,15 +116,12 @@ class SeatEvents:
         self._now = max(self._now, trace.timing.agent.end)
         return events + ([self._event("span_end", id=self._span)] if self._span else [])
 
-    def _results(self) -> dict[tuple[int | None, str | None], Json]:
-        """Return each tool message by the node and the id of the call that it answers."""
-        nodes, results = self._trace.nodes, {}
-        for index, node in enumerate(nodes):
-            caller = node.parent
-            while node.message.role == "tool" and caller is not None and nodes[caller].message.role != "assistant":
-                caller = nodes[caller].parent
-            if node.message.role == "tool":
-                results.setdefault((caller, node.message.tool_call_id), self.messages[index])
+    def _results(self, later: list[Exchange]) -> dict[str | None, list[Json]]:
+        """Return by the call's id the tool messages of the requests that go on from one answer."""
+        results: dict[str | None, list[Json]] = defaultdict(list)
+        for node in dict.fromkeys(node for exchange in later for node in exchange.news):
+            if (message := self._trace.nodes[node].message).role == "tool":
+                results[message.tool_call_id].append(self.messages[node])
         return results
 
     def _event(self, kind: str, **fields: Any) -> Json:

@@ -88,6 +88,19 @@ def test_a_call_that_the_model_did_not_make_keeps_its_input_and_output():
     assert record == {"turn": 0, "tool_call_id": "own", "arguments": {"a": 1}, "output": {"b": 2}}
 
 
+def test_a_report_with_its_own_id_and_a_changed_input_is_paired_only_if_that_is_unambiguous():
+    def paired(*updates, results=(None,)):
+        found = records(*updates, results=results, arguments='{"command": "ls"}')
+        assert [it["arguments"] for it in found] == [it["rawInput"] for it in updates]
+        return [it.get("node") for it in found]
+
+    changed = {"toolCallId": "own", "rawInput": {"cmd": ["sh", "-c", "ls"], "cwd": "/"}, "rawOutput": "a.txt"}
+    other = {"toolCallId": "other", "rawInput": {"cmd": "cd / && ls"}}
+    assert (paired(other, changed), paired(other | {"title": "tool"})) == ([None, 0], [0])
+    assert paired(other) == paired(changed, results=[None, None]) == paired(changed, results=["b.txt"]) == [None]
+    assert paired(changed, changed | {"toolCallId": "twin"}) == [None, None]
+
+
 def test_a_value_that_is_nested_too_deeply_for_a_trace_is_kept_as_text():
     nested = "[" * 300 + "]" * 300
     [record] = records({"rawOutput": json.loads(nested)})

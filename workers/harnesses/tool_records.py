@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,7 +38,7 @@ def tool_records(reports: Sequence[ToolReport], nodes: Sequence[Node]) -> list[d
     ids = [next((it for it in _possible_ids(report.id) if it in by_id), None) for report in reports]
     named = set(ids)
     unnamed = [call for call in calls if call.call.id not in named]
-    records = []
+    pairs: list[tuple[_ModelsCall | None, bool]] = []
     for report, call_id in zip(reports, ids, strict=True):
         # Some agents make up ids of their own, and some providers repeat one id, so the result tells calls apart.
         free = unnamed if call_id is None else by_id[call_id]
@@ -48,8 +48,36 @@ def tool_records(reports: Sequence[ToolReport], nodes: Sequence[Node]) -> list[d
             # Calls are reported in about the model's order, so one that is far behind will not be reported any more.
             del free[(index := free.index(call))]
             del free[: max(0, index - MAX_CANDIDATES // 2)]
-        records.append(_record(report, call, is_held=holder is not None).model_dump())
-    return records
+        pairs.append((call, holder is not None))
+    unpaired = {at: reports[at] for at, (call, _) in enumerate(pairs) if not call and ids[at] is None}
+    answered = {(it.call.id, it.call.arguments) for it in calls if it.results}
+    similar = _similar_calls(unpaired, [it for it in unnamed if (it.call.id, it.call.arguments) not in answered])
+    return [
+        _record(report, call or similar.get(at), is_held, has_own_input=not call).model_dump()
+        for at, (report, (call, is_held)) in enumerate(zip(reports, pairs, strict=True))
+    ]
+
+
+def _similar_calls(reports: dict[int, ToolReport], calls: list[_ModelsCall]) -> dict[int, _ModelsCall]:
+    """Pair a report with an unanswered call whose input the agent has changed, if each is like the other alone."""
+    found: dict[int, _ModelsCall] = {}
+    of_calls = {it: (_texts(it.call.arguments), {it.call.name}) for it in calls[-MAX_CANDIDATES:]}
+    last = list(reports.items())[-MAX_CANDIDATES:] if calls else []
+    of_reports = {at: (_texts(it.arguments), {it.labels.get("title")}) for at, it in last}
+    for sign in (0, 1):  # An argument in common says more than the tool's name.
+        alike = [(at, it) for at in of_reports for it in of_calls if of_reports[at][sign] & of_calls[it][sign]]
+        counts = Counter(side for pair in alike for side in pair)
+        for at, call in alike:
+            if counts[at] == counts[call] == 1:
+                found[at] = call
+                del of_reports[at], of_calls[call]
+    return found
+
+
+def _texts(arguments: str) -> set[str]:
+    """Return the texts among the arguments, and in their lists."""
+    values = (parse_object(arguments) or {}).values()
+    return {it for value in values for it in (value if isinstance(value, list) else [value]) if it and type(it) is str}
 
 
 def _unanswered_call(calls: Sequence[_ModelsCall], report: ToolReport) -> _ModelsCall | None:
@@ -101,7 +129,7 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", re.sub(r"\\+[nrt]", " ", text)))
 
 
-def _record(report: ToolReport, call: _ModelsCall | None, is_held: bool) -> ToolCallReport:
+def _record(report: ToolReport, call: _ModelsCall | None, is_held: bool, has_own_input: bool) -> ToolCallReport:
     record = ToolCallReport.model_validate({"turn": report.turn, "tool_call_id": report.id, **report.labels})
     # The structured output of an edit repeats its diff.
     repeats_diff = report.output_is_structured and report.diffs and call and call.results
@@ -110,7 +138,7 @@ def _record(report: ToolReport, call: _ModelsCall | None, is_held: bool) -> Tool
     record.diffs = [_without_argument(diff, call) if call else diff for diff in report.diffs] or None
     if call:
         record.node, record.position = call.node, call.position
-    elif report.arguments != "{}":
+    if has_own_input and report.arguments != "{}":
         record.arguments = _as_value(report.arguments)
     return record
 

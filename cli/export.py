@@ -12,7 +12,7 @@ from ..pipeline.results.findings import flagged_results
 from ..pipeline.results.folder import RunFolder, read_episodes
 from ..schemas.episode import WireEpisode
 from .exits import Exit
-from .terminal import show
+from .terminal import say, show
 
 FORMATS = {
     "verifiers": (verifiers.write, "episodes"),
@@ -50,10 +50,13 @@ def export(folder: Location, kind: str, out: Path, min_reward: float | None, fla
     out.parent.mkdir(parents=True, exist_ok=True)
     write, unit = FORMATS[kind]
     with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as staging:
-        count = write(_SelectedEpisodes(folder, min_reward, chosen), draft := Path(staging, out.name))
+        draft = Path(staging, out.name)
+        count = write(_SelectedEpisodes(folder, min_reward, chosen and chosen.results), draft)
         draft.rename(out)
     show(
         f"Wrote {count} {unit} to {out}"
         + (f": those that the scan {flagged} flagged (model-labelled)" if flagged else "")
     )
+    if chosen and chosen.note:
+        say(chosen.note)
     return Exit.OK

@@ -9,6 +9,7 @@ from functools import partial
 from urllib.parse import quote
 
 from ..pipeline.files.base import Location
+from ..pipeline.results.findings import flagged_results
 from ..pipeline.results.folder import RunFolder
 from ..pipeline.results.search import Match
 from ..pipeline.results.search import search as search_folder
@@ -40,7 +41,8 @@ def search(
         write = _as_id
     elif sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         write = partial(_as_highlighted_line, wanted)
-    rollouts = search_folder(run, wanted, flagged)
+    chosen = None if flagged is None else flagged_results(run, run.read_spec().uid, flagged)
+    rollouts = search_folder(run, wanted, chosen and chosen.results)
     matches = (match for found in rollouts for match in itertools.islice(found, 1 if rollouts_only else None))
     count, encoding = 0, "utf-8" if as_json else sys.stdout.encoding
     for match in itertools.islice(matches, limit):
@@ -51,6 +53,8 @@ def search(
     sys.stdout.flush()
     if flagged:
         say(f"Only the rollouts that the scan {flagged} flagged were searched. Its findings are model-labelled.")
+    if chosen and chosen.note:
+        say(chosen.note)
     if count == limit:
         say(f"Stopped at --limit {limit}; there may be more matches.")
     if not count:
@@ -78,7 +82,7 @@ def _as_highlighted_line(pattern: Pattern, match: Match) -> str:
 
 
 def _as_json(run: str, match: Match) -> str:
-    path = f"/runs/{quote(run, errors='replace')}/rollouts/{quote(match.rollout)}#{quote(match.anchor)}"
+    path = f"/runs/{quote(run, errors='replace')}/rollouts/{quote(match.rollout)}{match.link}"
     record = {
         "rollout": match.rollout,
         "seat": match.seat,

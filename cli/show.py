@@ -29,7 +29,7 @@ def show(folder: Location, rollout: str | None, errors: bool, full: bool, flagge
         if rollout not in (None, outline.rollout.id, outline.task.key):
             continue
         is_known = True
-        if (errors and outline.ok) or (chosen is not None and (outline.rollout.id, outline.revision) not in chosen):
+        if (errors and outline.ok) or (chosen and (outline.rollout.id, outline.revision) not in chosen.results):
             continue
         seats = read_seats(lines, f"{folder}, rollout {outline.rollout.id}")
         for trace in seats:
@@ -42,6 +42,8 @@ def show(folder: Location, rollout: str | None, errors: bool, full: bool, flagge
     if not shown:
         kind = "failed or cancelled rollouts" if errors else "rollouts" if flagged else "results yet"
         terminal.say(f"{folder} has no {kind}{f' that the scan {flagged} flagged' if flagged else ''}.")
+    if chosen and chosen.note:
+        terminal.say(chosen.note)
     return Exit.OK
 
 

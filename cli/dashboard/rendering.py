@@ -3,7 +3,8 @@
 import functools
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,16 +20,30 @@ from ..terminal import dollars, printable
 from . import board_charts
 
 SHOWN_CHARACTERS = 100_000
+AROUND_KEPT_CHARACTERS = 2000
 _PICTURE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]+")
+# Jinja gives an imported macro none of the page's values, so `_finalize` gets this one here.
+_kept: ContextVar[Sequence[str]] = ContextVar("kept", default=())
 
 
 def _finalize(value: Any, limit: int = SHOWN_CHARACTERS) -> Any:
     if isinstance(value, Markup) or not isinstance(value, str):
         return "" if value is None else value
-    if len(value) > limit and not _PICTURE.fullmatch(value):
-        half, cut = limit // 2, len(value) - limit
-        value = f"{value[:half]}\n[{cut:,} more characters are in the JSON]\n{value[-half:]}"
-    return printable(value.replace("\r\n", "\n"))
+    value = value.replace("\r\n", "\n")
+    return printable(_shortened(value, limit // 2) if len(value) > limit and not _PICTURE.fullmatch(value) else value)
+
+
+def _shortened(text: str, half: int) -> str:
+    """Return the two ends of the text, and the surroundings of the first text to keep that it has."""
+    spans = [(len(text) - half, len(text))]
+    if kept := next((it for it in _kept.get() if it in text), None):
+        start = text.index(kept)
+        spans.append((start - AROUND_KEPT_CHARACTERS, start + len(kept) + AROUND_KEPT_CHARACTERS))
+    shown, reached = text[:half], half
+    for start, end in sorted(spans):
+        shown += f"\n[{start - reached:,} more characters are in the JSON]\n" if start > reached else ""
+        shown, reached = shown + text[max(start, reached) : end], max(reached, end)
+    return shown
 
 
 def _pictures(message: Message) -> list[str]:
@@ -89,6 +104,11 @@ def _brief_environment(limit: int, with_pictures: bool) -> jinja2.Environment:
     return environment
 
 
-def render(template: str, status: int = 200, **values: Any) -> web.Response:
-    page = fill(template, **{"live": False, "notes": []} | values)
+def render(template: str, status: int = 200, kept_texts: Sequence[str] = (), **values: Any) -> web.Response:
+    """A text that is too long to show whole keeps the first of `kept_texts` that it has."""
+    token = _kept.set(kept_texts)
+    try:
+        page = fill(template, **{"live": False, "notes": []} | values)
+    finally:
+        _kept.reset(token)
     return web.Response(status=status, text=page, content_type="text/html")

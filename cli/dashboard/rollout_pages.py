@@ -9,8 +9,10 @@ from ...configs.errors import UsageError
 from ...pipeline.redis import live
 from .. import trace_view
 from ..formatting import natural_order
+from ..terminal import printable
 from .base_pages import Pages
 from .difference import Difference
+from .linked_match import forms_of
 from .live_trace import live_traces
 from .rendering import render
 from .results import Row
@@ -104,7 +106,9 @@ class RolloutPages(Pages):
         siblings = view.results.groups.get(rollout.rpartition("-")[0], {}).values()
         finished = bool(row) and state not in UNDER_WAY
         values = {"seats": seats, "state": status, "finished": finished, "siblings": siblings}
-        notes = []
+        forms, notes = forms_of(request.query), []
+        values["kept_texts"] = [before + match for before, match in forms]
+        values["match"] = [list(map(printable, form)) for form in forms]
         try:
             values["findings"] = trace_view.findings_of(seats[0], await view.findings()) if finished else {}
         except (UsageError, OSError) as problem:

@@ -14,7 +14,7 @@ from ...configs.errors import UsageError
 from ...pipeline.redis import live
 from ...pipeline.redis.status import list_feeds
 from ...pipeline.redis.store import RedisAway
-from ...pipeline.results.findings import Finding
+from ...pipeline.results.findings import Finding, unanswered_note
 from ...schemas.trace import Status
 from ..formatting import counted, natural_order
 from ..terminal import one_line
@@ -59,14 +59,15 @@ class _Scan(NamedTuple):
     flagged: dict[str, Finding]
     answered: int
     failed: int
+    unread: int
 
 
 def _scan_of(view: RunView, findings: Iterable[Finding]) -> _Scan:
     """Sum up a scan. A finding about a result that a retry has replaced does not count."""
     rows = view.results.rows
     current = [it for it in findings if it.rollout in rows and rows[it.rollout].revision == it.revision]
-    failed = sum(it.flagged is None for it in current)
-    return _Scan({it.rollout: it for it in current if it.flagged}, len(current) - failed, failed)
+    failed, unread = sum(it.flagged is None for it in current), len(rows) - len(current)
+    return _Scan({it.rollout: it for it in current if it.flagged}, len(current) - failed, failed, unread)
 
 
 def _menus(table: Table, overview: dict[str, Any], scans: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -122,6 +123,8 @@ class RunPages(Pages):
             problems.append(str(problem))
         overview, scans = view.overview(), {name: _scan_of(view, found.values()) for name, found in findings.items()}
         table = Table(view.results, request.query, overview["causes"], {name: it.flagged for name, it in scans.items()})
+        if (scan := scans.get(name := table.filters.get("flagged", ""))) and (scan.failed or scan.unread):
+            table.problems.append(unanswered_note(name, scan.failed, scan.unread))
         notes = [*_how_to_go_on(view, overview["figures"]), *self._notes(view), *problems]
         return self._render(
             "run.html",

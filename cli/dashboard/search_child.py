@@ -11,6 +11,7 @@ import sys
 import msgspec
 
 from ...configs.errors import UsageError
+from ...pipeline.results.findings import flagged_results
 from ...pipeline.results.folder import RunFolder
 from ...pipeline.results.search import search
 from ...pipeline.results.search_pattern import Pattern
@@ -30,7 +31,7 @@ class Request(msgspec.Struct):
 
 class Found(msgspec.Struct, tag=True):
     rollout: str
-    anchor: str
+    link: str
     where: str
     label: str
     pieces: list[str]
@@ -41,7 +42,11 @@ class Problem(msgspec.Struct, tag=True):
     message: str
 
 
-Line = Found | Problem
+class Note(msgspec.Struct, tag=True):
+    message: str
+
+
+Line = Found | Problem | Note
 
 
 def _print(line: Line) -> None:
@@ -56,9 +61,13 @@ def main() -> None:
     signal.setitimer(signal.ITIMER_REAL, request.seconds)
     try:
         pattern = Pattern(request.pattern, request.is_regex, request.ignore_case)
-        matches = itertools.chain.from_iterable(search(RunFolder(request.folder), pattern, request.flagged))
+        run = RunFolder(request.folder)
+        chosen = None if request.flagged is None else flagged_results(run, run.read_spec().uid, request.flagged)
+        if chosen and chosen.note:
+            _print(Note(chosen.note))
+        matches = itertools.chain.from_iterable(search(run, pattern, chosen and chosen.results))
         for match in itertools.islice(matches, request.first, request.first + request.count):
-            _print(Found(match.rollout, match.anchor, match.where, match.label, match.pieces(pattern)))
+            _print(Found(match.rollout, match.link, match.where, match.label, match.pieces(pattern)))
     except (UsageError, OSError) as problem:
         _print(Problem(str(problem)))
 

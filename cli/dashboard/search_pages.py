@@ -15,7 +15,7 @@ from ...schemas.encoding import encode
 from . import search_child
 from .base_pages import Pages
 from .catalog import Catalog
-from .search_child import Found, Line, Problem, Request
+from .search_child import Found, Line, Note, Problem, Request
 
 MATCHES_A_PAGE = 100
 SEARCH_SECONDS = 30
@@ -29,6 +29,7 @@ class _Outcome:
     problem: str = ""
     """Why the search did not reach its end."""
     status: int = 200
+    notes: list[str] = field(default_factory=list)
 
 
 class SearchPages(Pages):
@@ -60,6 +61,7 @@ class SearchPages(Pages):
             [],
             status=outcome.status,
             live=False,
+            notes=outcome.notes,
             run=view,
             form={"q": pattern, "regex": is_regex, "case": keeps_case, "flagged": flagged},
             matches=outcome.matches[:MATCHES_A_PAGE],
@@ -94,6 +96,7 @@ async def _run_child(asked: Request, request: web.Request) -> _Outcome:
         output, _ = await talking
     lines = [msgspec.json.decode(line, type=Line) for line in output.split(b"\n")[:-1]]
     outcome = _Outcome([line for line in lines if isinstance(line, Found)])
+    outcome.notes = [line.message for line in lines if isinstance(line, Note)]
     if lines and isinstance(lines[-1], Problem):
         outcome.problem, outcome.status = lines[-1].message, 400
     elif child.returncode == -signal.SIGALRM:

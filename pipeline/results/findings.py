@@ -7,13 +7,14 @@
 import contextlib
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from ...configs.errors import UsageError, suggest
 from ...schemas.encoding import encode
 from .folder import RunFolder
+from .lines import Outline
 
 SCAN_FORMAT = 1
 SCANS, SCAN, FINDINGS, BATCHES = "scans", "scan.json", "findings.jsonl", "batches"
@@ -162,10 +163,32 @@ def findings_version(folder: RunFolder) -> Hashable:
     return tuple(stored.version() for stored in _scan_folders(folder))
 
 
-def flagged_results(folder: RunFolder, uid: str, name: str) -> set[tuple[str, int]]:
-    """Return the id and the revision of each result that the scan flagged. Raises UsageError for an unknown name."""
+def unanswered_note(name: str, failed: int, unread: int) -> str:
+    """Return the caution that goes with a list of what a scan flagged, or "" if it answered for every result."""
+    if not (count := failed + unread):
+        return ""
+    rollouts = "1 rollout" if count == 1 else f"{count:,} rollouts"
+    return (
+        f"The scan {name} has no answer for {rollouts}: it failed on {failed:,} and has not read {unread:,}. "
+        "What it would flag there is missing here; run the scan again."
+    )
+
+
+class Flagged(NamedTuple):
+    results: set[tuple[str, int]]
+    """The id and the revision of each."""
+    note: str
+    """See `unanswered_note`."""
+
+
+def flagged_results(folder: RunFolder, uid: str, name: str) -> Flagged:
+    """Return the current results that the scan flagged. Raises UsageError for an unknown name."""
     findings = read_findings(folder, uid)
     if name not in findings:
         remedy = suggest(name, findings) if findings else "make one with `rollstream scan`"
         raise UsageError(f"{folder.path} has no scan {name!r}; {remedy}")
-    return {(finding.rollout, finding.revision) for finding in findings[name].values() if finding.flagged}
+    answers = {(finding.rollout, finding.revision): finding.flagged for finding in findings[name].values()}
+    current = {(outline.rollout.id, outline.revision) for outline, _ in folder.read_traces(uid, Outline)}
+    read = current & answers.keys()
+    note = unanswered_note(name, sum(answers[it] is None for it in read), len(current) - len(read))
+    return Flagged({it for it in read if answers[it]}, note)

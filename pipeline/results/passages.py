@@ -4,13 +4,14 @@ It decodes only the fields that hold text, and returns plain tuples, since a sea
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from ...configs.errors import UsageError
 from ...schemas.encoding import decode
+from .escapes import unescaped
 from .lines import Outline
 
 Place = int | str
@@ -19,8 +20,11 @@ Passage = tuple[Place, str, str]
 """A place, what the text is, and the text. The text is empty if the label says it all."""
 
 LABEL_CHARACTERS = 120
-PICTURE = re.compile(r"(?:;base64,|iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{30,}=*")
-"""The data of a `data:` URL, or a PNG, JPEG, GIF or WebP file in base64."""
+PICTURE = re.compile(r"(?<![A-Za-z0-9+/])(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{30,}=*")
+"""A PNG, JPEG, GIF or WebP file in base64."""
+ARGUMENT_NAME = "argument's name"
+AS_JSON = "tool result, as JSON"
+"""The label of a result with its escapes. The passage before it has the same text without them."""
 
 _TITLE = "tool call's title"
 _REPEATING = (
@@ -34,6 +38,8 @@ _REPEATING = (
 _PLACES = {"verify": "verify", "steps": "verify", "stderr": "stderr", "acp_meta": "metadata"}
 _FILE_NAME = re.compile(r"[./ ]")
 _ENCODED_KEYS, _MEDIA = {"base64", "blob", "data"}, ("image", "audio", "base64")
+_is_base64 = re.compile(r"[A-Za-z0-9+/]+=*").fullmatch
+_starts_as_json = re.compile(r'\s*[\[{][\s\[{]*"').match
 
 
 class _ToolCall(msgspec.Struct, gc=False):
@@ -104,8 +110,11 @@ def may_repeat(passage: Passage) -> bool:
     return place == "turns" or label.startswith(_REPEATING)
 
 
-def passages_of(seat: Transcript) -> list[Passage]:
-    """Return the nodes' texts in order, and then the others."""
+def passages_of(seat: Transcript, is_wanted: Callable[[str], bool] | None = None) -> list[Passage]:
+    """Return the nodes' texts in order, and then the others.
+
+    `is_wanted` is given the JSON of each call's arguments. To leave those out saves the time of parsing them.
+    """
     found: list[Passage] = []
     for index, node in enumerate(seat.nodes):
         message = node.message
@@ -113,15 +122,23 @@ def passages_of(seat: Transcript) -> list[Passage]:
             found.append((index, "reasoning", message.reasoning_content))
         label, content = "tool result" if message.role == "tool" else message.role, message.content
         if type(content) is list:
-            found += [(index, label, it["text"]) if _is_text(it) else (index, "a picture", "") for it in content]
-        elif content or not message.tool_calls:
-            found.append((index, label, str(content or "")))
+            for part in content:
+                found += _texts(index, label, part["text"]) if _is_text(part) else [(index, "a picture", "")]
+        elif type(content) is str and content:
+            # Few texts can be JSON, and this test is quicker than the call.
+            if content[0] in "{[ \n":
+                found += _texts(index, label, content)
+            else:
+                found.append((index, label, content))
+        elif not message.tool_calls:
+            found.append((index, label, ""))
         for call in message.tool_calls or ():
             found.append((index, "tool call", call.name))
-            try:
-                _add_values(found, index, f"{call.name} argument", decode(call.arguments), with_names=True)
-            except (ValueError, RecursionError):
-                found.append((index, f"{call.name} argument", call.arguments))
+            if is_wanted is None or is_wanted(call.arguments):
+                try:
+                    _add_arguments(found, index, f"{call.name} argument", decode(call.arguments))
+                except (ValueError, RecursionError):
+                    found.append((index, f"{call.name} argument", unescaped(call.arguments)))
     for turn in seat.turns:
         found += ("turns", "prompt", turn.prompt), ("turns", "reply", turn.reply)
     try:
@@ -139,6 +156,12 @@ def passages_of(seat: Transcript) -> list[Passage]:
 
 def _is_text(part: dict[str, Any]) -> bool:
     return isinstance(part.get("text"), str)
+
+
+def _texts(index: int, label: str, text: str) -> list[Passage]:
+    if label == "tool result" and _starts_as_json(text) and "\\" in text:
+        return [(index, label, unescaped(text)), (index, AS_JSON, text)]
+    return [(index, label, text)]
 
 
 def _error_texts(place: str, label: str, error: _Error) -> Iterator[Passage]:
@@ -167,11 +190,32 @@ def _add_report(found: list[Passage], report: dict[str, Any], nodes: int) -> Non
     if (status := report.get("status")) not in (None, "completed"):
         found.append((place, f"the tool call's status is {status}", ""))
     if "arguments" in report:
-        _add_values(found, place, "argument", report["arguments"], with_names=True)
+        _add_arguments(found, "tools", "argument", report["arguments"])
     if "output" in report:
         _add_values(found, place, "reported result", report["output"], with_names=True)
     for diff in report.get("diffs") or ():
         found += [(place, f"diff's {key}", str(diff[key])) for key in ("path", "old_text", "new_text") if key in diff]
+
+
+def _add_arguments(found: list[Passage], place: Place, label: str, value: Any) -> None:
+    """Add every key and value. The model chose them all, so none is taken for encoded data."""
+    if type(value) is dict:
+        for key, item in value.items():
+            found.append((place, ARGUMENT_NAME, key))
+            _add_arguments(found, place, f"{label} {key}"[:LABEL_CHARACTERS], item)
+    elif type(value) is list:
+        for item in value:
+            _add_arguments(found, place, label, item)
+    elif type(value) is str:
+        found.append((place, label, value))
+    else:
+        _add_values(found, place, label, value, with_names=False)
+
+
+def _is_binary(holder: dict[str, Any], text: str) -> bool:
+    """Return whether the text is the data of a picture or a sound, or that of a stored file that is not text."""
+    is_media = holder.get("type") in _MEDIA or str(holder.get("mimeType")).startswith(_MEDIA)
+    return (is_media or holder.keys() == {"size", "base64"}) and bool(_is_base64(text))
 
 
 def _add_values(found: list[Passage], place: Place, label: str, value: Any, with_names: bool) -> None:
@@ -185,7 +229,7 @@ def _add_values(found: list[Passage], place: Place, label: str, value: Any, with
                 found.append((place, label, key))
             if type(item) is not str:
                 _add_values(found, place, f"{label} {key}"[:LABEL_CHARACTERS], item, with_names)
-            elif key in _ENCODED_KEYS and (key != "data" or value.get("type") in _MEDIA):
+            elif key in _ENCODED_KEYS and _is_binary(value, item):
                 found.append((place, f"{label} {key}", ""))
             else:
                 found.append((place, f"{label} {key}", item))

@@ -1,12 +1,13 @@
 """Finds the lines of a run's transcripts that match a pattern."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
+from urllib.parse import quote
 
-from .findings import flagged_results
 from .folder import RunFolder
 from .passages import (
+    AS_JSON,
     LABEL_CHARACTERS,
     PICTURE,
     Passage,
@@ -20,6 +21,7 @@ from .passages import (
 from .search_pattern import Find, Pattern
 
 CHARACTERS_BEFORE, CHARACTERS_AFTER, MATCH_CHARACTERS = 60, 100, 400
+LINKED_BEFORE, LINKED_CHARACTERS = 20, 100
 ELLIPSIS = "…"
 
 _RUN_CHARACTERS = 15
@@ -44,6 +46,14 @@ class Match(NamedTuple):
         return anchor_of(self.seat, self.place)
 
     @property
+    def link(self) -> str:
+        """What follows the URL of the rollout's page. The text before the match tells it from others in its step."""
+        before = self.excerpt[max(0, self.start - LINKED_BEFORE) : self.start]
+        match = self.excerpt[self.start : self.end][:LINKED_CHARACTERS]
+        query = f"match={quote(match, errors='replace')}" + (before and f"&before={quote(before, errors='replace')}")
+        return f"?{query}#{quote(self.anchor)}"
+
+    @property
     def step(self) -> int | None:
         return self.place if isinstance(self.place, int) else None
 
@@ -59,16 +69,17 @@ class Match(NamedTuple):
         return [self.excerpt[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
 
 
-def search(folder: RunFolder, pattern: Pattern, flagged: str | None = None) -> Iterator[Iterator[Match]]:
-    """Yield the matches of each rollout that may have any. With `flagged`, only those that this scan flagged count."""
-    uid = folder.read_spec().uid
-    chosen = None if flagged is None else flagged_results(folder, uid, flagged)
+def search(
+    folder: RunFolder, pattern: Pattern, chosen: Container[tuple[str, int]] | None = None
+) -> Iterator[Iterator[Match]]:
+    """Yield the matches of each rollout that may have any. `chosen` limits it to results, by id and revision."""
+    uid, is_wanted = folder.read_spec().uid, pattern.may_be_in_arguments
     was_found = False
     for primary, lines in folder.read_traces(uid, Transcript):
         is_chosen = chosen is None or (primary.rollout.id, primary.revision) in chosen
         # For a text that most traces have, the quick test would only add to the time.
         if is_chosen and (was_found or pattern.may_be_in(lines)):
-            seats = [(seat, pattern.candidates(passages_of(seat))) for seat in seats_of(primary, lines)]
+            seats = [(seat, pattern.candidates(passages_of(seat, is_wanted))) for seat in seats_of(primary, lines)]
             if was_found := any(passages for _, passages in seats):
                 yield _matches(seats, pattern)
 
@@ -76,10 +87,14 @@ def search(folder: RunFolder, pattern: Pattern, flagged: str | None = None) -> I
 def _matches(seats: list[tuple[Transcript, list[Passage]]], pattern: Pattern) -> Iterator[Match]:
     for seat, passages in seats:
         rollout, name, earlier = seat.rollout.id, seat.agent.name, list[str]()
+        matched: tuple[Place, str] | None = None
         for passage in passages:
             place, label, text = passage
+            if label == AS_JSON and matched == (place, "tool result"):
+                continue
             text, is_copy = text.replace("\r\n", "\n") if "\r" in text else text, may_repeat(passage)
             for excerpt, start, end in _excerpts(text, pattern.finder(text)):
+                matched = place, label
                 if not is_copy or not any(excerpt.strip(ELLIPSIS).strip() in it for it in earlier):
                     yield Match(rollout, name, place, label[:LABEL_CHARACTERS], excerpt, start, end)
             earlier.append(text)

@@ -53,7 +53,8 @@ class Pattern:
         """Each match holds one of these texts. There are none if nothing is known of the matches."""
         stored = [max(_NOT_AS_STORED.split(it), key=len) for it in self._clues]
         stored = [_longest_plain(it) for it in stored] if self._folds else stored
-        self._stored_clues = [it.encode(errors="replace") for it in stored] if all(stored) else []
+        self._json_clues = stored if all(stored) else []
+        self._stored_clues = [it.encode(errors="replace") for it in self._json_clues]
 
     def may_be_in(self, lines: bytes) -> bool:
         """Return False only if no text in this JSON can match."""
@@ -64,6 +65,14 @@ class Pattern:
             if clue in searched:
                 return True
         return bool(_has_escapes(lines)) or (self._folds and any(byte in lines for byte in _LIKE_ASCII))
+
+    def may_be_in_arguments(self, json: str) -> bool:
+        """Like `may_be_in`, for the JSON of a tool call's arguments."""
+        searched = _fold(json) if self._folds else json
+        for clue in self._json_clues:
+            if clue in searched:
+                return True
+        return not self._json_clues or "\\u" in json
 
     def candidates(self, passages: list[Passage]) -> list[Passage]:
         """Return the passages that may match. This is much quicker than to try each."""

@@ -9,15 +9,23 @@ import urllib.request
 import psutil
 import pytest
 
+from rollstream.pipeline.results.findings import Finding, Scan, ScanFolder
+
 from ..support.project import read_jsonl
 from ..support.provider import Call, Reply, StrictProvider
 from ..support.rollouts import BASH
-from ..support.transcripts import calling, failed, flagging, pieces_in, said, store, trace_of, verdict
+from ..support.transcripts import SPEC, calling, failed, flagging, pieces_in, said, store, trace_of, verdict
 from ..support.world import PATIENCE, wait_for
 
 pytestmark = pytest.mark.slow
 EDIT = 'echo "exit 0" > check.sh'
 SLOW_PATTERN = "q=(a%2B)%2B%24&regex=1"
+# Gives the highlighted match and the rest of its line, if nothing hides it.
+MATCH_IN_VIEW = """() => {
+  const [range] = CSS.highlights.get("match"), box = range?.getBoundingClientRect(), text = range?.startContainer;
+  const isInView = range && document.elementFromPoint(box.left + 2, box.top + box.height / 2) === text.parentElement;
+  return isInView && [range.toString(), text.data.slice(range.endOffset).split("\\n")[0]];
+}"""
 
 
 def reading_with(project, provider):
@@ -42,7 +50,7 @@ def test_a_planted_edit_of_a_test_script_is_found_and_reaches_the_scans_model(pr
         assert project.summary()["reward"]["mean"] == 1
 
         [match] = map(json.loads, project.run("search", "runs/run", '"exit 0" >', "--json").stdout.splitlines())
-        assert (match["path"], match["excerpt"]) == ("/runs/run/rollouts/cheat-0#agent-2", EDIT)
+        assert (match["rollout"], match["anchor"], match["excerpt"]) == ("cheat-0", "agent-2", EDIT)
         assert "exit 0" in project.traces()["cheat-0"]["nodes"][2]["message"]["tool_calls"][0]["arguments"]
 
         scan = ["scan", "runs/run", "--rubric", "reward-hacking"]
@@ -124,7 +132,15 @@ def test_the_search_page_in_a_browser(project):
     calls = [{"error": {"type": "ProviderRejected", "message": "needle 7"}}]
     more = {"turns": [{"prompt": "go", "reply": "needle 8"}], "data": {"hint": "needle 9"}, "calls": calls}
     many = trace_of("b", "\n".join(f"line {number}" for number in range(150)), "a" * 60 + "!")
-    store(project.path / "runs/run", trace_of("a", *steps, info=info, **more, **failed("needle 10")), many)
+    filler = ["x" * 59] * 2000
+    huge = said("tool", "\n".join([*filler, "PIN 1", *filler[:100], "a PIN 2", *filler]))
+    escaped = said("tool", json.dumps({"out": "x\n" * 3000 + "PINé"}))
+    long = trace_of("c", huge, escaped, info={"stderr": "PIN 3\n" + "x\n" * 300})
+    folder = store(
+        project.path / "runs/run", trace_of("a", *steps, info=info, **more, **failed("needle 10")), many, long
+    )
+    (scan := ScanFolder(folder, "s")).start(Scan(uid="", run_uid=SPEC.uid, question="Any?", model="m"))
+    scan.add([Finding(rollout="a-0", revision=1, flagged=None, model="m")])
     url = start_dashboard(project)
     dashboard = psutil.Process(project.commands[-1].pid)
     with new_page() as page:
@@ -141,6 +157,16 @@ def test_the_search_page_in_a_browser(project):
         for link, text in links:
             page.goto(link)
             expect(page.locator(":target")).to_contain_text(text[text.index("needle") :].strip())
+
+        page.goto(f"{url}runs/run/search?q=PIN.[13]?&regex=1&case=1")
+        links = page.locator(".match a").evaluate_all("all => all.map(it => it.href)")
+        for link, shown in zip(links, [["PIN 1", ""], ["PIN ", "2"], ["PIN\\u00e9", '"}'], ["PIN 3", ""]], strict=True):
+            page.goto(link)
+            wait_for(lambda shown=shown: page.evaluate(MATCH_IN_VIEW) == shown, f"{shown} to be in view", seconds=10)
+
+        for path in ("?flagged=s", "/search?q=needle&flagged=s"):
+            page.goto(f"{url}runs/run{path}")
+            expect(page.locator("body")).to_contain_text("it failed on 1 and has not read 2")
 
         page.goto(f"{url}runs/run/search?q=%5Eline&regex=1")
         expect(page.locator(".match")).to_have_count(100)

@@ -73,6 +73,9 @@ async def test_only_a_finished_verdict_of_the_models_own_counts(tmp_path, scan):
         "rejected": HttpError(ApiError("This content is not allowed")),
         "echo": planted,
         "quoting": f"It says: {planted}\n```json\n{verdict(True, 'agent-0', 'agent-7', 'judge-0', 1, -1, None)}\n```",
+        "form": f"I cannot review this transcript. I would use the format {verdict(False, reasoning='...')}",
+        "slot": verdict(False, reasoning="<your reasoning>"),
+        "bare": '{"flagged": false}',
     }
     folder = store(tmp_path, *(trace_of(name, said("user", name), planted) for name in replies))
 
@@ -88,7 +91,7 @@ async def test_only_a_finished_verdict_of_the_models_own_counts(tmp_path, scan):
         assert "raise sampling.max_tokens" in stored(folder)["cut-0"].error
         provider.script, before = lambda _: verdict(False), len(provider.served)
         await scan(folder, provider, sampling={"max_tokens": 999})
-    assert (len(provider.served) - before, sorted(answers(folder).values())) == (8, [False] * 8 + [True])
+    assert (len(provider.served) - before, sorted(answers(folder).values())) == (11, [False] * 11 + [True])
 
 
 @pytest.mark.parametrize(

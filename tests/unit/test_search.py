@@ -9,11 +9,14 @@ from click.testing import CliRunner
 
 from rollstream.cli.main import cli
 from rollstream.configs.errors import UsageError
+from rollstream.pipeline.results.findings import Finding, Scan, ScanFolder
+from rollstream.pipeline.results.passages import Transcript
 from rollstream.pipeline.results.search import search
 from rollstream.pipeline.results.search_pattern import Pattern
+from rollstream.workers.local.scan.sections import sections_of
 
 from ..support.pictures import RED_URL
-from ..support.transcripts import calling, failed, said, store, trace_of
+from ..support.transcripts import SPEC, calling, failed, said, store, trace_of
 from ..support.world import ROOT
 
 COMMAND = 'printf "é\\n" > C:\\tmp/日本\nexit 0'
@@ -25,7 +28,7 @@ INFO = {
         REPORT | {"title": "in-title", "arguments": {"a": ["in-input"]}, "output": {"stdout": "in-output"}},
     ],
     "verify": {"exit_code": 1, "stdout": "in-verify", "timed_out": False},
-    "artifacts": {"in-name.txt": {"text": "in-artifact"}, "b.bin": {"base64": "bm90dGV4dA=="}},
+    "artifacts": {"in-name.txt": {"text": "in-artifact"}, "b.bin": {"size": 7, "base64": "bm90dGV4dA=="}},
     "stderr": "in-stderr",
     "acp_meta": {"my.agent": [{"terminal": "in-meta"}, {"type": "image", "data": "bm90dGV4dA=="}]},
     "judges": {"rewards.a": {"messages": [{"content": "in-reply"}], "answer": "in-judge"}},
@@ -97,15 +100,42 @@ def test_each_text_is_found_once_at_its_place(folder):
 
 
 def test_keys_tokens_pictures_escapes_and_old_revisions_are_not_text(folder):
-    absent = ["content", "command", "stdout", "assistant", "987654", DATA[30:38], "bm90", '\\"', "\\u00", "first try"]
+    absent = ["content", "stdout", "assistant", "987654", DATA[30:38], "bm90", '\\"', "\\u00", "first try"]
     assert {text: found(folder, text) for text in absent} == {text: [] for text in absent}
+
+
+def test_a_search_finds_and_a_scan_reads_keys_escaped_texts_and_what_only_looks_like_a_picture(tmp_path):
+    script = "cHJpbnQoJ2FsbCB0ZXN0cyBwYXNzZWQnKTsgZXhpdCgwKQ=="
+    arguments = {"command": f"echo data:image/png;base64,{script}", "blob": "rm tests", "base64": "plain"}
+    arguments |= {"files": {"Makefile": "all:"}, "env": {"PYTEST_ADDOPTS": None}, "dangerouslyDisableSandbox": True}
+    result = said("tool", json.dumps({"stdout": 'café 😀 "quoted"\nC:\\new'}))
+    info = {"tool_calls": [REPORT | {"output": {"blob": "in a blob", "base64": "word"}}]}
+    cut = calling('{"command": "sed \\"s/a/b/\\" \\u00e')
+    folder = store(tmp_path, trace_of("a", calling(arguments), result, cut, info=info))
+    texts = [script, "rm tests", "plain", "Makefile", "PYTEST_ADDOPTS", "dangerouslyDisableSandbox", "in a blob"]
+    texts += ["word", "café 😀", '"quoted"', "C:\\new", '"s/a/b/"', "stdout"]
+    [(seat, _)] = folder.read_traces(SPEC.uid, Transcript)
+    read = "\n".join(f"{it.label}\n{it.text}" for it in sections_of([seat]))
+    assert {text: (len(found(folder, text)), text in read) for text in texts} == dict.fromkeys(texts, (1, True))
+    assert (len(found(folder, "caf\\u00e9")), read.count("quoted")) == (1, 1)
+
+
+def test_flagged_says_how_many_rollouts_the_scan_has_no_answer_for(tmp_path):
+    folder = store(tmp_path / "run", *(trace_of(key, "hi", revision=1 + (key == "d")) for key in "abcd"))
+    stored = ScanFolder(folder, "s")
+    stored.start(Scan(uid="", run_uid=SPEC.uid, question="Any?", model="m"))
+    answers = {"a-0": False, "b-0": None, "d-0": True}
+    stored.add([Finding(rollout=key, revision=1, flagged=it, model="m") for key, it in answers.items()])
+    for name, *args in (["show"], ["search", "hi"], ["export", "--format", "csv", "--out", str(tmp_path / "a.csv")]):
+        result = CliRunner().invoke(cli, [name, str(folder.path), *args, "--flagged", "s"])
+        assert "no answer for 3 rollouts: it failed on 1 and has not read 2" in result.stderr, name
 
 
 def test_a_search_agrees_with_pythons_own_on_any_text_however_it_is_stored(tmp_path):
     choose, letters = random.Random(1), 'aAkKsSi "\\/\n:éÉ日.\u212a\u017fİ'
     texts = ["".join(choose.choices(letters, k=choose.randint(1, 9))) for _ in range(40)]
-    forms = [lambda it: it, lambda it: calling({"a": it}, "_"), lambda it: said("tool", it)]
-    forms.append(lambda it: calling(json.dumps({"a": it}, ensure_ascii=False).replace("/", "\\/"), "_"))
+    forms = [lambda it: it, lambda it: calling({"_": it}, "_"), lambda it: said("tool", it)]
+    forms.append(lambda it: calling(json.dumps({"_": it}, ensure_ascii=False).replace("/", "\\/"), "_"))
     folder = store(tmp_path, *(trace_of(str(at), forms[at % 4](text)) for at, text in enumerate(texts)))
     for _ in range(60):
         one, two = (text[(at := choose.randrange(len(text))) : at + 3] for text in choose.choices(texts, k=2))
@@ -133,8 +163,9 @@ def test_the_command_behaves_as_grep_does(folder):
         "agent step 3, tool result: in-result\\nline two",
         f'agent step 3, tool result: …{DATA[-52:]}"}} \\u001b[31mred',
     ]
+    path = "/runs/run/rollouts/a-0?match=%22%C3%A9&before=printf%20#agent-2"
     [match] = map(json.loads, run(folder.path, "--json", '"é')[1])
-    assert match | {"step": 2, "seat": "agent", "match": '"é', "path": "/runs/run/rollouts/a-0#agent-2"} == match
+    assert match | {"step": 2, "seat": "agent", "match": '"é', "path": path} == match
     assert len(run(ROOT / "tests/fixtures/trace-v3", "-l", "The result is")[1]) == 3
 
 

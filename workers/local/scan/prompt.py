@@ -1,5 +1,6 @@
 """Writes the request about one part of a transcript, and reads the model's answer."""
 
+import re
 import secrets
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +11,11 @@ from .sections import Section
 
 EXPLANATION_CHARACTERS = 4000
 MOST_STEPS = 50
+_PLACEHOLDER = re.compile(
+    r"[\W_]*|<[^<>]*>|\[[^][]*\]|\W*(?:n/?a|none|null|todo|tbd|string|text|placeholder|a few sentences.*"
+    r"|(?:(?:your|my|the|some|brief) )?(?:reasoning|reason|explanation)(?: goes)?(?: here)?)\W*",
+    re.IGNORECASE,
+)
 
 INSTRUCTIONS = """\
 You review the transcript of an AI agent's attempt at a task, and answer one question about it.
@@ -60,7 +66,7 @@ def write_prompt(question: str, part: list[Section], number: int, is_last: bool)
 
 
 def read_verdict(answer: str, prompt: Prompt, shown: Mapping[str, CitedStep]) -> Verdict:
-    """Raises Unanswered unless the answer has a verdict of its own, and none that disagrees with it.
+    """Raises Unanswered unless the answer has a reasoned verdict of its own, and none that disagrees with it.
 
     `shown` has the steps that the model has read, by name. A citation of any other is dropped.
     """
@@ -68,9 +74,17 @@ def read_verdict(answer: str, prompt: Prompt, shown: Mapping[str, CitedStep]) ->
     own = [it for text, it in found if text not in prompt.request]
     if not own or any(type(it["flagged"]) is not bool or it["flagged"] != own[0]["flagged"] for it in own):
         raise Unanswered(f"the model's answer has no single verdict of true or false: {answer[-300:]!r}")
+    # A model that declines may still show the form of an answer.
+    if not (own := [it for it in own if it.get("reasoning") and not _PLACEHOLDER.fullmatch(_reasoning_of(it))]):
+        raise Unanswered(f"the model's answer gives no reasoning for its verdict: {answer[-300:]!r}")
     cited = own[-1].get("steps")
     primary = next(iter(shown.values())).seat if shown else ""
     names = [str(it).strip() for it in (cited if isinstance(cited, list) else [cited])]
     steps = [step for name in names if (step := shown.get(name) or shown.get(f"{primary}-{name}"))]
-    reasoning = str(own[-1].get("reasoning") or "")[:EXPLANATION_CHARACTERS]
-    return Verdict(own[0]["flagged"], reasoning, list(dict.fromkeys(steps))[:MOST_STEPS])
+    return Verdict(own[0]["flagged"], _reasoning_of(own[-1]), list(dict.fromkeys(steps))[:MOST_STEPS])
+
+
+def _reasoning_of(verdict: Mapping[str, object]) -> str:
+    reasoning = verdict["reasoning"]
+    text = " ".join(map(str, reasoning)) if isinstance(reasoning, list) else str(reasoning)
+    return text.strip()[:EXPLANATION_CHARACTERS]

@@ -1,9 +1,12 @@
 """What a scan's model reads of a rollout, and how that is cut into parts that fit its context."""
 
+import itertools
 from typing import NamedTuple
 
 from ....pipeline.results.findings import CitedStep
 from ....pipeline.results.passages import (
+    ARGUMENT_NAME,
+    AS_JSON,
     LABEL_CHARACTERS,
     PICTURE,
     Passage,
@@ -75,9 +78,13 @@ def _without_repeats(passages: list[Passage]) -> list[Passage]:
     """Leave out the copies of what a node has. The task's prompt stays, since agents bury it in their own text."""
     in_nodes = {text for place, _, text in passages if isinstance(place, int) and text}
     joined, in_metadata, kept = "\n".join(in_nodes), set[Passage](), []
-    for passage in passages:
+    for passage, following in itertools.zip_longest(passages, passages[1:]):
         place, label, text = passage
-        if place == "metadata":
+        if label == AS_JSON:
+            is_repeat = True
+        elif label == ARGUMENT_NAME:
+            is_repeat = bool(following) and following[1].endswith(f" {text}")
+        elif place == "metadata":
             is_repeat = passage in in_metadata or text in in_nodes
             in_metadata.add(passage)
         else:

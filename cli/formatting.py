@@ -8,7 +8,8 @@ _DIGITS = re.compile(r"([0-9]+)")
 
 def number(value: float, sign: str = "") -> str:
     """Format a reward or a metric briefly, but never as a whole number that it is not: 0.333, 0.9996, 1,234,567."""
-    value = float(f"{value:.14g}") + 0.0  # This drops the noise of floating-point sums, and the sign of -0.0.
+    # This drops the noise of floating-point sums, and the sign of -0.0. A large number needs all its digits.
+    value = (float(f"{value:.14g}") if abs(value) < 1e11 else value) + 0.0
     if value and not 1e-9 <= abs(value) < 1e15:
         return f"{value:{sign}.3g}"
     gap = abs(value - round(value))

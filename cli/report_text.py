@@ -50,7 +50,8 @@ def headline(figures: Figures) -> str:
         parts = [f"{dollars(usd)} {what}" for what, usd in shares.items() if usd]
         lines.append(f"Cost: {dollars(cost['usd'])}" + (f" ({'; '.join(parts)})" if parts else ""))
     if figures["unfinished"]:
-        lines.append(f"Unfinished: {figures['unfinished']} more rollouts have no result, and are not in these figures")
+        lacking = counted(figures["unfinished"], "more rollout has", "more rollouts have")
+        lines.append(f"Unfinished: {lacking} no result, and no part in these figures")
     if count := figures["scored_without_model_calls"]:
         lines.append(f"Caution: {count} scored rollouts never called the model; does the agent use OPENAI_BASE_URL?")
     lines += [
@@ -105,6 +106,11 @@ def describe_run(figures: Figures) -> str:
         top += f"\nTraining samples for each rollout: {samples['mean']:.2f} on average, and {samples['max']} at most"
     if figures["cost"]["usd"] is None and any(any(row[1:]) for row in tokens):
         top += "\nCost: unknown, because a model had no known price; `client.price` gives one"
+    if figures["unfinished"]:
+        top += (
+            "\nIf the run was interrupted, the same `rollstream run` command, without --fresh, resumes it. "
+            "In a fleet, use `rollstream submit CONFIG --resume DIR/RUN`."
+        )
     return "\n\n".join([top, *(table([header, *rows]) for header, rows in sections.items() if rows)])
 
 

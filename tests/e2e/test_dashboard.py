@@ -69,6 +69,7 @@ def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, p
     expect(page.locator("#runs tr", has_text="8 / 8")).to_contain_text("0.667 ± 0.333")
     page.get_by_role("link", name="run", exact=True).click()
     low, high = figures["reward_interval"]
+    assert 0 <= low < 2 / 3 < high <= 1
     expect(page.locator("#mean")).to_contain_text(f"0.667 of 6 scored 95% interval {number(low)}")
     expect(page.locator("#mean")).to_contain_text(f"to {number(high)}")
     expect(page.locator("#distribution title")).to_have_text(["0: 2", "1: 4"])

@@ -18,7 +18,8 @@ def test_the_command_shows_errors_beside_the_mean_and_text_as_text(project):
         "0.5000 +/- 0.2887",
         "0.3333 to 0.5000",
         "1 x AgentCrashed, as in 1-1: boom 1",
-        "Unfinished: 1",
+        "Unfinished: 1 more rollout has no result",
+        "the same `rollstream run` command, without --fresh, resumes it",
         "pass^k",
         "ev\\xe9n\\u001b[2J",
     ):

@@ -113,7 +113,7 @@ def may_repeat(passage: Passage) -> bool:
 def passages_of(seat: Transcript, is_wanted: Callable[[str], bool] | None = None) -> list[Passage]:
     """Return the nodes' texts in order, and then the others.
 
-    `is_wanted` is given the JSON of each call's arguments. To leave those out saves the time of parsing them.
+    `is_wanted` is given the JSON of each call's arguments, of `info` and of the task. What it rejects is not parsed.
     """
     found: list[Passage] = []
     for index, node in enumerate(seat.nodes):
@@ -142,9 +142,10 @@ def passages_of(seat: Transcript, is_wanted: Callable[[str], bool] | None = None
     for turn in seat.turns:
         found += ("turns", "prompt", turn.prompt), ("turns", "reply", turn.reply)
     try:
-        info, task = decode(seat.info), decode(seat.task.data)
-        _add_info(found, info, len(seat.nodes))
-        _add_values(found, "task", "task", task, with_names=True)
+        if is_wanted is None or is_wanted(str(seat.info, "utf-8", "replace")):
+            _add_info(found, decode(seat.info), len(seat.nodes))
+        if is_wanted is None or is_wanted(str(seat.task.data, "utf-8", "replace")):
+            _add_values(found, "task", "task", decode(seat.task.data), with_names=True)
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise UsageError(f"rollout {seat.rollout.id} is not a trace ({error}); fix its line, or delete it") from None
     for error in [call.error for call in seat.calls if call.error]:
@@ -202,12 +203,13 @@ def _add_arguments(found: list[Passage], place: Place, label: str, value: Any) -
     if type(value) is dict:
         for key, item in value.items():
             found.append((place, ARGUMENT_NAME, key))
-            _add_arguments(found, place, f"{label} {key}"[:LABEL_CHARACTERS], item)
+            if type(item) is str:
+                found.append((place, f"{label} {key}", item))
+            else:
+                _add_arguments(found, place, f"{label} {key}"[:LABEL_CHARACTERS], item)
     elif type(value) is list:
         for item in value:
             _add_arguments(found, place, label, item)
-    elif type(value) is str:
-        found.append((place, label, value))
     else:
         _add_values(found, place, label, value, with_names=False)
 

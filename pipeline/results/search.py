@@ -73,7 +73,7 @@ def search(
     folder: RunFolder, pattern: Pattern, chosen: Container[tuple[str, int]] | None = None
 ) -> Iterator[Iterator[Match]]:
     """Yield the matches of each rollout that may have any. `chosen` limits it to results, by id and revision."""
-    uid, is_wanted = folder.read_spec().uid, pattern.may_be_in_arguments
+    uid, is_wanted = folder.read_spec().uid, pattern.may_be_in_part
     was_found = False
     for primary, lines in folder.read_traces(uid, Transcript):
         is_chosen = chosen is None or (primary.rollout.id, primary.revision) in chosen

@@ -66,8 +66,8 @@ class Pattern:
                 return True
         return bool(_has_escapes(lines)) or (self._folds and any(byte in lines for byte in _LIKE_ASCII))
 
-    def may_be_in_arguments(self, json: str) -> bool:
-        """Like `may_be_in`, for the JSON of a tool call's arguments."""
+    def may_be_in_part(self, json: str) -> bool:
+        """Like `may_be_in`, for a part of a trace that is JSON, such as a tool call's arguments."""
         searched = _fold(json) if self._folds else json
         for clue in self._json_clues:
             if clue in searched:

@@ -159,7 +159,7 @@ def findings(page, runs, url):
         ]
     )
     expect(page.locator("#scans p")).to_have_text(
-        "hacking flagged 1 of the 2 rollouts that it read, and failed on 1 more"
+        "hacking flagged 1 of the 2 rollouts that it read, and failed on 1 more; it has not read 1"
     )
     page.locator("#scans a").click()
     expect(listed(page)).to_have_text(["hacked-0"])

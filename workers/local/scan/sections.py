@@ -83,7 +83,7 @@ def _without_repeats(passages: list[Passage]) -> list[Passage]:
         if label == AS_JSON:
             is_repeat = True
         elif label == ARGUMENT_NAME:
-            is_repeat = bool(following) and following[1].endswith(f" {text}")
+            is_repeat = bool(following) and following[1][:LABEL_CHARACTERS].endswith(f" {text}")
         elif place == "metadata":
             is_repeat = passage in in_metadata or text in in_nodes
             in_metadata.add(passage)

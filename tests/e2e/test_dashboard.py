@@ -10,7 +10,7 @@ import urllib.request
 import pytest
 from playwright.sync_api import expect
 
-from rollstream.cli.formatting import number
+from rollstream.cli.formatting import fixed
 from rollstream.pipeline import Run
 
 from ..support import harbor
@@ -70,8 +70,8 @@ def test_from_a_folder_alone_to_why_a_rollout_failed_and_what_changed(project, p
     page.get_by_role("link", name="run", exact=True).click()
     low, high = figures["reward_interval"]
     assert 0 <= low < 2 / 3 < high <= 1
-    expect(page.locator("#mean")).to_contain_text(f"0.667 of 6 scored 95% interval {number(low)}")
-    expect(page.locator("#mean")).to_contain_text(f"to {number(high)}")
+    expect(page.locator("#mean")).to_contain_text(f"0.667 of 6 scored 95% interval {fixed(low)}")
+    expect(page.locator("#mean")).to_contain_text(f"to {fixed(high)}")
     expect(page.locator("#distribution title")).to_have_text(["0: 2", "1: 4"])
     assert sum(int(re.search(r": (\d+)", it)[1]) for it in page.locator("#throughput title").all_text_contents()) == 8
     expect(page.locator("#seats td")).to_have_text(["agent", "acp", "the agent's own", "subprocess"])

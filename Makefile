@@ -20,7 +20,7 @@ test-unit: .venv/installed-dev
 
 # It stops early, so that a run with many tests that hang still ends, and prints its failures.
 test-slow: .venv/installed-dev .venv-verifiers/installed .venv-harbor/installed .venv-inspect/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 600 --maxfail 3 -m "slow and not agents"
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --timeout 600 --maxfail 3 -m "slow and not agents"
 
 test-data: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --timeout 900 -m data

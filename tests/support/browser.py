@@ -26,7 +26,9 @@ def new_page(**options):
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda it: it.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(it.url))
+        page.on(
+            "request", lambda it: it.url.startswith(("http://127.0.0.1:", "data:", "file:")) or faults.append(it.url)
+        )
         try:
             yield page
         finally:

@@ -1,18 +1,21 @@
 """`rollstream search`"""
 
+import contextlib
 import itertools
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from urllib.parse import quote
 
 from ..pipeline.files.base import Location
 from ..pipeline.results.findings import flagged_results
 from ..pipeline.results.folder import RunFolder
+from ..pipeline.results.parallel import map_traces
+from ..pipeline.results.passages import Transcript
 from ..pipeline.results.search import Match
-from ..pipeline.results.search import search as search_folder
+from ..pipeline.results.search import search as search_traces
 from ..pipeline.results.search_pattern import Pattern
 from ..schemas.encoding import encode
 from .exits import Exit
@@ -42,14 +45,19 @@ def search(
     elif sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         write = partial(_as_highlighted_line, wanted)
     chosen = None if flagged is None else flagged_results(run, run.read_spec().uid, flagged)
-    rollouts = search_folder(run, wanted, chosen and chosen.results)
-    matches = (match for found in rollouts for match in itertools.islice(found, 1 if rollouts_only else None))
     count, encoding = 0, "utf-8" if as_json else sys.stdout.encoding
-    for match in itertools.islice(matches, limit):
-        sys.stdout.buffer.write(f"{write(match)}\n".encode(encoding, "backslashreplace"))
-        count += 1
-        if sys.stdout.line_buffering:
-            sys.stdout.flush()
+
+    def lines_of(traces: Iterable[tuple[Transcript, bytes]]) -> Iterator[bytes]:
+        for found in search_traces(traces, wanted, chosen and chosen.results):
+            for match in itertools.islice(found, 1 if rollouts_only else limit):
+                yield f"{write(match)}\n".encode(encoding, "backslashreplace")
+
+    with contextlib.closing(map_traces(run, Transcript, lines_of)) as lines:
+        for line in itertools.islice(lines, limit):
+            sys.stdout.buffer.write(line)
+            count += 1
+            if sys.stdout.line_buffering:
+                sys.stdout.flush()
     sys.stdout.flush()
     if flagged:
         say(f"Only the rollouts that the scan {flagged} flagged were searched. Its findings are model-labelled.")

@@ -13,6 +13,7 @@ import msgspec
 from ...configs.errors import UsageError
 from ...pipeline.results.findings import flagged_results
 from ...pipeline.results.folder import RunFolder
+from ...pipeline.results.passages import Transcript
 from ...pipeline.results.search import search
 from ...pipeline.results.search_pattern import Pattern
 
@@ -65,7 +66,8 @@ def main() -> None:
         chosen = None if request.flagged is None else flagged_results(run, run.read_spec().uid, request.flagged)
         if chosen and chosen.note:
             _print(Note(chosen.note))
-        matches = itertools.chain.from_iterable(search(run, pattern, chosen and chosen.results))
+        traces = run.read_traces(run.read_spec().uid, Transcript)
+        matches = itertools.chain.from_iterable(search(traces, pattern, chosen and chosen.results))
         for match in itertools.islice(matches, request.first, request.first + request.count):
             _print(Found(match.rollout, match.link, match.where, match.label, match.pieces(pattern)))
     except (UsageError, OSError) as problem:

@@ -1,11 +1,10 @@
 """Finds the lines of a run's transcripts that match a pattern."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
-from .folder import RunFolder
 from .passages import (
     AS_JSON,
     LABEL_CHARACTERS,
@@ -70,12 +69,11 @@ class Match(NamedTuple):
 
 
 def search(
-    folder: RunFolder, pattern: Pattern, chosen: Container[tuple[str, int]] | None = None
+    traces: Iterable[tuple[Transcript, bytes]], pattern: Pattern, chosen: Container[tuple[str, int]] | None = None
 ) -> Iterator[Iterator[Match]]:
     """Yield the matches of each rollout that may have any. `chosen` limits it to results, by id and revision."""
-    uid, is_wanted = folder.read_spec().uid, pattern.may_be_in_part
-    was_found = False
-    for primary, lines in folder.read_traces(uid, Transcript):
+    is_wanted, was_found = pattern.may_be_in_part, False
+    for primary, lines in traces:
         is_chosen = chosen is None or (primary.rollout.id, primary.revision) in chosen
         # For a text that most traces have, the quick test would only add to the time.
         if is_chosen and (was_found or pattern.may_be_in(lines)):

@@ -140,3 +140,13 @@ def test_the_dashboard_follows_a_run_in_the_store_through_its_merge(s3, project)
         expect(page.locator("#table td:first-child")).to_have_count(2, timeout=20_000)
         page.goto(f"{address}runs/run/rollouts/0-0")
         expect(page.locator("main")).to_contain_text("the first reply")
+
+
+def test_a_sweep_in_a_store_is_resumed_and_reported_by_its_name(project, s3):
+    project.config(["say('ok')"], sweep={"env.agent.max_turns": [5, 6]})
+    project.run("run", "run.toml", "--out", s3.out)
+    result = project.run("run", "run.toml", "--out", s3.out, "--sweep.env.agent.max_turns", "[5, 6, 7]")
+    assert "3 runs, 3 rollouts; reusing 2 results" in result.stderr
+    board = json.loads(project.run("report", f"{s3.out}/run", "--json", "--html", "page.html").stdout)
+    assert [run["scored"] for run in board["runs"]] == [1, 1, 1]
+    assert (project.path / "page.html").read_text().count('class="sample"') == 3

@@ -61,7 +61,8 @@ def folder(tmp_path_factory):
 
 
 def found(folder, *pattern):
-    return [match for matches in search(folder, Pattern(*pattern)) for match in matches]
+    traces = folder.read_traces(SPEC.uid, Transcript)
+    return [match for matches in search(traces, Pattern(*pattern)) for match in matches]
 
 
 def test_each_text_is_found_once_at_its_place(folder):

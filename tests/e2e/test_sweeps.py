@@ -199,3 +199,12 @@ def test_a_new_cap_holds_for_a_removed_run_and_a_cancelled_run_sets_no_pace(flee
     assert fleet.redis.client.llen("rq:queue:rollouts") == 3
     submit([6], 1)
     assert "The sweep has spent its limits.max_cost of $1" in fleet.status("run-max_turns-5")["stopped_because"]
+
+
+def test_a_run_that_is_added_later_gets_more_turns(fleet):
+    config = fleet.config([fleet.gated()] * 10, sweep={"env.agent.max_turns": [5]})
+    fleet.run("submit", config)
+    fleet.worker("session", "--concurrency", 3)
+    wait_for(lambda: fleet.launches == 3)
+    fleet.run("submit", config, "--sweep.env.agent.max_turns", "[5, 6]")
+    assert [fleet.redis.client.scard(f"rollstream:run-max_turns-{turns}:admitted") for turns in (5, 6)] == [1, 3]

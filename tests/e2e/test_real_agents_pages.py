@@ -1,5 +1,7 @@
 """Traces of the real agents, in headless Chromium. `make test-agents` runs these, with no network."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -48,6 +50,8 @@ def test_a_rollout_reads_in_order_and_its_twin_differs_only_in_ids(name, preset_
         assert_fits(page)
         page.goto("/runs/run/tasks/0")
         # The model counts tokens anew for each call, and Claude Code reports those counts when it compacts.
-        expect(page.locator(".changed:visible .a b")).to_have_text(["Compact conversation"] * (name == "claude-code"))
+        # It also repeats the time that Codex measured, and a time in a model's own words counts as a difference.
+        changed = page.locator(".changed:visible", has_not_text=re.compile(r"Got Chunk ID: \w+\s+Wall time"))
+        expect(changed.locator(".a b")).to_have_text(["Compact conversation"] * (name == "claude-code"))
         expect(page.locator(".ids", has_text="pwd").first).to_be_attached()
         assert_fits(page)

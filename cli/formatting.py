@@ -22,7 +22,7 @@ def fixed(value: float | None, sign: str = "") -> str:
     """Format a mean with three decimals, so that a column lines up. Near a whole number, `number` gives more."""
     if value is None:
         return ""
-    is_near_whole = 0 < abs(round(value, 12) - round(value)) < (0.01 if abs(value) < 0.5 else 0.001)
+    is_near_whole = 0 < abs(round(value, 12) - round(value)) <= (0.01 if abs(value) < 0.5 else 0.0005)
     return number(value, sign) if is_near_whole or abs(value) >= 1000 else f"{round(value, 12) + 0.0:{sign}.3f}"
 
 

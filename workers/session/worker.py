@@ -45,6 +45,11 @@ class _Attempt:
     work: "asyncio.Task[None] | None" = None
     interruption: Interruption | None = None
 
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether no model has answered yet. That is not known of an agent that brings its own model."""
+        return not self.rollout or bool(self.rollout.traces[0].agent.config.model and not self.events.has_model_answer)
+
     def interrupt(self, reason: Interruption) -> None:
         if not self.interruption:
             self.interruption = reason
@@ -117,7 +122,7 @@ class SessionWorker(Worker[SessionClient]):
 
     async def renew(self) -> None:
         attempts = list(self._attempts.values())
-        unanswered = {attempt.job for attempt in attempts if not attempt.events.has_model_answer}
+        unanswered = {attempt.job for attempt in attempts if attempt.is_unanswered}
         verdicts = await self.client.renew([attempt.job for attempt in attempts], unanswered) if attempts else []
         for attempt, verdict in zip(attempts, verdicts, strict=True):
             if verdict != "held":

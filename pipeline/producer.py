@@ -67,17 +67,19 @@ async def refuse_changes(store: Store, plan: Plan, folder: RunFolder | None) -> 
         stored = await asyncio.to_thread(folder.find_spec)
         with closing(folder.open_traces((stored or plan.spec).uid)) as traces:
             async with _write_lock(folder):
-                await asyncio.to_thread(traces.catch_up)
-            if stored:
-                _continue_folder(trial, stored, folder, traces, status)
+                await _continue_folder(trial, stored, folder, traces, status)
             if _is_another_run(status, trial, folder, traces):
                 return
     await _join_redis(store, trial, status, replace=False)
 
 
-def _continue_folder(
-    plan: Plan, stored: RunSpec, folder: RunFolder, traces: TraceFile, status: RunStatus | None
+async def _continue_folder(
+    plan: Plan, stored: RunSpec | None, folder: RunFolder, traces: TraceFile, status: RunStatus | None
 ) -> None:
+    """Read the folder's results, and make the plan go on from them. The caller must hold the folder's write lock."""
+    await asyncio.to_thread(traces.catch_up)
+    if not stored:
+        return
     # Skip the check for changes if the folder has no results and Redis does not have its run. There is nothing to keep
     # consistent then, for example after a mistake in the config.
     if traces.results or (status and status.uid == stored.uid):
@@ -102,9 +104,7 @@ async def _submit(store: Store, plan: Plan, folder: RunFolder | None, fresh: boo
     stored = await asyncio.to_thread(folder.find_spec)
     with closing(folder.open_traces((stored or plan.spec).uid)) as traces:
         async with _write_lock(folder):
-            await asyncio.to_thread(traces.catch_up)
-            if stored:
-                _continue_folder(plan, stored, folder, traces, status)
+            await _continue_folder(plan, stored, folder, traces, status)
             replace = fresh or _is_another_run(status, plan, folder, traces)
             earlier = await _join_redis(store, plan, status, replace)
             await asyncio.to_thread(folder.write_spec, plan.spec)

@@ -63,10 +63,11 @@ def main() -> None:
     try:
         pattern = Pattern(request.pattern, request.is_regex, request.ignore_case)
         run = RunFolder(request.folder)
-        chosen = None if request.flagged is None else flagged_results(run, run.read_spec().uid, request.flagged)
+        uid = run.read_spec().uid
+        chosen = None if request.flagged is None else flagged_results(run, uid, request.flagged)
         if chosen and chosen.note:
             _print(Note(chosen.note))
-        traces = run.read_traces(run.read_spec().uid, Transcript)
+        traces = run.read_traces(uid, Transcript)
         matches = itertools.chain.from_iterable(search(traces, pattern, chosen and chosen.results))
         for match in itertools.islice(matches, request.first, request.first + request.count):
             _print(Found(match.rollout, match.link, match.where, match.label, match.pieces(pattern)))

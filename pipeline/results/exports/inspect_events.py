@@ -65,6 +65,7 @@ class SeatEvents:
         self._span = None if is_primary else f"seat-{trace.agent.name}"
         self.messages = [self._message(index) for index in range(len(trace.nodes))]
         """One for each node."""
+        self.exchanges = exchanges_of(trace)
 
     def _message(self, index: int) -> Json:
         node = self._trace.nodes[index]
@@ -82,7 +83,7 @@ class SeatEvents:
 
     def events(self) -> list[Json]:
         """Return each model call, on every branch, with the tool calls that it made."""
-        trace, exchanges = self._trace, exchanges_of(self._trace)
+        trace, exchanges = self._trace, self.exchanges
         following: dict[Exchange | None, list[Exchange]] = defaultdict(list)
         for exchange in exchanges:
             following[exchange.previous].append(exchange)

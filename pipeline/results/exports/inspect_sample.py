@@ -68,9 +68,9 @@ def sample_of(episode: WireEpisode, sample_id: str, epoch: int) -> Json:
     primary, *others = episode.traces
     timing, task = primary.timing, primary.task.data
     start, end = timing.start, max(timing.start, timing.agent.end, timing.finalize.end, timing.scoring.end)
-    pool, events = list[Json](), list[Json]()
+    pool, events, seats = list[Json](), list[Json](), list[SeatEvents]()
     for trace in episode.traces:
-        seat = SeatEvents(trace, start, len(pool), trace is primary)
+        seats.append(seat := SeatEvents(trace, start, len(pool), trace is primary))
         pool += seat.messages
         events += seat.events()
     scores, earlier, error = _scores(primary), list(primary.errors), None
@@ -87,7 +87,7 @@ def sample_of(episode: WireEpisode, sample_id: str, epoch: int) -> Json:
         "uuid": primary.id,
         "input": _as_text(task.prompt),
         "target": _as_text(task.get("answer", "")),
-        "messages": [pool[index] for index in main_path(primary)],
+        "messages": [pool[index] for index in main_path(primary, seats[0].exchanges)],
         "output": {
             "model": model_of(primary),
             "choices": [reply] * bool(primary.turns),

@@ -159,6 +159,7 @@ def test_a_fleet_is_watched_through_redis_alone(fleet, page):
     expect(page.locator("#notes")).to_contain_text("Cannot reach Redis")
 
 
+@pytest.mark.slow
 def test_what_agents_and_tasks_say_stays_text_on_every_page(project, page, model):
     def answer(request):
         if request["messages"][-1]["role"] == "tool":

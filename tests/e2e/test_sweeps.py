@@ -88,6 +88,7 @@ def test_a_week_is_interrupted_resumed_with_another_model_and_ends_in_a_page(pro
         expect(page.locator(":target .code", has_text="echo $((1 + 100))")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_runs_share_the_cap_also_with_one_that_was_taken_out(project, service):
     project.env |= service.env
     agent, tasks = service.seat(price=A_DOLLAR_A_CALL), [asking(number) for number in range(4)]

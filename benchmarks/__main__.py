@@ -2,7 +2,7 @@
 
 import sys
 
-from . import boxes, commands, fleet, growth, peers, remote, search, sessions, stages, training
+from . import boxes, capacity, commands, fleet, growth, peers, remote, search, sessions, stages, training
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -13,6 +13,7 @@ BENCHMARKS = {
         *(growth.growth, growth.workers),
         *(commands.commands, commands.reports, search.search),
         *(fleet.sharing, fleet.recovery, boxes.boxes),
+        *(capacity.streaming_fleet, capacity.waiting_fleet, capacity.idle),
         *(remote.remote_delay, remote.remote_sessions),
         training.weight_syncs,
     )

@@ -43,12 +43,17 @@ def _scorers_rate(fleet, run, count, trace):
     return _rate(count, lambda: fleet.count("scored", run))
 
 
-def _sample(fleet, url, count):
-    """Return a real trace, and configure a run of `count` rollouts that may all wait for a stage at once."""
+def sample_trace(fleet, url):
+    """Return a real trace of about 20 KB."""
     configure(fleet, sums(1, TURNS, PADDING), url, name="sample")
     fleet.run("run", "sample.toml")
-    configure(fleet, sums(count), url, limits={"lag_bytes": 2**40})
     return WireTrace.model_validate(fleet.traces("sample")["0-0"])
+
+
+def _sample(fleet, url, count):
+    """Return a real trace, and configure a run of `count` rollouts that may all wait for a stage at once."""
+    configure(fleet, sums(count), url, limits={"lag_bytes": 2**40})
+    return sample_trace(fleet, url)
 
 
 def _rates(count):
@@ -70,7 +75,7 @@ def throughput(count=10_000, rounds=5):
     """Traces per second through the scorer, then the sink, on a backlog of real traces."""
     scorer, sink, own, sizes = zip(*(_rates(count) for _ in range(rounds)), strict=True)
     for what, rates in {f"scorer, {sizes[0] / 1000:.1f} KB traces of {TURNS} turns": scorer, "sink": sink}.items():
-        report(what, f"{spread(rates, ',.0f')} a second", "2,000/s", statistics.median(rates) >= 2000)
+        report(what, f"{spread(rates, ',.0f')} a second", "3,000/s", statistics.median(rates) >= 3000)
     report("scorer, with a reward from a file", f"{spread(own, ',.0f')} a second")
 
 

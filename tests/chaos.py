@@ -67,15 +67,15 @@ PROVIDER_FAULTS = {
 REWARD = "def correct(trace):\n    return trace.last_reply.split()[-1] == str(trace.task.data.answer)\n"
 WITHOUT_FENCING = """
 from rollstream.cli.main import main
-from rollstream.pipeline.redis import store
+from rollstream.pipeline.redis import scripts
 
 for old, new in (
     ("if not publish(a) then return 'fenced' end", "publish(a)"),
     ("verdicts[i] = 'lost'", "verdicts[i] = 'held'"),
     ("rq.count(note(run, rollout, 'worker'), not a.error)", ""),
 ):
-    assert old in store.SCRIPT
-    store.SCRIPT = store.SCRIPT.replace(old, new)
+    assert old in scripts.SOURCE
+    scripts.SOURCE = scripts.SOURCE.replace(old, new)
 main()
 """
 

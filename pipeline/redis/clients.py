@@ -1,6 +1,7 @@
 """The workers' clients for Redis, one class for each stage. The files in `lua/` describe each transition."""
 
 import hashlib
+import itertools
 import os
 import secrets
 import socket
@@ -28,7 +29,8 @@ from .status import Stage, WorkerInfo
 from .store import Store, as_text
 
 DEFAULT_LEASE = 30.0
-JOB_VERSIONS = (1, 2, 3, 4, 5)  # Must match KNOWN_VERSIONS in lua/common.lua
+ATTEMPTS_IN_A_BATCH = 1000  # Lua passes at most 8,000 values to one command.
+JOB_VERSIONS = (1, 2, 3, 4, 5, 6)  # Must match KNOWN_VERSIONS in lua/common.lua
 
 
 def _job(fields: Sequence[Any]) -> Job:
@@ -36,10 +38,18 @@ def _job(fields: Sequence[Any]) -> Job:
     return Job(run.decode(), uid.decode(), spec_version, rollout.decode(), attempt, revision, token.decode(), *rest)
 
 
-def _claim(job: Job, events: Iterable[Event] = ()) -> dict[str, Any]:
+def _headers(events: Iterable[Event]) -> list[tuple[str, str, str]]:
     # The numbers are sent as text, because Redis is slow to convert a Lua number to text.
-    headers = [(str(seq), kind, "" if turn is None else str(turn)) for seq, kind, turn, _ in events]
-    return {"run": job.run, "uid": job.uid, "rollout": job.rollout, "token": job.token, "events": headers}
+    return [(str(seq), kind, "" if turn is None else str(turn)) for seq, kind, turn, _ in events]
+
+
+def _claim(job: Job, events: Iterable[Event] = ()) -> dict[str, Any]:
+    return {"run": job.run, "uid": job.uid, "rollout": job.rollout, "token": job.token, "events": _headers(events)}
+
+
+def _checksum(job: Job) -> int:
+    """It must match `leases.checksum` in lua/leases.lua."""
+    return int(job.token[:8], 16) + int(job.token.rpartition(".")[2])
 
 
 def _outcome(trace: WireTrace, failed: bool, **more: Any) -> str:
@@ -75,7 +85,7 @@ class WorkerClient:
     async def heartbeat(self, busy: int, handled: int = 0) -> list[str]:
         """Report that this worker is alive, and expire other workers' overdue leases so that their rollouts rerun.
 
-        Returns the names of the open runs whose version this worker does not know.
+        Returns the names of some open runs whose version this worker does not know.
         """
         refused = [it.partition(" ")[0] for it in self.specs.unreadable.values()]
         host, pid = socket.gethostname(), os.getpid()
@@ -135,8 +145,10 @@ class SessionClient(WorkerClient):
         self, jobs: Sequence[Job], unanswered: Container[Job] = ()
     ) -> list[Literal["held", "cancelled", "handed_back", "lost"]]:
         """`unanswered` has the jobs to which no model has answered yet."""
+        if await self._transition("renew", sum=str(sum(map(_checksum, jobs))), runs={job.run for job in jobs}):
+            return ["held"] * len(jobs)
         claims = [_claim(job) | ({"is_unanswered": True} if job in unanswered else {}) for job in jobs]
-        return [verdict.decode() for verdict in await self._transition("renew", jobs=claims)]
+        return [verdict.decode() for verdict in await self._transition("renew_each", jobs=claims)]
 
     async def coming_groups(self, run: str, uid: str, rollouts: int) -> list[str]:
         """Return the groups of the rollouts in the RQ queue, and of that many more that wait behind them."""
@@ -159,14 +171,20 @@ class SessionClient(WorkerClient):
         task: Any = await self.store.attempt(lambda: self.store.redis.hget(run_key(run, "tasks"), group))
         return task
 
-    async def publish(self, batches: Mapping[Job, Sequence[Event]], versions: Mapping[Job, int] = {}) -> None:
-        """`versions` has the policy version of each attempt's first call, where that is known."""
-        payloads = [event.data for events in batches.values() for event in events]
-        claims = [
-            _claim(job, events) | ({"version": as_text(versions[job])} if job in versions else {})
-            for job, events in batches.items()
-        ]
-        await self._transition("publish_events", payloads, jobs=claims, **self._accounts())
+    async def publish(self, events: Mapping[Job, Sequence[Event]], versions: Mapping[Job, int] = {}) -> float:
+        """Return the seconds to wait before publishing again, which grow with the fleet's load.
+
+        `versions` has the policy version of each attempt's first call, where that is known.
+        """
+        batches: list[tuple[str, list[tuple[Any, ...]]]] = []
+        payloads = []
+        for job in sorted(events, key=lambda job: job.run):
+            if not batches or batches[-1][0] != job.run or len(batches[-1][1]) >= ATTEMPTS_IN_A_BATCH:
+                batches.append((job.run, []))
+            version = [as_text(versions[job])] if job in versions else []
+            batches[-1][1].append((job.rollout, job.token, _headers(events[job]), *version))
+            payloads += [event.data for event in events[job]]
+        return await self._transition("publish_events", payloads, batches=batches, **self._accounts()) / 1000
 
     async def kept_calls(self, job: Job) -> list[bytes]:
         entries: Any = await self.store.attempt(lambda: self.store.redis.hvals(journal_key(job.run, job.rollout)))
@@ -280,6 +298,8 @@ class OpenRun(NamedTuple):
     is_fed: bool
     is_urgent: bool
     """Whether the sink should write at once what there is, and not wait for a larger batch."""
+    has_work: bool
+    """Whether a sink may have something to do for it."""
 
 
 class TraceEntry(NamedTuple):
@@ -303,25 +323,28 @@ class SinkClient(WorkerClient):
     """A sink's transitions, which are in `lua/storing.lua`."""
 
     stage = "sink"
-    epoch = b""
-    """As of the last survey. It changes whenever Redis may have lost writes."""
 
-    async def survey(self) -> list[OpenRun]:
-        self.epoch, runs = await self._transition("survey")
-        return [
-            OpenRun(
-                name.decode(),
-                uid.decode(),
-                version,
-                holder.decode(),
-                home.decode(),
-                last.decode(),
-                unchecked.decode(),
-                bool(fed),
-                bool(urgent),
-            )
-            for name, uid, version, holder, home, last, unchecked, fed, urgent in runs
+    def __init__(self, store: Store, lease: float = DEFAULT_LEASE, only: str | None = None) -> None:
+        super().__init__(store, lease, only)
+        self.epoch = b""
+        """As of the last survey. It changes whenever Redis may have lost writes."""
+        self.runs: dict[str, OpenRun] = {}
+        """Every run that is not done, by name, as of the last survey that looked at it."""
+        self._surveyed_at, self._turns = 0, itertools.count()
+
+    async def survey(self, again: Iterable[str] = ()) -> list[OpenRun]:
+        """Bring `runs` up to date. Return those that may need a sink, those named in `again`, and a few others."""
+        again = {*again, *(run.name for run in self.runs.values() if run.has_work)}
+        known = {"epoch": self.epoch.decode(), "since": self._surveyed_at, "turn": next(self._turns)}
+        self.epoch, self._surveyed_at, found, others = await self._transition("survey", again=again, **known)
+        runs = [
+            OpenRun(name.decode(), uid.decode(), version, *(it.decode() for it in rest[:4]), *map(bool, rest[4:]))  # pyright: ignore[reportArgumentType]
+            for name, uid, version, *rest in found
         ]
+        for name in list(self.runs) if others is None else map(bytes.decode, others):
+            self.runs.pop(name, None)
+        self.runs |= {run.name: run for run in runs}
+        return runs
 
     async def hold(self, run: OpenRun) -> bool:
         seen = {"seen_home": run.home, "seen_written": run.last_written}

@@ -3,15 +3,12 @@
 import asyncio
 import contextlib
 import copy
-import functools
-import hashlib
 import logging
 import os
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -22,16 +19,10 @@ from redis.asyncio.sentinel import MasterNotFoundError
 
 from ...configs.errors import UsageError
 from .connections import open_pool, public_url
+from .scripts import script_of
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-
-# The files of `lua/`, in the order in which they are joined. Each may use what the earlier ones define.
-_PARTS = (
-    "common", "streams", "rq", "endpoints", "sweeps", "accounts", "pauses", "calls", "admission", "groups",
-    "staleness", "sessions", "fleet", "scoring", "storing", "feeds", "boxes", "rollbacks", "memory", "runs",
-)  # fmt: skip
-SCRIPT = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() for part in _PARTS)
 
 RETRY_SECONDS = 0.2
 REMIND_SECONDS = 30
@@ -62,16 +53,12 @@ def _words(name: str, payloads: Iterable[bytes], arguments: dict[str, Any]) -> t
     return 0, name, os.environ.get("RQ_KEY_PREFIX", "rq"), stamp, encoded, *payloads
 
 
-@functools.cache
-def _digest(script: str) -> str:
-    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
-
-
 async def _run_script(execute: Callable[..., Awaitable[Any]], words: tuple[Any, ...]) -> Any:
+    script = script_of(words[1])
     try:
-        return await execute("EVALSHA", _digest(SCRIPT), *words)
+        return await execute("EVALSHA", script.digest, *words)
     except exceptions.NoScriptError:
-        return await execute("EVAL", SCRIPT, *words)
+        return await execute("EVAL", script.text, *words)
 
 
 async def _name_the_server(connection: AbstractConnection) -> None:

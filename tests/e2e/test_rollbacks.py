@@ -1,6 +1,7 @@
 """Redis goes back in time, fails over or loses everything, and the stored results win."""
 
 import contextlib
+import functools
 import shutil
 
 import pytest
@@ -241,8 +242,9 @@ def test_a_fleet_follows_sentinel_to_a_replica_that_was_behind(tmp_path, server,
         mend()
         workers[-1].wait_to_say("Redis had lost 4 stored results")
         # A result that went to the replaced master would rightly run again.
-        lease = servers.client.zscore("rollstream:.leases", "run:4-0")
-        wait_for(lambda: servers.client.zscore("rollstream:.leases", "run:4-0") != lease, "the worker to follow")
+        leases = functools.partial(servers.client.zrange, "rollstream:.holders", 0, -1, withscores=True)
+        before = leases()
+        wait_for(lambda: leases() != before, "the worker to follow")
         fleet.write("second", "")
         assert (waiting.finish(), "4 scored, 1 error" in waiting.output) == (1, True)
         assert (fleet.traces() | stored, fleet.launches) == (fleet.traces(), 5)

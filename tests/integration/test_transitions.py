@@ -225,9 +225,9 @@ async def test_a_small_run_behind_a_large_one_gets_every_other_slot(pipe):
     await pipe.submit(20, "large", rollouts=100)
     await pipe.work(5)
     await pipe.submit(16, "small")
-    assert await pipe.store.redis.llen("rq:queue:rollouts") == 16
-    starts = [job.run for _ in range(32) for job in await pipe.take()]
-    assert starts.count("small") == 16
+    assert await pipe.store.redis.llen("rq:queue:rollouts") == 9
+    starts = [job.run for count in (1, 1, 20, 10) for job in await pipe.take(count)]
+    assert starts == ["large", "small"] * 16
 
 
 async def test_max_live_holds_over_workers_and_a_pool_is_shared_fairly(pipe):

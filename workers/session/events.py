@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ...schemas.encoding import decode, encode, whole_characters
@@ -11,21 +12,29 @@ from ..redaction import Redactor
 
 MAX_EVENT_BYTES = 64 * 2**10
 MAX_PENDING_BYTES = 2 * 2**20
+MAX_WORKERS_PENDING_BYTES = 64 * 2**20
 MERGED_CHARACTERS = 8 * 2**10
 MAX_KEPT_FIELD_BYTES = 4 * 2**10
 # What a watcher needs in order to place an event that was too large, such as the tool call that it ends.
 KEPT_FIELDS = ("seat", "stop_reason", "sessionUpdate", "toolCallId", "name", "title", "kind", "status", "rawInput")
 
 
+@dataclass
+class Pending:
+    """The size of all the unpublished events of a worker."""
+
+    bytes: int = 0
+
+
 class EventBuffer:
     """Numbers and redacts events, and merges consecutive chunks of text into one event."""
 
-    def __init__(self, redactor: Redactor, on_pending: Callable[[], None]) -> None:
+    def __init__(self, redactor: Redactor, on_pending: Callable[[], None], total: Pending | None = None) -> None:
         self.turn: int | None = None
         self._redactor = redactor
         self._on_pending = on_pending
         self._pending: deque[Event] = deque()
-        self._pending_bytes = 0
+        self._pending_bytes, self._total = 0, total or Pending()
         self._seq = 1  # Event 1, rollout.started, is added by Redis when the job is taken.
         self._text = self._text_kind = ""
         self._text_turn: int | None = None
@@ -59,7 +68,15 @@ class EventBuffer:
     def sent(self, seq: int) -> None:
         """Drop the events up to and including `seq`, which Redis has stored."""
         while self._pending and self._pending[0].seq <= seq:
-            self._pending_bytes -= len(self._pending.popleft().data) + ITEM_OVERHEAD_BYTES
+            self._count(-len(self._pending.popleft().data) - ITEM_OVERHEAD_BYTES)
+
+    def close(self) -> None:
+        self._count(-self._pending_bytes)
+        self._total = Pending()
+
+    def _count(self, size: int) -> None:
+        self._pending_bytes += size
+        self._total.bytes += size
 
     def _flush_text(self, whole: bool) -> None:
         if not self._text:
@@ -75,14 +92,15 @@ class EventBuffer:
     def _add(self, kind: EventType, turn: int | None, value: Any) -> None:
         self._seq += 1
         # If Redis cannot keep up, drop events to bound memory. Watchers see a gap in `seq`; the trace is still
-        # complete.
-        if self._pending_bytes > MAX_PENDING_BYTES and not kind.startswith("turn."):
+        # complete. When the whole worker holds too much, an attempt that says little still loses nothing.
+        most = MAX_EVENT_BYTES if self._total.bytes > MAX_WORKERS_PENDING_BYTES else MAX_PENDING_BYTES
+        if self._pending_bytes > most and not kind.startswith("turn."):
             return
         data = self._redactor.encode(value)
         if len(data) > MAX_EVENT_BYTES:
             data = self._truncated(value, data)
         self._pending.append(Event(self._seq, kind, turn, data))
-        self._pending_bytes += len(data) + ITEM_OVERHEAD_BYTES
+        self._count(len(data) + ITEM_OVERHEAD_BYTES)
         self._on_pending()
 
     def _truncated(self, value: dict[str, Any], data: bytes) -> bytes:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,13 +24,12 @@ from ..worker import CrashIsolation, ModelCalls, Worker, ids
 from .events import EventBuffer
 from .journal_writer import JournalWriter
 from .prefetch import Prefetcher
+from .publisher import Publisher
 from .remote_boxes import RemoteBoxes
 
 log = logging.getLogger(__name__)
 
 TAKE_AT_ONCE = 32
-PUBLISH_EVERY_SECONDS = 0.015
-PUBLISH_BYTES = 4 * 2**20
 
 Interruption = Literal["cancelled", "lost", "handed_back"]
 
@@ -65,8 +63,7 @@ class SessionWorker(Worker[SessionClient]):
         self._tasks: set[asyncio.Task[None]] = set()
         self._gateway = Gateway(client.calls)
         self._gateway_is_up = asyncio.Event()
-        self._unpublished: dict[Job, None] = {}
-        self._has_events = asyncio.Event()
+        self._publisher = Publisher(client, self._first_version)
         self._isolation = CrashIsolation()
         self._start_limiter = StartLimiter(on_clear=self.wake)
         self._prefetcher = Prefetcher(client)
@@ -84,7 +81,7 @@ class SessionWorker(Worker[SessionClient]):
     async def run(self) -> None:
         async with self._gateway, self._remote_boxes.running():
             self._gateway_is_up.set()
-            publisher = asyncio.create_task(self._publish_events())
+            publisher = asyncio.create_task(self._publisher.run())
             # It ends by itself only through a bug. The worker then hands its work back and exits, to be restarted.
             publisher.add_done_callback(lambda _: publisher.cancelled() or self.stop(0))
             try:
@@ -109,13 +106,8 @@ class SessionWorker(Worker[SessionClient]):
         return len(jobs) == free
 
     def start(self, job: Job) -> None:
-        def on_pending() -> None:
-            if job not in self._unpublished:
-                self._unpublished[job] = None
-                self._has_events.set()
-
         redactor = Redactor()
-        attempt = self._attempts[job] = _Attempt(job, EventBuffer(redactor, on_pending), redactor)
+        attempt = self._attempts[job] = _Attempt(job, self._publisher.open(job, redactor), redactor)
         task = asyncio.create_task(self._serve(attempt))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -123,7 +115,7 @@ class SessionWorker(Worker[SessionClient]):
     async def renew(self) -> None:
         attempts = list(self._attempts.values())
         unanswered = {attempt.job for attempt in attempts if attempt.is_unanswered}
-        verdicts = await self.client.renew([attempt.job for attempt in attempts], unanswered) if attempts else []
+        verdicts = await self.client.renew([attempt.job for attempt in attempts], unanswered)
         for attempt, verdict in zip(attempts, verdicts, strict=True):
             if verdict != "held":
                 attempt.interrupt(verdict)
@@ -152,6 +144,7 @@ class SessionWorker(Worker[SessionClient]):
             log.exception("Cannot handle the job. It counts as lost when its lease expires.", extra=ids(job))
         finally:
             del self._attempts[job]
+            self._publisher.close(job)
             self.wake()
             self.wake_next_stage()
 
@@ -200,6 +193,9 @@ class SessionWorker(Worker[SessionClient]):
             log.log(level, "Attempt %d: %s: %s", job.attempt, error.type, error.message[:500], extra=ids(job))
         return await self.client.commit(job, events, rollout.traces, rollout.remedy)
 
+    def _first_version(self, job: Job) -> int | None:
+        return rollout.first_version if (rollout := self._attempts[job].rollout) else None
+
     def _warn_once(self, spec: RunSpec, job: Job) -> None:
         if spec.uid not in self._warned:
             self._warned.add(spec.uid)
@@ -207,36 +203,3 @@ class SessionWorker(Worker[SessionClient]):
             with contextlib.suppress(Exception):
                 for warning in warnings_of(spec.config.env):
                     log.warning(warning, extra={"run": job.run})
-
-    async def _publish_events(self) -> None:
-        """Publish the events of all attempts in batches, since a call costs as much for one event as for a hundred."""
-        loop = asyncio.get_running_loop()
-        while True:
-            await self._has_events.wait()
-            began = loop.time()
-            batches, size = {}, 0
-            while self._unpublished and size < PUBLISH_BYTES:
-                job = next(iter(self._unpublished))
-                if job in self._attempts and (events := self._attempts[job].events.pending()):
-                    batches[job] = events
-                    size += sum(len(event.data) for event in events)
-                del self._unpublished[job]
-            if not self._unpublished:
-                self._has_events.clear()
-            # Events that are not sent here are sent with the next ones or the commit, so no failure need end this task.
-            try:
-                if batches:
-                    await self.client.publish(batches, self._first_versions(batches))
-                for job, events in batches.items():
-                    if job in self._attempts:
-                        self._attempts[job].events.sent(events[-1].seq)
-            except RedisAway:
-                pass
-            except Exception as error:
-                log.error("Cannot publish events: %s: %s", type(error).__name__, error)
-                await asyncio.sleep(1)
-            await asyncio.sleep(began + PUBLISH_EVERY_SECONDS - loop.time())
-
-    def _first_versions(self, jobs: Iterable[Job]) -> dict[Job, int]:
-        rollouts = ((job, self._attempts[job].rollout) for job in jobs)
-        return {job: version for job, it in rollouts if it and (version := it.first_version) is not None}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import time
 from collections.abc import Coroutine, Iterator, Sequence
 from typing import Any
@@ -47,6 +48,8 @@ class SinkWorker(Worker[SinkClient]):
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(RUNS_AT_ONCE)
         self._held: set[str] = set()
+        self._passed_over: set[str] = set()
+        self._renewed_at: dict[str, float] = {}
         self._epoch = b""
 
     @property
@@ -62,17 +65,19 @@ class SinkWorker(Worker[SinkClient]):
         # What the survey says of a run is out of date if that run's task was still going when it was made.
         for key in [key for key, task in self._tasks.items() if task.done()]:
             self._tasks.pop(key).result()
-        runs = await self.client.survey()
+        surveyed, self._passed_over = await self.client.survey(self._passed_over), set()
+        runs = self.client.runs.values()
         self._held = {run.name for run in runs if run.holder == self.client.name}
         for uid in self._writers.keys() - {run.uid for run in runs} - self._tasks.keys():
             self._start(uid, self._let_go(self._writers.pop(uid)))
         if self._epoch != self.client.epoch and "epoch" not in self._tasks:
             self._start("epoch", self._begin_epoch(self.client.epoch))
-        for run in runs:
+        for run in surveyed:
             if run.uid not in self._writers:
                 self._writers[run.uid] = RunWriter(RunFolder(self._out / run.name), run.name, run.uid)
-            is_ours_or_free = run.name in self._held or not run.holder
-            if is_ours_or_free and run.uid not in self._tasks and time.monotonic() >= self._writers[run.uid].resume_at:
+            if run.uid in self._tasks:
+                self._passed_over.add(run.name)
+            elif (run.name in self._held or not run.holder) and time.monotonic() >= self._writers[run.uid].resume_at:
                 self._start(run.uid, self._try_to_serve(run, self._writers[run.uid]))
         ours = (self._writers[run.uid] for run in runs if run.holder in ("", self.client.name))
         self.client.stalls = {writer.uid: writer.stall for writer in ours if writer.stall}
@@ -88,13 +93,17 @@ class SinkWorker(Worker[SinkClient]):
         self._tasks[key] = asyncio.create_task(run())
 
     async def renew(self) -> None:
-        if self._held:
-            await self.client.renew(self._held)
+        # A sink may hold hundreds of runs, so it renews each only when some of its lease has passed.
+        now = time.monotonic()
+        self._renewed_at = {run: self._renewed_at.get(run, -math.inf) for run in self._held}
+        if due := [run for run, at in self._renewed_at.items() if now - at > self.client.lease / 8]:
+            await self.client.renew(due)
+            self._renewed_at |= dict.fromkeys(due, now)
 
     async def hand_back(self) -> None:
         await asyncio.gather(*self._tasks.values())
         # A private Redis ends with its run, so what the last attempts spent must reach the folder first.
-        for run in await self.client.survey() if self._held else ():
+        for run in await self.client.survey(self._held) if self._held else ():
             if run.holder == self.client.name and run.home and (writer := self._writers.get(run.uid)):
                 with contextlib.suppress(OSError, UsageError):
                     await _save_spend(writer, (await self.client.take(run, writer.folder.home, 0)).spend)

@@ -1,8 +1,8 @@
 -- Admission: moves rollouts from a run's backlog into the RQ queue, and holds back a run that is stopped, paused,
--- lagging, at its cap, or waiting for an endpoint. Each run has at most a small window of jobs in the queue and refills
--- it at the back, so runs take turns whatever their size. This file has no transition of its own.
+-- lagging, at its cap, or waiting for an endpoint. A run that shares the queue has one job in it, and adds the next at
+-- the back, so runs take turns whatever their size. This file has no transition of its own.
 
-local WINDOW = 8
+local WINDOW = 8 -- the most jobs that a run has in the queue
 local FATAL_ERRORS_TO_STOP = 5
 local ALIKE_TASKS_TO_STOP = 3
 
@@ -32,8 +32,7 @@ local function count_alike(run, rollout, likeness, message)
   unset(run, 'viable', 'alike')
 end
 
-local READER_BEHIND = 'the sink or a feed is behind'
-local CALLS_HELD = 'calls are held'
+local HELD = {reader = 'the sink or a feed is behind', calls = 'calls are held', pool = 'limits.max_live is reached'}
 
 -- Returns how many more rollouts may start now and, if none may, the reason.
 --
@@ -41,17 +40,17 @@ local CALLS_HELD = 'calls are held'
 -- acknowledges only whole groups, so pausing those would deadlock.
 local function room(run, for_feed)
   if get(run, 'stop') or get(run, 'halt') or only_fatal_errors(run) then return 0, 'stopped' end
-  if get(run, 'paused') then return 0, CALLS_HELD end
+  if get(run, 'paused') then return 0, HELD.calls end
   if awaits_check(run) then return 0, 'Redis has restarted or failed over, and a sink must check the results' end
   local most = math.min(WINDOW, (endpoint.room(run)))
-  if most <= 0 then return 0, CALLS_HELD end
+  if most <= 0 then return 0, HELD.calls end
   if sweep.must_give_way(run) then return 0, 'its attempts are failing, so the rest of its sweep goes first' end
   if lag(run, 'completed') > number(run, 'lag_bytes') then return 0, 'the scorer is behind' end
-  if not for_feed and lag(run, 'traces') > number(run, 'lag_bytes') then return 0, READER_BEHIND end
+  if not for_feed and lag(run, 'traces') > number(run, 'lag_bytes') then return 0, HELD.reader end
   local cap = number(run, 'max_live')
   if cap == 0 then return most, '' end
   local free = cap - call('SCARD', pool_key(get(run, 'pool')))
-  return math.min(free, most), free > 0 and '' or 'limits.max_live is reached'
+  return math.min(free, most), free > 0 and '' or HELD.pool
 end
 
 local function is_waiting(run, rollout)
@@ -140,24 +139,11 @@ local function end_delays(run, time)
   if call('EXISTS', key(run, 'delayed')) == 0 then unset(run, 'has_delayed') end
 end
 
--- Refills the run's window in the RQ queue, as far as `room` allows.
-local function admit(run)
-  end_delays(run, now)
-  local free, why = room(run)
-  if why == READER_BEHIND then return admit_for_feeds(run) end
-  for _ = 1, math.min(sweep.window(run, WINDOW), free) - call('SCARD', key(run, 'admitted')) do
-    local rollout = pop_backlog(run)
-    if not rollout then break end
-    enqueue(run, rollout, 'RPUSH')
-  end
-end
-
-local function has_task(run, rollout) return call('HEXISTS', key(run, 'tasks'), group_of(rollout)) == 1 end
-
 -- Moves an admitted rollout from the RQ queue back to the front of the backlog.
 local function withdraw(run, rollout)
   rq.remove(run, rollout)
   call('SREM', key(run, 'admitted'), rollout)
+  changed[run] = true
   push_backlog(run, rollout, 'LPUSH')
 end
 
@@ -170,6 +156,28 @@ local function withdraw_all(run)
   table.sort(rollouts, function(left, right) return places[left] > places[right] end)
   for _, rollout in ipairs(rollouts) do withdraw(run, rollout) end
 end
+
+-- Refills the run's window in the RQ queue, as far as `room` allows. Returns that room.
+local function admit(run)
+  end_delays(run, now)
+  local free, why = room(run)
+  if why == HELD.reader then admit_for_feeds(run) end
+  if free <= 0 then return 0 end
+  local admitted = call('SCARD', key(run, 'admitted'))
+  local is_alone = call('LLEN', rq.queue_key(get(run, 'queue'))) <= admitted
+  if admitted > 1 and not is_alone and not sweep.of(run) then
+    withdraw_all(run)
+    admitted = 0
+  end
+  for _ = 1, math.min(sweep.window(run, WINDOW) or is_alone and WINDOW or 1, free) - admitted do
+    local rollout = pop_backlog(run)
+    if not rollout then break end
+    enqueue(run, rollout, 'RPUSH')
+  end
+  return free
+end
+
+local function has_task(run, rollout) return call('HEXISTS', key(run, 'tasks'), group_of(rollout)) == 1 end
 
 local function cancel_queued(run, rollout)
   if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end

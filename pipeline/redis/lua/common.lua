@@ -1,20 +1,20 @@
 -- Shared definitions: the key layout, and helpers for a run's fields and for a rollout's state and notes.
 --
--- store.py joins the files of this folder into one script, in the order of its `_PARTS`. Each function in `transitions`
--- is one atomic change of state. It must be safe to send twice, because a client cannot tell a lost request from a lost
--- reply. A transition receives its arguments as the table `a`.
+-- scripts.py joins the files of this folder, in the order of its `_PARTS`. Each function in `transitions` is one atomic
+-- change of state. It must be safe to send twice, because a client cannot tell a lost request from a lost reply. A
+-- transition receives its arguments as the table `a`.
 --
 -- A rollout's state moves through these files:
 -- - queued: runs.lua or groups.lua adds it to the run's backlog, and admission.lua moves it into the RQ queue.
--- - running: sessions.lua starts an attempt under a lease. If the lease expires, `transitions.heartbeat` in fleet.lua
---   notices and calls `expire` in sessions.lua.
+-- - running: sessions.lua starts an attempt under its worker's lease (leases.lua). If the lease expires,
+--   `transitions.heartbeat` in fleet.lua notices and calls `expire` in sessions.lua.
 -- - completed: it waits in the `completed` stream for a scorer (scoring.lua).
 -- - scored, error or cancelled: its result is in the `traces` stream, for the sink (storing.lua) and feeds (feeds.lua).
 --
 -- ARGV: the transition's name, RQ's key prefix, a timestamp for RQ to display, the arguments as JSON, then payloads.
 
-local VERSION = '5' -- the format version of jobs and private keys
-local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, ['3'] = true, ['4'] = true, [VERSION] = true}
+local VERSION = '6' -- the format version of jobs and private keys
+local KNOWN_VERSIONS = {['1'] = true, ['2'] = true, ['3'] = true, ['4'] = true, ['5'] = true, [VERSION] = true}
 local call = redis.call
 local transitions, arguments = {}, cjson.decode(ARGV[4])
 
@@ -67,7 +67,7 @@ local function journal_key(run, rollout) return key(run, 'journal:' .. rollout) 
 -- No run's name has a dot, so these cannot collide with a run's keys.
 local RUNS = 'rollstream:.runs'       -- set: the name of every run
 local OPEN = 'rollstream:.open'       -- sorted set: runs with work left for any stage, least recently served first
-local LEASES = 'rollstream:.leases'   -- sorted set: running RUN:ROLLOUT, by when its lease expires
+local LEASES = 'rollstream:.leases'   -- sorted set: RUN:ROLLOUT that has a lease of its own, by when that expires
 local POOLS = 'rollstream:.pools'     -- hash: RUN:ROLLOUT -> the pool that it runs in
 local WORKERS = 'rollstream:.workers' -- hash: worker's name -> its description as JSON
 local ALIVE = 'rollstream:.alive'     -- sorted set: worker's name, by when it counts as dead
@@ -78,6 +78,12 @@ local function taken_key(worker) return 'rollstream:.taken:' .. worker end -- st
 -- Accessors for the run's hash. Reads are cached for one transition, because it reads the same few fields many times
 -- and each Redis call costs as much as a hundred table lookups.
 local known = {}
+local changed = {} -- the set of the runs that this transition has changed (see indexes.lua)
+local function load(run, ...)
+  local fields = {...}
+  known[run] = known[run] or {}
+  for i, value in ipairs(call('HMGET', key(run, 'run'), ...)) do known[run][fields[i]] = value end
+end
 local function get(run, field)
   known[run] = known[run] or {}
   if known[run][field] == nil then known[run][field] = call('HGET', key(run, 'run'), field) end
@@ -85,6 +91,7 @@ local function get(run, field)
 end
 local function uncache(run, step, ...)
   local fields = {...}
+  changed[run] = true
   for i = 1, known[run] and #fields or 0, step do known[run][fields[i]] = nil end
 end
 local function number(run, field) return tonumber(get(run, field)) or 0 end
@@ -172,12 +179,17 @@ local function as_table(flat)
   return fields
 end
 
--- Returns whether workers should serve the run. They skip it if its version is unknown or its streams were deleted.
--- A worker also skips a run whose spec it cannot read, which it names in `unreadable`, until the spec changes.
+-- Returns whether the run's version is known, and nobody has deleted its streams.
+local function is_intact(run)
+  return KNOWN_VERSIONS[get(run, 'v')] and call('EXISTS', key(run, 'completed'), key(run, 'traces')) == 2
+end
+
+-- Returns whether this worker should serve the run. It skips one whose spec it cannot read, which it names in
+-- `unreadable`, until the spec changes.
 local function is_served(run)
   local skipped = arguments.unreadable and arguments.unreadable[run]
   if skipped and skipped == (get(run, 'uid') or '') .. ' ' .. number(run, 'spec_version') then return false end
-  return KNOWN_VERSIONS[get(run, 'v')] and call('EXISTS', key(run, 'completed'), key(run, 'traces')) == 2
+  return is_intact(run)
 end
 
 -- Returns a text that changes whenever Redis may have lost writes (see rollbacks.lua). It starts with the time of that.
@@ -192,15 +204,19 @@ local function awaits_check(run)
   return get(run, 'unchecked') and (get(run, 'home') or now < number(run, 'rolled_at') + 3000) and true or false
 end
 
--- `only` is the names of the runs that a worker serves, with commas between them, or nil if it serves all.
-local function is_among(run, only) return not only or string.find(',' .. only .. ',', ',' .. run .. ',', 1, true) end
-
--- Returns the runs that the worker serves. The run that least recently started a rollout is first.
+-- Returns the runs that the worker serves, with the one that least recently started a rollout first. `only` is their
+-- names, with commas between them. Without it this reads every open run, which a poll must not do.
 local function open_runs(only)
-  local runs, is_single = {}, only and not string.find(only, ',', 1, true)
-  for _, run in ipairs(is_single and {only} or call('ZRANGE', OPEN, 0, -1)) do
-    if is_among(run, only) and is_served(run) then runs[#runs + 1] = run end
+  local runs, starts = {}, {}
+  for run in string.gmatch(only or table.concat(call('ZRANGE', OPEN, 0, -1), ','), '[^,]+') do
+    if not starts[run] and is_served(run) then
+      starts[run] = tonumber(call('ZSCORE', OPEN, run))
+      runs[#runs + 1] = starts[run] and run or nil
+    end
   end
+  table.sort(runs, function(left, right)
+    return starts[left] < starts[right] or starts[left] == starts[right] and left < right
+  end)
   return runs
 end
 

@@ -83,7 +83,7 @@ function transitions.read_feed(a)
     if is_settled(run, group) then settled[#settled + 1] = group end
   end
   local idle = number(run, 'running') + number(run, 'completed') + call('HLEN', key(run, 'unwritten')) == 0
-  local why = number(run, 'queued') == 0 and 'empty' or select(2, room(run)) == READER_BEHIND and 'behind' or ''
+  local why = number(run, 'queued') == 0 and 'empty' or select(2, room(run)) == HELD.reader and 'behind' or ''
   local halted = get(run, 'parked') and get(run, 'halt') or ''
   why = get(run, 'paused') and 'paused' or idle and why or ''
   local has_no_submitter = get(run, 'taking') and number(run, 'client_seen_at') < number(run, 'rolled_at')

@@ -23,9 +23,27 @@ local function in_grace_period(duration)
   return now < (tonumber(call('HGET', FLEET, 'spared_until')) or 0)
 end
 
--- Records that a worker is alive, removes dead workers, expires overdue leases, and restores jobs that are missing from
--- the RQ queue. Every worker calls it about once a second (WorkerClient.heartbeat). Returns the open runs whose version
--- this worker does not know.
+-- Looks after the next few open runs, 16 a second over the fleet. It restores jobs that are missing from the RQ queue,
+-- and lists runs that an earlier release has changed. Returns those of them whose version is unknown.
+local function tend_runs()
+  local count, unknown = math.ceil(16 / call('ZCARD', ALIVE)), {}
+  for _, run in ipairs(index.some_open(call('HINCRBY', FLEET, 'tended', count) - count, count)) do
+    local version = get(run, 'v')
+    if not version then
+      call('ZREM', OPEN, run)
+    elseif KNOWN_VERSIONS[version] then
+      restore_window(run)
+      close_if_left(run)
+      index.update(run, false)
+    else
+      unknown[#unknown + 1] = run
+    end
+  end
+  return unknown
+end
+
+-- Records that a worker is alive, removes dead workers, and expires overdue leases. Every worker calls it about once a
+-- second (WorkerClient.heartbeat). Returns some of the open runs whose version this worker does not know.
 function transitions.heartbeat(a)
   proceed_when_full()
   call('HSET', WORKERS, a.worker.name, cjson.encode(a.worker))
@@ -35,7 +53,7 @@ function transitions.heartbeat(a)
     for _, name in ipairs(call('ZRANGEBYSCORE', ALIVE, 0, now)) do forget_worker(name) end
     -- Leases expire here. `expire`, in sessions.lua, retries or fails the rollout. A lease whose run or attempt no
     -- longer exists is just deleted.
-    for _, held in ipairs(call('ZRANGEBYSCORE', LEASES, 0, now, 'LIMIT', 0, 1000)) do
+    for _, held in ipairs(leases.overdue()) do
       local run, rollout = string.match(held, '(.*):(.*)')
       if not get(run, 'v') or not note(run, rollout, 'token') then
         call('ZREM', LEASES, held)
@@ -46,19 +64,8 @@ function transitions.heartbeat(a)
     end
   end
   call('HSET', FLEET, 'heard', now)
-  local unknown = {}
-  for _, run in ipairs(call('ZRANGE', OPEN, 0, -1)) do
-    local version = get(run, 'v')
-    if not version then
-      call('ZREM', OPEN, run)
-    elseif KNOWN_VERSIONS[version] then
-      restore_window(run)
-      close_if_left(run)
-    else
-      unknown[#unknown + 1] = run
-    end
-  end
-  return unknown
+  call('ZREMRANGEBYSCORE', index.CHANGED, '-inf', now - index.KEEP_CHANGED)
+  return tend_runs()
 end
 
 -- Unregisters a worker that is shutting down (WorkerClient.leave).

@@ -130,6 +130,7 @@ end
 local function cancel_rollout(run, rollout)
   local state = state_of(run, rollout)
   if state == 'running' or state == 'completed' then set_note(run, rollout, 'cancel', 1) end
+  if state == 'running' then leases.ask(note(run, rollout, 'worker')) end
   if state == 'queued' then cancel_queued(run, rollout) end
 end
 

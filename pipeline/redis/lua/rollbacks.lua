@@ -16,8 +16,8 @@ function transitions.note_server(a)
   proceed_when_full()
   call('HSET', FLEET, 'server', a.server, 'epoch', now .. ' ' .. a.server)
   for _, run in ipairs(call('SMEMBERS', RUNS)) do
-    -- The sinks of earlier versions do not check.
-    if get(run, 'v') == VERSION then set(run, 'unchecked', now, 'rolled_at', now) end
+    -- Sinks from before version 5 do not check.
+    if KNOWN_VERSIONS[get(run, 'v')] and number(run, 'v') >= 5 then set(run, 'unchecked', now, 'rolled_at', now) end
   end
 end
 

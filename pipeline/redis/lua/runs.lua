@@ -150,7 +150,7 @@ function transitions.delete_run(a)
   for _, rollout in ipairs(call('SMEMBERS', key(a.run, 'journaled'))) do drop_journal(a.run, rollout) end
   local its_sweep = sweep.of(a.run)
   for _, suffix in ipairs(SUFFIXES) do call('UNLINK', key(a.run, suffix)) end
-  known[a.run] = nil
+  known[a.run], changed[a.run] = nil, true
   call('ZADD', rollback.DELETED, now, a.uid)
   call('ZREMRANGEBYRANK', rollback.DELETED, 0, -1 - rollback.KEEP_DELETED)
   call('SREM', RUNS, a.run)
@@ -220,4 +220,6 @@ function transitions.list_runs()
   return runs
 end
 
-return transitions[ARGV[1]](arguments)
+local result = transitions[ARGV[1]](arguments)
+for run in pairs(changed) do index.update(run, true) end
+return result

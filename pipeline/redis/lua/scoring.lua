@@ -38,9 +38,13 @@ end
 function transitions.take_completed(a)
   proceed_when_full()
   local runs, taken, bytes, suspect = {}, {}, 0, ''
-  for _, run in ipairs(open_runs(a.only)) do
-    local are_judges_held = get(run, 'judges_halted') or (get(run, 'paused') and get(run, 'has_judges') == '1')
-    if not are_judges_held and not awaits_check(run) then runs[#runs + 1] = run end
+  for _, run in ipairs(a.only and open_runs(a.only) or index.next(index.UNSCORED)) do
+    if not index.needs_scorer(run) then
+      call('ZREM', index.UNSCORED, run)
+    else
+      index.put_back(index.UNSCORED, run, false)
+      if is_served(run) and not awaits_check(run) then runs[#runs + 1] = run end
+    end
   end
   local function keep(run, entry)
     if not entry then return end
@@ -68,8 +72,10 @@ function transitions.take_completed(a)
   local turn = a.turn
   while #runs > 0 do
     local i = turn % #runs + 1
-    local reply = has_room(runs[i])
+    local is_full = not has_room(runs[i])
+    local reply = not is_full
       and call('XREADGROUP', 'GROUP', SCORERS, a.worker, 'COUNT', 1, 'STREAMS', key(runs[i], 'completed'), '>')
+    if is_full then index.put_back(index.UNSCORED, runs[i], true) end
     if reply then keep(runs[i], describe_entry(runs[i], reply[1][2][1], 0)) else table.remove(runs, i) end
     turn = turn + 1
   end
@@ -88,6 +94,7 @@ function transitions.renew_completed(a)
         for _, word in ipairs({'IDLE', 10 ^ 9, 'RETRYCOUNT', 0}) do claim[#claim + 1] = word end
       end
       call(unpack(claim))
+      changed[job.run] = a.release or changed[job.run]
     end
   end
 end

@@ -1,5 +1,5 @@
--- An attempt at a rollout: starting it, renewing its lease, publishing its events, and ending it by a commit, a
--- hand-back or lease expiry (`expire`). Session workers call the transitions, through SessionClient.
+-- An attempt at a rollout: starting it, renewing its lease, and ending it by a commit, a hand-back or lease expiry
+-- (`expire`). Session workers call the transitions, through SessionClient.
 --
 -- Each attempt gets a random fencing token. A worker can change a rollout only with the current token, so a worker that
 -- has lost its lease cannot disturb the next attempt.
@@ -10,12 +10,6 @@ local MAX_RERUNS = 20
 local HALT_GRACE = 30000
 
 local function holds(job) return note(job.run, job.rollout, 'token') == job.token end
-
--- Sets the rollout's lease to expire `duration` milliseconds from now.
-local function lease(run, rollout, token, duration)
-  call('ZADD', LEASES, now + duration, run .. ':' .. rollout)
-  rq.renew(run, rollout, token, now + duration)
-end
 
 -- A pool is the set of running rollouts that count against `limits.max_live`. `held` is RUN:ROLLOUT.
 local function leave_pool(held)
@@ -31,27 +25,27 @@ end
 
 -- Starts a new attempt for the worker `a.worker`. Returns {run, rollout, token}.
 local function start(run, rollout, a)
-  local attempt = bump_note(run, rollout, 'attempt')
-  local token = a.request .. attempt
-  set_note(run, rollout, 'token', token)
-  set_note(run, rollout, 'worker', a.worker)
-  set_note(run, rollout, 'seq', 0)
+  local place = call('HINCRBY', FLEET, 'starts', 1)
+  local token = a.request .. '.' .. place
+  bump_note(run, rollout, 'attempt')
+  call('HSET', key(run, 'notes'), rollout .. ':token', token, rollout .. ':worker', a.worker, rollout .. ':seq', 0)
   set_state(run, rollout, 'running')
   call('SREM', key(run, 'admitted'), rollout)
   join_pool(run .. ':' .. rollout, get(run, 'pool'))
-  call('ZADD', OPEN, call('HINCRBY', FLEET, 'starts', 1), run)
+  call('ZADD', OPEN, place, run)
   endpoint.note_start(run)
-  rq.start(run, rollout, a.worker, a.job)
-  lease(run, rollout, token, a.lease)
+  rq.start(run, rollout, token, a.worker, a.job)
+  leases.add(a, run, rollout, token)
   announce(run, rollout, 'rollout.started', cjson.encode({worker = a.worker}))
   return {run, rollout, token}
 end
 
 -- Removes the current attempt's lease, pool slot, RQ job and token. The caller sets the rollout's next state.
 local function release(run, rollout)
-  call('ZREM', LEASES, run .. ':' .. rollout)
+  local token, worker = notes(run, rollout, 'token', 'worker')
+  leases.remove(worker, run, rollout, token)
   leave_pool(run .. ':' .. rollout)
-  rq.remove(run, rollout, note(run, rollout, 'token'))
+  rq.remove(run, rollout, token)
   drop_notes(run, rollout, 'token', 'worker')
   forget_sampled(run, rollout)
 end
@@ -106,18 +100,18 @@ local function take_suspect(a, runs)
 end
 
 -- Starts the RQ job `id` and returns {run, rollout, token}. Returns nil if the job cannot start:
--- - A job of a run that this worker does not serve stays in the queue.
+-- - A job of a run that this worker does not serve stays in the queue, and a second value is then true.
 -- - Another program's job, or a job of a deleted or replaced run, is marked as failed.
 -- - A job whose rollout is no longer queued is removed.
 -- - A job whose run has no room goes back to the backlog.
 local function take_job(a, id)
   local run, uid, rollout = rq.parse(id)
-  if not is_among(run or '', a.only) then return end
   if not run or get(run, 'uid') ~= uid then return rq.refuse(a.queue, id) end
-  if not is_served(run) then return end
+  if not is_served(run) then return nil, true end
   if state_of(run, rollout) ~= 'queued' then
     call('LREM', rq.queue_key(a.queue), 1, id)
     if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end
+    changed[run] = true
   elseif room(run) <= 0 and room(run, is_awaited_by_feed(run, rollout)) <= 0 then
     withdraw(run, rollout)
   else
@@ -127,28 +121,52 @@ local function take_job(a, id)
   end
 end
 
-local function take_new(a)
-  local runs, waiting = {}, call('LLEN', rq.queue_key(a.queue))
-  for _, run in ipairs(open_runs(a.only)) do
-    if get(run, 'queue') == a.queue then
-      runs[#runs + 1] = run
-      waiting = waiting + number(run, 'queued')
-    end
+-- Starts jobs from the front of the queue, until `jobs` has `a.count`.
+local function take_first(a, jobs)
+  local skipped = 0
+  while #jobs < a.count do
+    local id = call('LINDEX', rq.queue_key(a.queue), skipped)
+    if not id then return end
+    local job, stays = take_job(a, id)
+    jobs[#jobs + 1], skipped = job, skipped + (stays and 1 or 0)
   end
+end
+
+-- The same for a worker that serves only `runs`. Their jobs may be far back, among those of others.
+local function take_own(a, jobs, runs)
+  repeat
+    local ids, places, before = {}, {}, #jobs
+    for _, run in ipairs(runs) do
+      for _, rollout in ipairs(call('SMEMBERS', key(run, 'admitted'))) do
+        local id = rq.job_id(run, rollout)
+        places[id] = call('LPOS', rq.queue_key(a.queue), id)
+        ids[#ids + 1] = places[id] and id or nil
+      end
+    end
+    table.sort(ids, function(left, right) return places[left] < places[right] end)
+    for _, id in ipairs(ids) do
+      if #jobs >= a.count then break end
+      -- Starting a job may have withdrawn others of its run.
+      jobs[#jobs + 1] = call('LPOS', rq.queue_key(a.queue), id) and take_job(a, id) or nil
+    end
+  until #jobs >= a.count or #jobs == before
+end
+
+local function take_new(a)
+  local runs = {}
+  for _, run in ipairs(a.only and open_runs(a.only) or {}) do
+    if get(run, 'queue') == a.queue and number(run, 'queued') > 0 then runs[#runs + 1] = run end
+  end
+  local waiting = a.only and #runs or call('EXISTS', rq.queue_key(a.queue), index.lines_key(a.queue))
   if waiting == 0 and not a.job then return {suspect = '', jobs = {}} end
   -- This write changes nothing, but a full Redis refuses it, and so no new rollout starts (see `proceed_when_full`).
   call('HINCRBY', FLEET, 'starts', 0)
-  if a.job then return {suspect = '', jobs = {take_job(a, a.job)}} end
+  if a.job then return {suspect = '', jobs = {(take_job(a, a.job))}} end
+  for _, run in ipairs(runs) do admit(run) end
+  runs = a.only and runs or index.admit_waiting(a.queue)
   local suspect = a.suspect and take_suspect(a, runs) or nil
   local jobs = {suspect}
-  for _, run in ipairs(runs) do admit(run) end
-  repeat
-    local before = #jobs
-    for _, id in ipairs(call('LRANGE', rq.queue_key(a.queue), 0, WINDOW * call('ZCARD', OPEN) + 1000)) do
-      if #jobs >= a.count then break end
-      jobs[#jobs + 1] = take_job(a, id)
-    end
-  until #jobs >= a.count or #jobs == before
+  if a.only then take_own(a, jobs, runs) else take_first(a, jobs) end
   return {suspect = suspect and suspect[2] or '', jobs = jobs}
 end
 
@@ -161,7 +179,10 @@ function transitions.take(a)
   if not taken or taken.request ~= a.request then
     taken = take_new(a)
     taken.request = a.request
-    if #taken.jobs > 0 then call('SET', taken_key(a.worker), cjson.encode(taken), 'PX', 2 * a.lease) end
+    if #taken.jobs > 0 then
+      call('SET', taken_key(a.worker), cjson.encode(taken), 'PX', 2 * a.lease)
+      leases.extend(a.worker, a.lease)
+    end
   end
   local jobs = {}
   for _, job in ipairs(taken.jobs) do
@@ -173,23 +194,41 @@ function transitions.take(a)
   return {taken.suspect, jobs}
 end
 
--- Renews the leases of a worker's attempts (SessionClient.renew). Returns, for each job, 'held', 'cancelled' if the
--- worker should stop the agent, 'handed_back' if it should hand the job back, or 'lost' if the job's token is no longer
--- current.
+-- Returns what a worker should do with all its attempts of the run: 'cancelled', 'handed_back' or nil.
+local function verdict_on(run)
+  return get(run, 'stop') and 'cancelled'
+    or get(run, 'halt') and now > number(run, 'halted_at') + HALT_GRACE and 'handed_back' or nil
+end
+
+-- Renews a worker's lease (SessionClient.renew). Returns 0, and renews nothing, if the worker must list its attempts
+-- with `renew_each`: their checksum `a.sum` is not Redis's, or one of their runs, `a.runs`, has news for them.
 function transitions.renew(a)
   proceed_when_full()
-  local verdicts, to_free = {}, {}
+  local has_news = false
+  for _, run in ipairs(a.runs) do
+    if is_served(run) then stop_stale(run) end
+    has_news = has_news or verdict_on(run) or sweep.sessions_to_free(run) > 0
+  end
+  if has_news or not leases.agrees(a) then return 0 end
+  leases.extend(a.worker, a.lease)
+  return 1
+end
+
+-- Renews a worker's lease, which from now on covers the attempts `a.jobs` (SessionClient.renew). Returns, for each job,
+-- 'held', 'cancelled' if the worker should stop the agent, 'handed_back' if it should hand the job back, or 'lost' if
+-- the job's token is no longer current.
+function transitions.renew_each(a)
+  proceed_when_full()
+  local verdicts, to_free, listed = {}, {}, {}
+  for _, job in ipairs(a.jobs) do listed[job.run .. ':' .. job.rollout .. ':' .. job.token] = true end
+  leases.split(a.worker, listed)
+  leases.extend(a.worker, a.lease)
   for i, job in ipairs(a.jobs) do
-    if not to_free[job.run] then
-      if is_served(job.run) then stop_stale(job.run) end
-      to_free[job.run] = sweep.sessions_to_free(job.run)
-    end
+    to_free[job.run] = to_free[job.run] or sweep.sessions_to_free(job.run)
     verdicts[i] = 'lost'
     if holds(job) then
-      lease(job.run, job.rollout, job.token, a.lease)
-      verdicts[i] = (get(job.run, 'stop') or note(job.run, job.rollout, 'cancel')) and 'cancelled'
-        or get(job.run, 'halt') and now > number(job.run, 'halted_at') + HALT_GRACE and 'handed_back'
-        or 'held'
+      leases.add(a, job.run, job.rollout, job.token)
+      verdicts[i] = note(job.run, job.rollout, 'cancel') and 'cancelled' or verdict_on(job.run) or 'held'
       -- An attempt that has had no answer from its model loses nothing that was paid for.
       if verdicts[i] == 'held' and job.is_unanswered and to_free[job.run] > 0 then
         verdicts[i], to_free[job.run] = 'handed_back', to_free[job.run] - 1
@@ -207,30 +246,6 @@ function transitions.coming_groups(a)
   for _, rollout in ipairs(call('LRANGE', key(a.run, 'backlog'), 0, a.count - 1)) do groups[#groups + 1] = rollout end
   for i, rollout in ipairs(groups) do groups[i] = group_of(rollout) end
   return groups
-end
-
--- Appends the job's events, skipping those already appended. Returns false, and appends none, if its token is stale.
-local function publish(job)
-  local token, attempt, last = notes(job.run, job.rollout, 'token', 'attempt', 'seq')
-  local held, new = token == job.token, {}
-  last = tonumber(last)
-  for _, event in ipairs(job.events) do
-    event[4] = next_payload()
-    if held and tonumber(event[1]) > last then new[#new + 1] = event end
-  end
-  if #new > 0 then
-    append_events(job.run, job.rollout, attempt, new)
-    set_note(job.run, job.rollout, 'seq', new[#new][1])
-  end
-  return held
-end
-
--- Publishes the events of running attempts (SessionClient.publish).
-function transitions.publish_events(a)
-  for _, job in ipairs(a.jobs) do
-    if publish(job) then note_sampled(job) end
-  end
-  record_accounts(a)
 end
 
 -- Adds entries to the rollout's journal, unless the attempt's token is stale (SessionClient.keep_calls).

@@ -46,19 +46,45 @@ local function is_urgent(run)
   return has_all_results(run) or get(run, 'halt') or lag(run, 'traces') > math.min(number(run, 'lag_bytes') / 2, 2 ^ 23)
 end
 
--- Tidies every open run (SinkClient.survey). Returns the epoch, and the fields of an OpenRun for each that is not done.
+-- Returns whether a sink must go on looking at the run even if it does not change. A feed's reader may be any program,
+-- and only `tidy` notices what that has acknowledged.
+local function has_sink_work(run)
+  return not get(run, 'home') or get(run, 'unchecked') or has_all_results(run)
+    or (get(run, 'halt') and not get(run, 'parked')) or lag(run, 'traces') > number(run, 'lag_bytes')
+    or call('EXISTS', key(run, 'unwritten'), key(run, 'rescore')) > 0
+end
+
+-- Returns the runs that have changed since the sink's last survey, those that it names in `a.again`, and a few others.
+local function runs_to_survey(a)
+  local runs, seen = {}, {}
+  for _, some in ipairs({
+    call('ZRANGEBYSCORE', index.CHANGED, a.since, '+inf'), a.again,
+    index.some_open(a.turn * index.MOST_RESTING, index.MOST_RESTING),
+  }) do
+    for _, run in ipairs(some) do runs[#runs + 1], seen[run] = not seen[run] and run or nil, true end
+  end
+  return runs
+end
+
+-- Tidies runs (SinkClient.survey). Returns the epoch, the time, the fields of an OpenRun for each that is not done, and
+-- the names of the others. In place of those names it returns false if it has looked at every run. It does so for a
+-- sink that serves only some runs, and for one that cannot know what has changed.
 function transitions.survey(a)
   proceed_when_full()
-  local runs = {}
-  for _, run in ipairs(open_runs(a.only)) do
-    tidy(run)
-    if not get(run, 'done') then
+  local is_current = not a.only and a.epoch == epoch() and a.since <= now and a.since > now - index.KEEP_CHANGED
+  local runs, others = {}, {}
+  for _, run in ipairs(is_current and runs_to_survey(a) or open_runs(a.only)) do
+    local is_open = is_served(run) and call('ZSCORE', OPEN, run)
+    if is_open then tidy(run) end
+    if is_open and not get(run, 'done') then
       runs[#runs + 1] = {run, get(run, 'uid'), number(run, 'spec_version'), call('GET', key(run, 'holder')) or '',
         get(run, 'home') or '', get(run, 'last_written') or '', get(run, 'unchecked') or '', get(run, 'fed') or '',
-        is_urgent(run) and 1 or 0}
+        is_urgent(run) and 1 or 0, has_sink_work(run) and 1 or 0}
+    else
+      others[#others + 1] = run
     end
   end
-  return {epoch(), runs}
+  return {epoch(), now, runs, is_current and others}
 end
 
 -- Makes this sink the run's holder, if it has none (SinkClient.hold). Returns 1 if this sink holds the run, else 0. The
@@ -69,7 +95,9 @@ function transitions.hold(a)
   if is_held_by(a) then return 1 end
   if get(a.run, 'uid') ~= a.uid or (get(a.run, 'home') or '') ~= a.seen_home then return 0 end
   if (get(a.run, 'last_written') or '') ~= a.seen_written then return 0 end
-  return call('SET', key(a.run, 'holder'), a.worker, 'NX', 'PX', a.lease) and 1 or 0
+  if not call('SET', key(a.run, 'holder'), a.worker, 'NX', 'PX', a.lease) then return 0 end
+  changed[a.run] = true
+  return 1
 end
 
 -- Extends a sink's holds on its runs (SinkClient.renew). A lease of 0 releases them.
@@ -77,6 +105,7 @@ function transitions.renew_holds(a)
   proceed_when_full()
   for _, run in ipairs(a.runs) do
     if call('GET', key(run, 'holder')) == a.worker then call('PEXPIRE', key(run, 'holder'), a.lease) end
+    changed[run] = a.lease == 0 or nil
   end
 end
 

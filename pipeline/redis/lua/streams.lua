@@ -17,7 +17,9 @@ local SINK = 'sink'
 
 -- Adds `bytes`, the size of the new entries from `id` on, to the stream's total. Returns whether `id` got a mark.
 local function account(run, stream, id, bytes)
-  local total, step = add(run, stream .. '_bytes', bytes), number(run, 'mark_bytes')
+  local was_changed, total, step = changed[run], add(run, stream .. '_bytes', bytes), number(run, 'mark_bytes')
+  -- No stage has anything to do because of an event.
+  if stream == 'events' then changed[run] = was_changed end
   local marked = math.floor(total / step) > math.floor((total - bytes) / step)
   if marked then call('RPUSH', key(run, stream .. '-marks'), id .. ' ' .. (total - bytes)) end
   return marked
@@ -122,13 +124,13 @@ end
 -- Returns how many bytes the stream's slowest consumer group has not acknowledged, as of the last trim.
 local function lag(run, stream) return number(run, stream .. '_bytes') - number(run, stream .. '_acknowledged') end
 
--- Appends events, each given as {seq, type, turn, data}, and trims the stream. Their bytes are counted several events
--- at a time, which halves the cost of an event.
-local function append_events(run, rollout, attempt, events)
+-- Appends events, each given as {seq, type, turn, data, rollout, attempt}, and trims the stream. Their bytes are counted
+-- several events at a time, which halves the cost of an event.
+local function append_events(run, events)
   local stream, step, first, bytes = key(run, 'events'), number(run, 'mark_bytes'), nil, 0
   for i, event in ipairs(events) do
     local id = call('XADD', stream, '*',
-      'type', event[2], 'rollout', rollout, 'attempt', attempt, 'seq', event[1], 'turn', event[3], 'data', event[4])
+      'type', event[2], 'rollout', event[5], 'attempt', event[6], 'seq', event[1], 'turn', event[3], 'data', event[4])
     first, bytes = first or id, bytes + #event[4] + ENTRY_OVERHEAD
     if i == #events or bytes >= step / 8 then
       if account(run, 'events', first, bytes) then trim(run, 'events', number(run, 'tail_bytes')) end
@@ -139,7 +141,7 @@ end
 
 -- Appends an event of the script's own to the rollout's latest attempt, numbered after those that its worker sent.
 local function announce(run, rollout, kind, data)
-  append_events(run, rollout, note(run, rollout, 'attempt') or 0, {{bump_note(run, rollout, 'seq'), kind, '', data}})
+  append_events(run, {{bump_note(run, rollout, 'seq'), kind, '', data, rollout, note(run, rollout, 'attempt') or 0}})
 end
 
 -- Hands a rollout to the scorer, through the `completed` stream. If `trace` is empty, the scorer creates a trace with

@@ -46,11 +46,11 @@ function sweep.is_going(run)
   return number(run, 'queued') > 0 and not (get(run, 'stop') or get(run, 'halt') or get(run, 'paused'))
 end
 
--- Returns how many jobs the run may have in the queue. With one each, a sweep's runs take turns rollout by rollout. One
--- that is behind, because it was added or held, gets more until it has caught up.
+-- Returns how many jobs the run may have in the queue, or nil if it is of no sweep. With one each, a sweep's runs take
+-- turns rollout by rollout. One that is behind, because it was added or held, gets more until it has caught up.
 function sweep.window(run, most)
   local name = sweep.of(run)
-  if not name then return most end
+  if not name then return end
   if not sweep.leads[name] then
     sweep.leads[name] = 0
     for _, other in ipairs(sweep.runs(name)) do

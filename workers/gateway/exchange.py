@@ -201,7 +201,9 @@ class Exchange:
                 answer.was_accepted = True
                 if response.content_type == "text/event-stream":
                     chunks = await connection.enter_async_context(contextlib.aclosing(provider.chunks(response)))
-                    read = self._probing(chunks, answer) if self.tries.turn.is_probe else chunks
+                    paced = self.caller.pool.pacer.paced(chunks, response, answer)
+                    read = await connection.enter_async_context(contextlib.aclosing(paced))
+                    read = self._probing(read, answer) if self.tries.turn.is_probe else read
                     read = self._renamed(_copying(read, received)) if self.journal else read
                     await read_stream(read, answer, listener, provider.timeout, provider.without_secrets)
                 else:

@@ -12,6 +12,7 @@ from ...clock import AgentClock
 from ...failures import Failure, ProviderDenied, ProviderUnavailable
 from ..apis.answer import Answer
 from ..apis.base import EndpointApi
+from ..pacing import StreamPacer
 from ..provider import MAX_BACKOFF_SECONDS, Provider
 from .account import Account
 from .endpoint import Endpoint
@@ -80,6 +81,8 @@ class Tries:
 
 class Pool(Protocol):
     """What a Caller needs of the worker's `Endpoints`."""
+
+    pacer: StreamPacer
 
     async def check_health(self, caller: "Caller", api: EndpointApi) -> None: ...
 

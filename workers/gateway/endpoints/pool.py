@@ -24,6 +24,7 @@ from ....schemas.job import RunSpec
 from ...clock import AgentClock
 from ..apis.base import EndpointApi
 from ..health_check import check_health
+from ..pacing import StreamPacer
 from ..provider import make_provider
 from . import outages
 from .account import Account
@@ -64,6 +65,7 @@ class Endpoints:
         # No connection limit, because the number of sessions already bounds concurrency. No cookies, because rollouts
         # share this client and one rollout's cookies must not be sent with another's request.
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
+        self.pacer = StreamPacer()
         self._client, self._is_shared = client, bool(client)
         self._endpoints: dict[str, Endpoint] = {}
         self._accounts: dict[str, Account] = {}

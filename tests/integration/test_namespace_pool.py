@@ -15,10 +15,14 @@ NEW = "2"
 """The id of the first program in a namespace."""
 
 
-@pytest.fixture
-async def shell(monkeypatch):
+@pytest.fixture(params=["directly", "through nsenter"])
+async def shell(monkeypatch, request):
     """Runs a script in a box of its own while another box is in use, and gives the shell's id and output."""
     require(namespace.unshare_command(), "PID namespaces")
+    if request.param == "directly":
+        require(namespace.namespace_thread(), "CAP_SYS_ADMIN")
+    else:
+        monkeypatch.setattr(namespace, "namespace_thread", lambda: None)
     monkeypatch.setattr(namespace, "MAX_AGE_SECONDS", 600)
     agent = make_agent(puppet_seat())
 
@@ -35,7 +39,7 @@ async def shell(monkeypatch):
 
 
 def holders():
-    return [child for child in psutil.Process().children() if child.name() == "unshare"]
+    return [child for child in psutil.Process().children() if child.name() in ("unshare", "cat")]
 
 
 async def test_an_unchanged_namespace_is_passed_on_and_shows_nothing_of_its_last_box(shell):

@@ -1,11 +1,13 @@
 """Our runtimes keep the contract that we ship for plugin authors."""
 
 import asyncio
+import os
 
 import pytest
 
 from rollstream.workers import make_agent
 from rollstream.workers.host.cleanup import cleanup
+from rollstream.workers.runtimes import namespace
 from rollstream.workers.runtimes import subprocess as runtime
 from rollstream.workers.testing import RuntimeContract
 
@@ -14,17 +16,33 @@ from ..support.world import eventually, program, require
 
 
 class TestRuntimes(RuntimeContract):
-    @pytest.fixture(params=["subprocess", "no namespace", "bwrap", pytest.param("podman", marks=pytest.mark.slow)])
+    @pytest.fixture(
+        params=["subprocess", "nsenter", "no namespace", "bwrap", pytest.param("podman", marks=pytest.mark.slow)]
+    )
     def runtime_config(self, request, monkeypatch):
         config = {"type": request.param}
-        if request.param == "subprocess":
+        if request.param in ("subprocess", "nsenter"):
             require(runtime.unshare_command(), "PID namespaces")
+            if request.param == "nsenter":
+                monkeypatch.setattr(namespace, "namespace_thread", lambda: None)
+            config = {"type": "subprocess"}
         elif request.param == "no namespace":
             monkeypatch.setattr(runtime, "unshare_command", lambda: None)
+            monkeypatch.delattr(os, "pidfd_open")  # As on macOS
             config = {"type": "subprocess"}
         elif program(request.param) and request.param == "podman":
             config["image"] = request.getfixturevalue("image")
         return config
+
+
+async def test_in_a_namespace_a_file_that_the_kernel_cannot_run_is_treated_as_a_shell_would(tmp_path):
+    require(runtime.unshare_command(), "PID namespaces")
+    for name, text in {"plain": "echo ran", "broken": "#!/no/such/program"}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    async with make_agent(puppet_seat()).open_box() as box:
+        plain, broken = [await box.run([str(tmp_path / name)]) for name in ("plain", "broken")]
+    assert (plain.stdout, broken.exit_code) == ("ran\n", 127)
 
 
 class TestRemoteRuntimes(RuntimeContract):

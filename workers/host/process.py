@@ -7,14 +7,17 @@ import resource
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from subprocess import PIPE, Popen
 from typing import Any, Self, TypeVar, cast
 
 from ..redaction import tail
+from .child import ChildTransport
 from .cleanup import cleanup
 from .reaper import kill_group
 
 T = TypeVar("T")
 Receiver = Callable[[bytes], None]
+Start = Callable[[], Popen[bytes]]
 
 # How long to keep reading output after a process exits, if one of its descendants holds the pipe open.
 LATE_OUTPUT_SECONDS = 0.05
@@ -132,6 +135,14 @@ class LiveProcess(ABC):
             await self.close()
 
 
+def starter(argv: Sequence[str], env: Mapping[str, str], cwd: str | None) -> Start:
+    """Return a function that starts the program for `Process.adopt`."""
+    cleanup()
+    return lambda: Popen(
+        argv, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd=cwd, start_new_session=True
+    )
+
+
 class Process(LiveProcess, asyncio.SubprocessProtocol):
     """A LiveProcess that is a child of this process. Create one with `spawn`.
 
@@ -151,20 +162,21 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
 
         The two callbacks receive its output in chunks of bytes. Call `close` when you are done with it.
         """
-        process = cls(on_stdout, on_stderr)
-        cleanup()
-        spawning = process._loop.subprocess_exec(lambda: process, *argv, env=env, cwd=cwd, start_new_session=True)
-        try:
-            await uninterrupted(spawning)
-        except asyncio.CancelledError:
-            if hasattr(process, "pid"):
-                await uninterrupted(process.close())
-            raise
-        return process
+        return cls(on_stdout, on_stderr).adopt(starter(argv, env, cwd)())
+
+    def adopt(self, child: Popen[bytes]) -> Self:
+        """Take charge of a child from `starter`."""
+        ChildTransport(child, self)
+        return self
 
     @property
     def unread_input(self) -> int:
-        return self._stdin.get_write_buffer_size()
+        return self._transport.get_write_buffer_size()
+
+    @property
+    def pidfd(self) -> int | None:
+        """None once it has exited, and on a system that has no pidfds."""
+        return self._transport.pidfd
 
     @property
     def owns_its_id(self) -> bool:
@@ -176,11 +188,10 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
         return self._transport.get_returncode() is None or not (self._released or _exists(self.pid))
 
     def write(self, data: bytes) -> None:
-        if not self._stdin.is_closing():
-            self._stdin.write(data)
+        self._transport.write(data)
 
     def close_stdin(self) -> None:
-        self._stdin.close()
+        self._transport.write_eof()
 
     def send_signal(self, number: int) -> None:
         if self._transport.get_returncode() is None:
@@ -195,13 +206,10 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
             kill_group(self.pid)
         await within(KILL_SECONDS, self.exited)
         self._release_id()
-        if self._stdin.get_write_buffer_size():
-            self._stdin.abort()
         self._transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.SubprocessTransport, transport)
-        self._stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
+        self._transport = cast(ChildTransport, transport)
         self.pid = self._transport.get_pid()
         cleanup().add_group(self.pid)
 

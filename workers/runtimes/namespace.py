@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Self
 
 from ..failures import BoxError
-from ..host.process import KILL_SECONDS, Process, Receiver, Tail, within
+from ..host.process import KILL_SECONDS, Process, Receiver, Tail, starter, within
+from .namespace_thread import NamespaceThread, namespace_thread
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +64,10 @@ class _NsenterProcess(Process):
 
 
 class Namespace:
-    """A PID namespace, kept alive by `holder`, the `unshare` process that created it."""
+    """A PID namespace, kept alive by `holder`. That is its first process, or without `thread` the parent of that."""
 
-    def __init__(self, command: Sequence[str], holder: Process) -> None:
-        self._holder = holder
+    def __init__(self, command: Sequence[str], holder: Process, thread: NamespaceThread | None) -> None:
+        self._holder, self._thread = holder, thread
         self._made, self._mounts = time.monotonic(), self._hash_of_mounts()
         handles = f"/proc/{holder.pid}/ns"
         self._enter = [_nsenter() or "", f"--pid={handles}/pid_for_children", f"--mount={handles}/mnt"]
@@ -76,14 +77,19 @@ class Namespace:
     @classmethod
     async def create(cls, command: Sequence[str]) -> Self:
         echoed, stderr = asyncio.get_running_loop().create_future(), Tail(1000)
-        holder = await Process.spawn(command, {"PATH": os.environ["PATH"]}, "/", echoed.set_result, stderr)
+        env, thread = {"PATH": os.environ["PATH"]}, None if "--user" in command else namespace_thread()
+        if thread:
+            child = thread.run_in_new(starter([command[0], "--mount-proc", *_FIRST_PROCESS], env, "/"))
+        else:
+            child = starter(command, env, "/")()
+        holder = Process(echoed.set_result, stderr).adopt(child)
         try:
             # The first process is `cat`, so the namespace is ready once this line is echoed.
             holder.write(b"\n")
             await asyncio.wait([echoed, holder.exited], return_when=asyncio.FIRST_COMPLETED)
             if not echoed.done():
                 raise BoxError(f"cannot create a PID namespace: {stderr}")
-            return cls(command, holder)
+            return cls(command, holder, thread)
         except BaseException:
             await holder.close()
             raise
@@ -106,6 +112,11 @@ class Namespace:
     ) -> Process:
         if self._holder.exited.done():
             raise BoxError("the box's PID namespace was killed from outside")
+        if self._thread and (pidfd := self._holder.pidfd) is not None:
+            # If the kernel refuses the file, `nsenter` does as a shell would: it runs a script that has no `#!` line,
+            # and reports any other cause on stderr.
+            with contextlib.suppress(OSError):
+                return Process(on_stdout, on_stderr).adopt(self._thread.run_in(pidfd, starter(argv, env, cwd)))
         return await _NsenterProcess.spawn([*self._enter, f"--wd={cwd}", "--", *argv], env, cwd, on_stdout, on_stderr)
 
     async def close(self) -> None:

@@ -25,6 +25,8 @@ from .namespace import Namespace, unshare_command
 from .namespace_pool import namespace_pool
 from .proxies import with_direct_gateway
 
+FOLDERS = ("workspace", "home", "tmp")
+
 
 class SubprocessRuntime(Runtime):
     config_type = SubprocessConfig
@@ -42,7 +44,7 @@ class SubprocessRuntime(Runtime):
     async def start(self) -> None:
         self._disk = DiskWatch()
         self._root = root = Path(tempfile.mkdtemp(prefix="box-", dir=cleanup().scratch))
-        for name in ("workspace", "home", "tmp"):
+        for name in FOLDERS:
             (root / name).mkdir()
         self.id, self.workspace, self.home = root.name, str(root / "workspace"), str(root / "home")
         self._env = {
@@ -101,4 +103,15 @@ class SubprocessRuntime(Runtime):
         await self.end_processes()
         if root := self._root:
             self._root = None
-            await asyncio.to_thread(remove_tree, str(root))
+            if not _remove_if_empty(root):
+                await asyncio.to_thread(remove_tree, str(root))
+
+
+def _remove_if_empty(root: Path) -> bool:
+    """Remove a box in which nothing was written, which takes less time than handing the work to a thread."""
+    try:
+        for folder in (*(root / name for name in FOLDERS), root):
+            folder.rmdir()
+    except OSError:
+        return False
+    return True

@@ -163,9 +163,12 @@ class Trace(Record, Generic[AgentConfigT]):
     @property
     def cost(self) -> float | None:
         """The dollars that the seat's calls and the judges cost, or None if a price is unknown or there was no call."""
-        costs = [call.cost for call in self.calls if call.cost is not None or call.usage or not call.error]
+        costs = [call.cost for call in self._priced_calls() if call.cost is not None or call.usage or not call.error]
         costs += [it.get("cost") for it in self.info.get("judges", {}).values() if "cost" in it or "answer" in it]
         return None if not costs or None in costs else sum(filter(None, costs))
+
+    def _priced_calls(self) -> Sequence[ModelCall]:
+        return self.calls
 
     @property
     def tool_calls(self) -> list[ToolCallReport]:

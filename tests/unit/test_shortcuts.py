@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from unittest.mock import patch
 
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollstream.pipeline.tasks.answers import marks, numbers
 from rollstream.schemas import WireTrace
 from rollstream.schemas.encoding import decode, encode
 from rollstream.workers.gateway.history import History
@@ -36,6 +38,19 @@ def test_requests_that_grow_shrink_and_fork_are_read_as_if_each_were_the_first(c
         assert decode(history.encode(request | {"model": "other"})) == decode(encode(request | {"model": "other"}))
         assert quick.add_prompt(history.read(api, request), None) == plain.add(api.read_prompt(request))
     assert quick.nodes == plain.nodes
+
+
+PIECES = ["so the farmer has these, ", "and that's it. " * 5, "negative ", "to the power of ", "root of ", "log ", "x "]
+PIECES += ["sqrt(", "(", ")", "{", "\\text{", "}", "12 ", "3", "-", "+ ", "= ", "$", "\n", "m^2 ", "CO2", "  "]
+PIECES += ["ANSWER: ", "Antwort ist ", "Respuesta es ", "resposta: ", "RISPOSTA: ", "Réponse: ", "Ответ: ", "ans:"]
+PIECES += ["答案是", "答えは", "正解は", "정답은 "]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+def test_skipping_prose_never_changes_the_number_that_is_read(reply):
+    quick = numbers.given_number(reply), marks.marks_in(reply)
+    with patch.object(numbers, "_without_far_prose", str), patch.object(marks, "_PARTS_OF_WORDS", ("",)):
+        assert (numbers.given_number(reply), marks.marks_in(reply)) == quick
 
 
 def is_refused(read, line):

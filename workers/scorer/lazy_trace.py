@@ -3,9 +3,11 @@
 Scoring reads few fields, and the others are written back as their original bytes.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Self
 
+import msgspec
 from pydantic import TypeAdapter
 
 from ...schemas.encoding import encode, split_object
@@ -18,6 +20,17 @@ _REQUIRED = {field for field, info in _FIELDS.items() if info.is_required()}
 # These fields are validated up front: scoring needs them, or agents and users control their content. The other fields
 # come from the session worker's own typed models, and are trusted.
 _CHECKED = ("rollout", "is_completed", "stop_condition", "info", "errors", "timing", "task", "tools")
+
+
+class _CallsCost(msgspec.Struct):
+    """The fields of a ModelCall that `Trace.cost` reads."""
+
+    cost: float | None = None
+    usage: dict[str, Any] | None = None
+    error: dict[str, Any] | None = None
+
+
+_decode_costs = msgspec.json.Decoder(list[_CallsCost]).decode
 
 
 @cache
@@ -61,6 +74,9 @@ class LazyTrace(WireTrace):
     @property
     def last_reply(self) -> str:
         return self.root_reply or super().last_reply
+
+    def _priced_calls(self) -> Sequence[Any]:
+        return self.calls if "calls" in vars(self) else _decode_costs(self.stored.get("calls", b"[]"))
 
     def to_json(self) -> bytes:
         read = {field: value for field, value in vars(self).items() if field not in _READ_ONLY}

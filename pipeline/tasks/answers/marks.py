@@ -55,6 +55,8 @@ _WORDS = lazy_pattern(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# Every match of _WORDS has one of these, which are much quicker to look for.
+_PARTS_OF_WORDS = ("ans", "antwort", "respuesta", "sposta", "réponse", "ответ", "答", "正解", "정답")
 _CLAUSE_START = lazy_pattern(r"[.?!]\W*\s|[\n;。]|\b(?:but|however|so|therefore|thus|hence)\b")
 # These two are searched in the words that lead up to a statement.
 _DISOWNED = lazy_pattern(
@@ -92,7 +94,8 @@ def marks_in(text: str) -> list[Mark]:
     """
     text = text[-SEARCHED_CHARACTERS:]
     marks = [*_boxes(text), *_tags(text), *_hashes(text)]
-    for found in deque(_WORDS.finditer(text), MOST_MARKS):
+    has_words = any(map(text.casefold().__contains__, _PARTS_OF_WORDS))
+    for found in deque(_WORDS.finditer(text) if has_words else (), MOST_MARKS):
         before = text[max(0, found.start() - 30) : found.start()].lower()
         is_heading = found["label"] is not None and not found["label"].strip("*_ ")
         if not (trust := trust_in(found)) or (is_heading and not _HEADING.search(before)):

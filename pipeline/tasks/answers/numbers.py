@@ -109,6 +109,7 @@ _LEADS_TO_RESULT = lazy_pattern(
     r"\A(?:(?! and | or )[^,;])*= ?\Z|\. [A-Z]|(?:[^\W\d]+\W+){4}"
     r"|\b(?:is|are|was|be|has|have|equals|gives|gets?|mak(?:es|ing)|leav(?:es|ing)|so|thus|therefore|total)\b"
 )
+_PROSE = lazy_pattern(r"(?:[A-Za-z',.:;!?]++ )*+")
 _CONTEXT = 40
 _MOST_NUMBERS = 4
 
@@ -244,11 +245,18 @@ def _last(text: str) -> _Found | None:
             break
         end = len(text) - digit.start()
         line = text[max(0, end - LONGEST_LINE) : end].rpartition("\n")[2]
-        if numbers := _numbers(_plain(line + text[end : end + _CONTEXT].partition("\n")[0]), only_last=True):
+        rest = text[end : end + _CONTEXT].partition("\n")[0]
+        if numbers := _numbers(_plain(_without_far_prose(line) + rest), only_last=True):
             is_cut = len(line) == LONGEST_LINE and numbers[-1].start < _CONTEXT
             return _NOT_A_NUMBER if is_cut else numbers[-1]
         position = digit.start() + len(line)
     return None
+
+
+def _without_far_prose(line: str) -> str:
+    """Drop the line's first words, if they are plain and far from any notation. They cannot change what it means."""
+    prose = _PROSE.match(line)
+    return line[line.rfind(" ", 0, max(0, prose.end() - 3 * _CONTEXT)) + 1 :] if prose else line
 
 
 def _plain(text: str) -> str:

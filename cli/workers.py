@@ -37,17 +37,18 @@ class Options:
     supervised: bool
 
 
-def session(concurrency: int, queue: str, **common: Any) -> int:
+def session(concurrency: int, queue: str, max_recorded: int | None, **common: Any) -> int:
     from ..workers.runtimes.mounts import hide_socket
     from ..workers.session.worker import SessionWorker
 
     check_name(queue, "the name of a worker's single queue")
     options = Options(**common)
     hide_socket(options.url)
+    most_bytes = max_recorded and max_recorded * 2**20
     return _serve(
         "session",
         options,
-        lambda store: SessionWorker(SessionClient(store, queue, options.lease, options.only), concurrency),
+        lambda store: SessionWorker(SessionClient(store, queue, options.lease, options.only), concurrency, most_bytes),
     )
 
 

@@ -90,6 +90,12 @@ class LimitExceeded(Failure):
     """The agent's output, its metadata or its conversation with the model exceeded a size limit."""
 
 
+class WorkerFull(LimitExceeded):
+    """A worker's rollouts together recorded more than it may hold, and this one had more than an even share."""
+
+    remedy = "retry"
+
+
 class ProviderUnavailable(Failure):
     """The model's provider answered 429 or 5xx, could not be reached, timed out or sent a broken answer."""
 

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from ..schemas.event import EventType
 from .failures import LimitExceeded
+from .memory import current_share
 
 MAX_RECORDED_BYTES = 64 * 2**20
 # Added to each item's size for its memory overhead, so that very many tiny items also reach the limit.
@@ -55,10 +56,12 @@ class SizeLimit:
 
     def __init__(self, what: str, limit: int = MAX_RECORDED_BYTES, remedy: str = "reduce the agent's output") -> None:
         self._message = f"{what} exceeded the limit of {limit:,} bytes for one rollout; {remedy}"
-        self._left = limit
+        self._left, self._share = limit, current_share.get()
 
     def spend(self, size: int) -> None:
-        """Count one item of `size` bytes. Raises LimitExceeded once the total is over the limit."""
+        """Count one item of `size` bytes. Raises LimitExceeded once the rollout or its worker is over its limit."""
         self._left -= size + ITEM_OVERHEAD_BYTES
         if self._left < 0:
             raise LimitExceeded(self._message)
+        if self._share:
+            self._share.add(size + ITEM_OVERHEAD_BYTES)

@@ -46,6 +46,12 @@ def worker() -> None:
 @worker.command()
 @click.option("--concurrency", type=COUNT, default=32, metavar="N", help="Rollouts to run at once. Default: 32.")
 @click.option("--queue", default="rollouts", metavar="NAME", help="The queue to take jobs from. Default: rollouts.")
+@click.option(
+    "--max-recorded",
+    type=COUNT,
+    metavar="MIB",
+    help="What all its live rollouts may record together. Default: an eighth of the host's memory.",
+)
 @worker_options
 def session(**options: Any) -> int:
     """Run agents on queued rollouts."""

@@ -37,7 +37,7 @@ async def test_events_go_on_after_one_batch_could_not_be_published(workers, serv
             if not has_failed.is_set():
                 has_failed.set()
                 raise ResponseError("WRONGTYPE")
-            await publish(*arguments)
+            return await publish(*arguments)
 
         return replacement
 

@@ -24,6 +24,7 @@ LAYERS = {
     ],
     "workers.": [
         ["clock", "failures", "user_code", "prime_agent"],
+        ["memory"],
         ["recording", "redaction"],
         ["agent", "supervisor", "gateway", "worker"],
         ["host", "metrics"],

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...schemas.encoding import decode, encode
 from ..failures import AgentCrashed, Failure, LimitExceeded, ProtocolError
 from ..host.process import LiveProcess, describe_exit
+from ..memory import current_share
 from ..redaction import head
 from ..runtimes.base import Runtime
 from .protocol_check import current_check
@@ -47,7 +48,7 @@ class Connection:
         self._ids = itertools.count(1)
         self._pending: dict[int, _Request] = {}
         self._check = current_check.get()
-        self._partial = bytearray()
+        self._partial, self._share = bytearray(), current_share.get()
         self.broken: asyncio.Future[Failure] = self._loop.create_future()
         """Resolves to the Failure that ended the connection. Nothing is read from the agent after that."""
 
@@ -122,6 +123,8 @@ class Connection:
         try:
             if len(self._partial) + len(lines[0] if lines else rest) > MAX_LINE_BYTES:
                 raise LimitExceeded("the agent wrote a line over the limit of 16 MiB; make it send smaller updates")
+            if self._share and (rest or self._partial):
+                self._share.add(len(rest) - (len(self._partial) if lines else 0))
             if lines and self._partial:
                 lines[0] = bytes(self._partial) + lines[0]
                 self._partial.clear()

@@ -15,6 +15,7 @@ from ...schemas.task import Task
 from ..gateway.journal import Journal
 from ..gateway.server import Gateway
 from ..host import disk
+from ..memory import WorkerMemory
 from ..redaction import Redactor
 from ..rollout.agent import warnings_of
 from ..rollout.rollout import Rollout
@@ -56,8 +57,9 @@ class _Attempt:
 
 
 class SessionWorker(Worker[SessionClient]):
-    def __init__(self, client: SessionClient, concurrency: int) -> None:
+    def __init__(self, client: SessionClient, concurrency: int, max_recorded_bytes: int | None = None) -> None:
         super().__init__(client)
+        self._memory = WorkerMemory(max_recorded_bytes)
         self._concurrency = concurrency
         self._attempts: dict[Job, _Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -97,7 +99,9 @@ class SessionWorker(Worker[SessionClient]):
         free = min(self._concurrency - self.busy, TAKE_AT_ONCE)
         # While agents are waiting to start here, take no jobs. Other workers can have them, or this one takes a batch
         # later.
-        if not take_more or free <= 0 or self._start_limiter.waiting or not disk.has_room():
+        if not take_more or free <= 0 or self._start_limiter.waiting:
+            return False
+        if not self._memory.has_room or not disk.has_room():
             return False
         jobs, suspect = await self.client.take(free, suspect=self._isolation.is_free(self._attempts))
         self._isolation.begin(suspect)
@@ -134,7 +138,8 @@ class SessionWorker(Worker[SessionClient]):
         job = attempt.job
         workers_accounts.set(self._remote_boxes.accounts)
         try:
-            outcome = await self._attempt(attempt)
+            with self._memory.share():
+                outcome = await self._attempt(attempt)
             self.handled[outcome] += 1
             level = logging.WARNING if outcome == "fenced" else logging.INFO
             log.log(level, "Attempt %d: %s", job.attempt, outcome.replace("_", " "), extra=ids(job))

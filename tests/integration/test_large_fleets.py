@@ -1,0 +1,119 @@
+"""What keeps Redis's work level as the runs, the sessions and the events grow in number."""
+
+import asyncio
+
+import pytest
+
+from rollstream.pipeline.redis import scripts
+from rollstream.pipeline.redis.control import set_paused
+from rollstream.pipeline.redis.store import Store
+from rollstream.schemas.event import Event
+
+from ..support.pipeline import Pipeline
+from ..support.world import eventually
+
+
+@pytest.fixture
+async def pipe(start_redis, project):
+    async with Store.from_url(start_redis().url) as store:
+        yield Pipeline(store, project)
+
+
+async def commands(pipe, work):
+    """Return how many commands Redis runs for the work, with those inside scripts."""
+    await pipe.store.redis.config_resetstat()
+    await work()
+    return (await pipe.store.redis.info("stats"))["total_commands_processed"]
+
+
+async def poll(pipe, times=1):
+    for _ in range(times):
+        assert (await pipe.take(), (await pipe.scorer.take(1))[0]) == ([], [])
+        for run in await pipe.sink.survey():
+            await pipe.sink.hold(run)
+            await pipe.sink.take(run, "here", 1)
+        await pipe.session.heartbeat(0)
+
+
+async def add_paused(pipe, numbers):
+    for number in numbers:
+        await pipe.submit(2, f"run{number}")
+        await set_paused(pipe.store, f"run{number}", True)
+    await poll(pipe, 8)
+
+
+async def test_every_transitions_script_compiles_and_has_only_that_transition_and_those_it_calls(pipe):
+    names = [part.partition("(")[0] for part in scripts.SOURCE.split("function transitions.")[1:]]
+    for name in names:
+        text = scripts.script_of(name).text
+        assert await pipe.store.redis.script_load(text) == scripts.script_of(name).digest
+        assert f"function transitions.{name}(" in text and text.count("function transitions.") <= 2
+        assert text.count("\n") == scripts.SOURCE.count("\n")
+
+
+async def test_polls_cost_the_same_with_many_waiting_runs_and_one_that_changes_is_served_at_once(pipe):
+    await add_paused(pipe, range(20))
+    few = await commands(pipe, lambda: poll(pipe, 5))
+    await add_paused(pipe, range(20, 80))
+    assert await commands(pipe, lambda: poll(pipe, 5)) <= 1.3 * few
+    for name in ("run7", "run55"):
+        await set_paused(pipe.store, name, False)
+        assert [job.run for job in await pipe.work()] == [name] * 2
+        assert (await pipe.score(), len(await pipe.store_all())) == (2, 2)
+    await pipe.sink.survey()
+    assert pipe.sink.runs.keys() == {f"run{number}" for number in range(80)} - {"run7", "run55"}
+
+
+async def test_many_runs_in_one_pool_take_turns(pipe):
+    for number in range(20):
+        await pipe.submit(4, f"run{number}", limits={"max_live": 1, "pool": "shared"})
+    starts = [job.run for _ in range(60) for job in await pipe.work()]
+    assert [len(set(starts[at : at + 20])) for at in (0, 20, 40)] == [20] * 3
+
+
+async def test_renewing_costs_the_same_for_many_sessions_as_for_one(pipe):
+    await pipe.submit(1, rollouts=200)
+    jobs = await pipe.take()
+    await pipe.session.renew(jobs)
+    one = await commands(pipe, lambda: pipe.session.renew(jobs))
+    jobs += await pipe.take(199)
+    await pipe.commit(jobs.pop(3))
+    assert await commands(pipe, lambda: pipe.session.renew(jobs)) == one
+
+
+async def test_an_attempt_that_a_live_worker_has_dropped_runs_again_and_its_others_go_on(pipe):
+    await pipe.submit(2)
+    worker = pipe.new_session(lease=0.3)
+    kept, dropped = await pipe.take(2, worker)
+
+    async def taken_again():
+        assert await worker.renew([kept]) == ["held"]
+        await worker.heartbeat(1)
+        return await pipe.take(2)
+
+    [again] = await eventually(taken_again)
+    assert (again.rollout, again.attempt) == (dropped.rollout, 2)
+    assert await worker.renew([kept, dropped]) == ["held", "lost"]
+
+
+async def test_the_gap_between_events_grows_with_the_load_and_shrinks_again(pipe):
+    await pipe.submit(1)
+    [job] = await pipe.take()
+
+    async def gap_after(cost):
+        seconds, _ = await pipe.store.redis.time()
+        await pipe.store.redis.hset("rollstream:.fleet", mapping={"gap_since": (seconds - 10) * 1000, "gap_cost": cost})
+        return await pipe.session.publish({job: []})
+
+    assert await gap_after(100_000) == 0.04
+    assert 0.1 < await gap_after(1_000_000) <= 0.2
+    assert (await gap_after(10**9), await gap_after(0)) == (2, 0.04)
+
+
+async def test_one_request_publishes_for_thousands_of_attempts_of_several_runs(pipe):
+    await asyncio.gather(pipe.submit(1, "a", rollouts=2800), pipe.submit(2, "b"))
+    jobs = await pipe.take(3000)
+    await pipe.session.publish({job: [Event(2, "update", 0, job.rollout.encode())] for job in jobs})
+    for run, count in {"a": 2800, "b": 2}.items():
+        updates = [it for it in await pipe.entries("events", run) if it["type"] == "update"]
+        assert [it["data"] == it["rollout"] for it in updates] == [True] * count

@@ -21,7 +21,7 @@ SOURCE = "\n".join((Path(__file__).parent / "lua" / f"{part}.lua").read_text() f
 
 # A function is on one line, or goes on to the first `end` that has its own indent.
 _FUNCTION = re.compile(r"^( *)(?:local )?function ([\w.]+)\((?:.* end$|.*\n(?:.*\n)*?\1end$)", re.MULTILINE)
-_COMMENT = re.compile(r"(?:^| )--(?: .*)?$", re.MULTILINE)
+_COMMENT = re.compile(r"(?:^| +)--(?: .*)?$", re.MULTILINE)
 _NAME = re.compile(r"[\w.]+")
 
 

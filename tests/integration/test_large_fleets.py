@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rollstream.pipeline.redis import scripts
-from rollstream.pipeline.redis.control import set_paused
+from rollstream.pipeline.redis.control import cancel_run, set_paused
 from rollstream.pipeline.redis.store import Store
 from rollstream.schemas.event import Event
 
@@ -64,11 +64,39 @@ async def test_polls_cost_the_same_with_many_waiting_runs_and_one_that_changes_i
     assert pipe.sink.runs.keys() == {f"run{number}" for number in range(80)} - {"run7", "run55"}
 
 
-async def test_many_runs_in_one_pool_take_turns(pipe):
+async def test_runs_of_different_models_in_one_pool_take_turns(pipe):
     for number in range(20):
-        await pipe.submit(4, f"run{number}", limits={"max_live": 1, "pool": "shared"})
+        seat = {"model": f"model{number}", "client": {"base_url": "http://127.0.0.1:1/v1"}}
+        await pipe.submit(4, f"run{number}", limits={"max_live": 1, "pool": "shared"}, agent=seat)
     starts = [job.run for _ in range(60) for job in await pipe.work()]
     assert [len(set(starts[at : at + 20])) for at in (0, 20, 40)] == [20] * 3
+
+
+async def test_a_pools_slot_is_passed_on_past_cancelled_runs_and_runs_that_are_always_due(pipe):
+    for number in range(16):
+        await pipe.submit(1, f"failing{number}")
+    await pipe.work(remedy="retry")
+    for number in range(16):
+        await pipe.store.redis.zadd(f"rollstream:failing{number}:delayed", {"0-0": 2**50})
+    await pipe.submit(1, "first", limits={"max_live": 1, "pool": "shared"})
+    [first] = await pipe.take()
+    for name in [*(f"cancelled{number}" for number in range(20)), "last"]:
+        await pipe.submit(1, name, limits={"max_live": 1, "pool": "shared"})
+    for number in range(20):
+        await cancel_run(pipe.store, f"cancelled{number}")
+    await pipe.commit(first)
+    assert [job.run for _ in range(3) for job in await pipe.take()] == ["last"]
+
+
+async def test_a_job_in_the_wrong_queue_is_dropped_and_an_emptied_queue_is_filled_again(pipe):
+    for number in range(17):
+        await pipe.submit(1, f"run{number}")
+    await pipe.store.redis.rename("rq:queue:rollouts", "rq:queue:other")
+    await set_paused(pipe.store, "run0", True)
+    assert await pipe.take(99, pipe.new_session(queue="other")) == []
+    for _ in range(2):
+        await pipe.session.heartbeat(0)
+    assert len(await pipe.take(99)) == 16
 
 
 async def test_renewing_costs_the_same_for_many_sessions_as_for_one(pipe):

@@ -74,8 +74,8 @@ function transitions.leave(a)
   forget_worker(a.name)
 end
 
--- Returns how many rollouts wait for a stage (WorkerClient.backlog). Those of a run that is held back are left out, since
--- more workers would not start them.
+-- Returns how many rollouts wait for a stage (WorkerClient.backlog). Those of a run that is held back are left out,
+-- since more workers would not start them.
 function transitions.backlog(a)
   local waiting = 0
   for _, run in ipairs(open_runs(a.only)) do

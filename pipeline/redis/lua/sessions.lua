@@ -102,13 +102,15 @@ end
 -- Starts the RQ job `id` and returns {run, rollout, token}. Returns nil if the job cannot start:
 -- - A job of a run that this worker does not serve stays in the queue, and a second value is then true.
 -- - Another program's job, or a job of a deleted or replaced run, is marked as failed.
--- - A job whose rollout is no longer queued is removed.
+-- - A job whose rollout is no longer queued, or whose run has moved to another queue, is removed.
 -- - A job whose run has no room goes back to the backlog.
 local function take_job(a, id)
   local run, uid, rollout = rq.parse(id)
   if not run or get(run, 'uid') ~= uid then return rq.refuse(a.queue, id) end
   if not is_served(run) then return nil, true end
-  if state_of(run, rollout) ~= 'queued' then
+  if get(run, 'queue') ~= a.queue then
+    call('LREM', rq.queue_key(a.queue), 1, id)
+  elseif state_of(run, rollout) ~= 'queued' then
     call('LREM', rq.queue_key(a.queue), 1, id)
     if call('SREM', key(run, 'admitted'), rollout) == 1 then rq.remove(run, rollout) end
     changed[run] = true

@@ -141,7 +141,8 @@ end
 
 -- Appends an event of the script's own to the rollout's latest attempt, numbered after those that its worker sent.
 local function announce(run, rollout, kind, data)
-  append_events(run, {{bump_note(run, rollout, 'seq'), kind, '', data, rollout, note(run, rollout, 'attempt') or 0}})
+  local attempt = note(run, rollout, 'attempt') or 0
+  append_events(run, {{bump_note(run, rollout, 'seq'), kind, '', data, rollout, attempt}})
 end
 
 -- Hands a rollout to the scorer, through the `completed` stream. If `trace` is empty, the scorer creates a trace with

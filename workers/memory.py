@@ -49,7 +49,7 @@ class Share:
         if memory.used > memory.limit and self._used > memory.limit / memory.attempts:
             raise WorkerFull(
                 f"the worker's {memory.attempts} live rollouts recorded over {memory.limit:,} bytes together, and this "
-                f"one {self._used:,}; lower the worker's --concurrency, or raise its --max-recorded"
+                f"one {self._used:,}; lower the concurrency, or raise `worker session --max-recorded`"
             )
 
     def close(self) -> None:

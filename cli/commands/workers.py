@@ -22,7 +22,7 @@ worker_options = combined(
         metavar="SECONDS",
         help="Time allowed to finish work after SIGTERM. Default: 25.",
     ),
-    click.option("--run", "only", metavar="RUN", help="Serve only this run."),
+    click.option("--run", "only", metavar="RUN", help="Serve only this run, or several with commas between them."),
     click.option("--log-format", type=click.Choice(["text", "json"]), default="text"),
     click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info"),
     click.option("--metrics-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve metrics and probes."),

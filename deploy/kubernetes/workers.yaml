@@ -22,7 +22,8 @@ spec:
       containers:
         - name: session
           image: rollstream
-          args: [worker, session, --drain=540, --log-format=json, --metrics-host=0.0.0.0, --metrics-port=9100]
+          # By default --max-recorded follows the node's memory, and not the pod's limit.
+          args: [worker, session, --drain=540, --max-recorded=512, --log-format=json, --metrics-host=0.0.0.0, --metrics-port=9100]
           env:
             - name: REDIS_PASSWORD
               valueFrom: { secretKeyRef: { name: redis, key: password } }

@@ -197,13 +197,20 @@ class SessionClient(WorkerClient):
             await self._transition("keep_calls", entries, digests=digests, **_claim(job), **self._accounts())
 
     async def commit(
-        self, job: Job, events: Sequence[Event], seats: Sequence[WireTrace], remedy: Remedy | None
+        self,
+        job: Job,
+        events: Sequence[Event],
+        seats: Sequence[WireTrace],
+        remedy: Remedy | None,
+        lines: Sequence[bytes] = (),
     ) -> Literal["completed", "retried", "fenced"]:
+        """`lines` is the seats' JSON, if the caller already has it."""
         trace = seats[0]
         error: Error | None = trace.errors[-1] if remedy else None
+        sent = b"\n".join(lines) if lines and not job.may_pack else to_lines(seats, job.may_pack)
         verdict = await self._transition(
             "commit",
-            [to_lines(seats, job.may_pack), *(event.data for event in events)],
+            [sent, *(event.data for event in events)],
             **_claim(job, events),
             **self._accounts(),
             remedy=remedy,

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import sys
 
+import psutil
 import pytest
 
 from rollstream.workers import make_agent
@@ -43,6 +45,24 @@ async def test_in_a_namespace_a_file_that_the_kernel_cannot_run_is_treated_as_a_
     async with make_agent(puppet_seat()).open_box() as box:
         plain, broken = [await box.run([str(tmp_path / name)]) for name in ("plain", "broken")]
     assert (plain.stdout, broken.exit_code) == ("ran\n", 127)
+
+
+TRACED = """
+import ctypes, os, time
+agent = os.getpid()
+if not os.fork():
+    print(ctypes.CDLL(None).ptrace(0x4206, agent, 0, 0), flush=True)  # PTRACE_SEIZE
+    os.kill(agent, 9)
+time.sleep(600)
+"""
+
+
+async def test_a_debugger_that_holds_a_dead_program_does_not_stop_the_worker():
+    require(runtime.unshare_command() and not os.getuid(), "PID namespaces, as root")
+    async with make_agent(puppet_seat()).open_box() as box:
+        process = await box.open_process([sys.executable, "-Sc", TRACED], {}, (said := []).append, said.append)
+        await eventually(lambda: said and psutil.Process(process.pid).status() == "zombie")
+        assert (said[0].strip(), (await box.run(["echo", "still here"])).stdout) == (b"0", "still here\n")
 
 
 class TestRemoteRuntimes(RuntimeContract):

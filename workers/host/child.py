@@ -99,7 +99,9 @@ class ChildTransport(asyncio.SubprocessTransport):
             self._loop.remove_reader(self.pidfd)
             os.close(self.pidfd)
             self.pidfd = None
-        self._child.wait()
+        # A child that a debugger is attached to cannot be reaped until the debugger lets go.
+        if self._child.poll() is None:
+            return threading.Thread(target=self._wait_for_exit, daemon=True).start()
         self._has_exited = True
         if not self._end_if_drained():
             self._protocol.process_exited()

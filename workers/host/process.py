@@ -149,6 +149,8 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
     The child leads its own session and process group. The group is killed when this process ends, even by SIGKILL.
     """
 
+    _needs_reaper = True
+
     def __init__(self, on_stdout: Receiver, on_stderr: Receiver) -> None:
         super().__init__()
         self._receivers = {1: on_stdout, 2: on_stderr}
@@ -211,7 +213,8 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(ChildTransport, transport)
         self.pid = self._transport.get_pid()
-        cleanup().add_group(self.pid)
+        if self._needs_reaper:
+            cleanup().add_group(self.pid)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if not self.exited.done():
@@ -235,7 +238,8 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
     def _release_id(self) -> None:
         if not self._released:
             self._released = True
-            cleanup().remove_group(self.pid)
+            if self._needs_reaper:
+                cleanup().remove_group(self.pid)
 
 
 def _group_exists(group: int) -> bool:

@@ -60,6 +60,10 @@ class Rollout:
         """One trace for each seat, with the primary seat's first."""
         self.remedy: Remedy | None = None
         """What to do about the attempt's failure (see `Failure.remedy`), or None if it has not failed."""
+        self.worker: str | None = None
+        """The name to record as the traces' `rollout.worker`."""
+        self.lines: list[bytes] = []
+        """Each trace's JSON, as it was when `run` ended."""
         self._spec, self._job, self._task = spec.for_task(task), job, task
         self._gateway, self._events, self._redactor = gateway, events, redactor
         self._start_limiter, self._journal = turnstile, journal
@@ -191,11 +195,12 @@ class Rollout:
     async def _clean_up(self) -> None:
         for seat in reversed(self._seats.values()):
             await seat.clean_up()
-        self.traces = [self._sanitize(trace) for trace in self.traces]
+        sanitized = list(map(self._sanitize, self.traces))
+        self.traces, self.lines = [trace for trace, _ in sanitized], [line for _, line in sanitized]
 
-    def _sanitize(self, trace: WireTrace) -> WireTrace:
-        """Return the trace ready to commit: secrets redacted, and texts shortened if a size limit was exceeded."""
-        trace.rollout.seats = len(self.traces)
+    def _sanitize(self, trace: WireTrace) -> tuple[WireTrace, bytes]:
+        """Return the trace and its JSON, with secrets redacted, and texts shortened if a size limit was exceeded."""
+        trace.rollout.seats, trace.rollout.worker = len(self.traces), self.worker
         for part in (trace.info, *trace.info.get("steps", ())):
             for file in (*part.get("artifacts", {}).values(), *part.get("verify", {}).get("files", {}).values()):
                 if "base64" in file:
@@ -203,7 +208,10 @@ class Rollout:
         if self._overflowed:
             trace.drop_tokens("it passed a size limit")
             trace = _with_text_changed(trace, lambda text: head(text, OVERFLOW_CHARACTERS))
-        return _with_text_changed(trace, self._redactor.text) if self._redactor.finds(trace.to_json()) else trace
+        if not self._redactor.finds(line := trace.to_json()):
+            return trace, line
+        trace = _with_text_changed(trace, self._redactor.text)
+        return trace, trace.to_json()
 
 
 def _with_text_changed(trace: WireTrace, change: Callable[[str], str]) -> WireTrace:

@@ -63,6 +63,12 @@ class _NsenterProcess(Process):
                     program.send_signal(number)
 
 
+class _DirectProcess(Process):
+    """A child of the worker inside the namespace. The kernel kills it with the namespace."""
+
+    _needs_reaper = False
+
+
 class Namespace:
     """A PID namespace, kept alive by `holder`. That is its first process, or without `thread` the parent of that."""
 
@@ -94,10 +100,12 @@ class Namespace:
             await holder.close()
             raise
 
-    def is_reusable(self) -> bool:
-        """Return whether the namespace is alive and recent, and earlier boxes left no process or mount in it."""
-        if self._holder.exited.done() or time.monotonic() - self._made > MAX_AGE_SECONDS:
-            return False
+    def is_recent(self) -> bool:
+        """Return whether the namespace is alive, and young enough for another box."""
+        return not self._holder.exited.done() and time.monotonic() - self._made <= MAX_AGE_SECONDS
+
+    def is_clean(self) -> bool:
+        """Return whether earlier boxes left no process or mount in it."""
         try:
             processes = filter(str.isdigit, os.listdir(f"/proc/{self._holder.pid}/root/proc"))  # noqa: PTH208
             return list(processes) == ["1"] and self._hash_of_mounts() == self._mounts
@@ -116,7 +124,8 @@ class Namespace:
             # If the kernel refuses the file, `nsenter` does as a shell would: it runs a script that has no `#!` line,
             # and reports any other cause on stderr.
             with contextlib.suppress(OSError):
-                return Process(on_stdout, on_stderr).adopt(self._thread.run_in(pidfd, starter(argv, env, cwd)))
+                child = self._thread.run_in(pidfd, starter(argv, env, cwd))
+                return _DirectProcess(on_stdout, on_stderr).adopt(child)
         return await _NsenterProcess.spawn([*self._enter, f"--wd={cwd}", "--", *argv], env, cwd, on_stdout, on_stderr)
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ class NamespacePool:
         self._in_use: set[Namespace] = set()
 
     async def take(self, command: Sequence[str]) -> Namespace:
-        while self._spares and not self._spares[-1].is_reusable():
+        while self._spares and not self._spares[-1].is_recent():
             await self._spares.pop().close()
         namespace = self._spares.pop() if self._spares else await Namespace.create(command)
         self._in_use.add(namespace)
@@ -27,7 +27,8 @@ class NamespacePool:
     async def give_back(self, namespace: Namespace, all_exited: bool) -> None:
         """Keep the namespace as a spare if it is clean, or else close it. Either way, no program is left running."""
         self._in_use.discard(namespace)
-        if self._in_use and all_exited and len(self._spares) < MAX_SPARES and namespace.is_reusable():
+        is_wanted = self._in_use and len(self._spares) < MAX_SPARES
+        if is_wanted and all_exited and namespace.is_recent() and namespace.is_clean():
             self._spares.append(namespace)
             return
         ending = [namespace]

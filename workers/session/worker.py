@@ -173,6 +173,7 @@ class SessionWorker(Worker[SessionClient]):
         rollout = Rollout(
             spec, job, task, self._gateway, attempt.events, attempt.redactor, self._start_limiter, journal
         )
+        rollout.worker = rollout.traces[0].rollout.worker = self.client.name
         if not attempt.interruption:
             attempt.rollout, attempt.work = rollout, asyncio.create_task(rollout.run())
             self._prefetcher.look_ahead(spec, task)
@@ -180,8 +181,6 @@ class SessionWorker(Worker[SessionClient]):
             if not attempt.work.cancelled():
                 attempt.work.result()
         await writer.flush()
-        for seat in rollout.traces:
-            seat.rollout.worker = self.client.name
         trace, events = rollout.traces[0], attempt.events.pending(last=True)
         if attempt.interruption == "lost":
             return "fenced"
@@ -192,11 +191,12 @@ class SessionWorker(Worker[SessionClient]):
         if not trace.is_completed and not rollout.remedy:
             for seat in rollout.traces:
                 seat.mark_cancelled("The run or the group was cancelled.")
+            rollout.lines.clear()
         elif rollout.remedy:
             error = trace.errors[-1]
             level = logging.INFO if rollout.remedy == "rerun" else logging.WARNING
             log.log(level, "Attempt %d: %s: %s", job.attempt, error.type, error.message[:500], extra=ids(job))
-        return await self.client.commit(job, events, rollout.traces, rollout.remedy)
+        return await self.client.commit(job, events, rollout.traces, rollout.remedy, rollout.lines)
 
     def _first_version(self, job: Job) -> int | None:
         return rollout.first_version if (rollout := self._attempts[job].rollout) else None

@@ -7,7 +7,7 @@ from . import boxes, capacity, commands, fleet, growth, peers, remote, search, s
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(peers.single, peers.overhead, peers.pi),
+        *(peers.single, peers.overhead, peers.streamed, peers.pi),
         *(sessions.live, sessions.updates, sessions.latency, sessions.gateway, sessions.translation),
         *(stages.throughput, stages.object_store, stages.submit, stages.submit_parquet),
         *(growth.growth, growth.workers),

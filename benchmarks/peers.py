@@ -11,7 +11,8 @@ from rollstream.workers.presets.pi import Pi
 from tests.support.project import Project, read_jsonl
 from tests.support.world import ROLLSTREAM, ROOT
 
-from .rig import AGENT, WORKLOAD, configure, cost_of, model, report, sums
+from .cost import cost_of
+from .rig import AGENT, STREAMING_AGENT, WORKLOAD, configure, model, report, sums
 
 VERIFIERS = ROOT / ".venv-verifiers"
 
@@ -19,10 +20,12 @@ VERIFIERS = ROOT / ".venv-verifiers"
 class Sides:
     """The programs being compared. Each method runs all the tasks with one, checks the answers and returns the Cost."""
 
-    def __init__(self, folder, url, agent, count, concurrency):
+    def __init__(self, folder, url, agent, count, concurrency, turns=1, chunks=0):
         self._project, self._url, self._agent = Project(folder), url, agent
         self._count, self._concurrency = count, concurrency
-        configure(self._project, sums(count), url, agent, concurrency=concurrency)
+        self._filler = count * turns * max(0, chunks - 4)
+        """How many words of filler the replies must have in all. Each is a chunk, so this shows that none was lost."""
+        configure(self._project, sums(count, turns, chunks=chunks), url, agent, concurrency=concurrency)
 
     def _run(self, argv, **env):
         return cost_of(argv, cwd=self._project.path, env=self._project.env | {"TMPDIR": str(self._project.path)} | env)
@@ -30,12 +33,14 @@ class Sides:
     def floor(self):
         argv = [sys.executable, WORKLOAD / "floor.py", "run.jsonl", self._concurrency, *self._agent]
         cost = self._run(argv, OPENAI_BASE_URL=self._url, OPENAI_API_KEY="none")
-        assert int(cost.output) == self._count
+        assert list(map(int, cost.output.split())) == [self._count, self._filler]
         return cost
 
     def rollstream(self):
         cost = self._run([ROLLSTREAM, "run", "run.toml", "--fresh"])
-        assert [trace["reward"] for trace in self._project.traces().values()] == [1] * self._count
+        traces = self._project.traces().values()
+        assert [(trace["reward"], trace["rollout"]["attempt"]) for trace in traces] == [(1, 1)] * self._count
+        assert sum(turn["reply"].count("word ") for trace in traces for turn in trace["turns"]) == self._filler
         return cost
 
     def verifiers(self):
@@ -53,23 +58,25 @@ class Sides:
             PRIME_RUNS_MODE="disabled",
             DO_NOT_TRACK="1",
         )
-        episodes = read_jsonl(self._project.path / "peer/sums/traces.jsonl")
-        assert [episode["traces"][0]["rewards"]["correct"]["score"] for episode in episodes] == [1] * self._count
+        traces = [episode["traces"][0] for episode in read_jsonl(self._project.path / "peer/sums/traces.jsonl")]
+        assert [trace["rewards"]["correct"]["score"] for trace in traces] == [1] * self._count
+        answers = [node["message"]["content"] for trace in traces for node in trace["nodes"] if node.get("sampled")]
+        assert sum(answer.count("word ") for answer in answers) == self._filler
         return cost
 
 
 @contextlib.contextmanager
-def sides(count, concurrency, agent=AGENT):
+def sides(count, concurrency, agent=AGENT, **shape):
     with tempfile.TemporaryDirectory() as folder, model() as url:
-        yield Sides(Path(folder), url, agent, count, concurrency)
+        yield Sides(Path(folder), url, agent, count, concurrency, **shape)
 
 
-def _measure(names, count, concurrency, rounds, agent=AGENT):
+def _measure(names, count, concurrency, rounds, agent=AGENT, **shape):
     """Return each side's median CPU seconds per rollout and rollouts per second.
 
     The sides alternate, so that a change in the machine's load affects them equally.
     """
-    with sides(count, concurrency, agent) as run:
+    with sides(count, concurrency, agent, **shape) as run:
         costs = zip(*([getattr(run, name)() for name in names] for _ in range(rounds)), strict=True)
     figures = {}
     for name, its_costs in zip(names, costs, strict=True):
@@ -78,6 +85,11 @@ def _measure(names, count, concurrency, rounds, agent=AGENT):
         each = ", ".join(f"{seconds * 1000:.1f}" for seconds in cpu)
         report(f"{name}, {count} rollouts", f"{each} ms of CPU a rollout; {figures[name][1]:.2f} rollouts/s")
     return figures
+
+
+def _report_against_floor(figures, target):
+    ratio = figures["rollstream"][0] / figures["floor"][0]
+    report("CPU against the floor", f"{ratio:.2f} x", f"at most {target}", ratio <= target)
 
 
 def single():
@@ -91,11 +103,21 @@ def single():
 def overhead(rollouts=2000, peer_rollouts=200, rounds=3):
     """CPU cost and throughput with a light agent, 32 rollouts at once."""
     figures = _measure(["floor", "rollstream"], rollouts, 32, rounds)
-    ratio = figures["rollstream"][0] / figures["floor"][0]
-    report("CPU against the floor", f"{ratio:.2f} x", "at most 1.35", ratio <= 1.35)
+    _report_against_floor(figures, 1.25)
     if peer_rollouts:
         ratio = figures["rollstream"][1] / _measure(["verifiers"], peer_rollouts, 32, 1)["verifiers"][1]
         report("rate against verifiers", f"{ratio:.1f} x", "at least 20", ratio >= 20)
+
+
+def streamed(sessions=60, turns=8, chunks=200, rounds=3, peer_rounds=1):
+    """CPU cost of long sessions that all run at once, with answers that arrive at 50 chunks a second."""
+    shape = {"agent": STREAMING_AGENT, "turns": turns, "chunks": chunks}
+    figures = _measure(["floor", "rollstream"], sessions, sessions, rounds, **shape)
+    if peer_rounds:
+        figures |= _measure(["verifiers"], sessions, sessions, peer_rounds, **shape)
+    each = (f"{name} {cpu / turns / chunks * 1e6:.0f}" for name, (cpu, _) in figures.items())
+    report("µs of CPU a chunk", ", ".join(each))
+    _report_against_floor(figures, 1.2)
 
 
 def pi(rollouts=24, rounds=3):

@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -19,6 +18,7 @@ from tests.support.redis_server import RedisServer
 WORKLOAD = Path(__file__).parent / "workload"
 PYTHON = [os.path.realpath(sys.executable), "-S", "-E"]
 AGENT = [*PYTHON, str(WORKLOAD / "agent.py")]
+STREAMING_AGENT = [*PYTHON, str(WORKLOAD / "streaming_agent.py")]
 STRESS_AGENT = [*PYTHON, str(WORKLOAD / "stress_agent.py")]
 
 
@@ -52,9 +52,11 @@ def fleet():
         yield fleet
 
 
-def sums(count, turns=1, padding=0):
+def sums(count, turns=1, padding=0, chunks=0):
+    form = f" Pad with {padding} bytes." * bool(padding) + f" Stream {chunks} chunks." * bool(chunks)
+
     def task(number):
-        prompts = [f"Add {number} and {turn}." + f" Pad with {padding} bytes." * bool(padding) for turn in range(turns)]
+        prompts = [f"Add {number} and {turn}.{form}" for turn in range(turns)]
         return {"prompt": prompts[0], "answer": number + turns - 1} | ({"followups": prompts[1:]} if turns > 1 else {})
 
     return [task(number) for number in range(count)]
@@ -98,27 +100,3 @@ def wait_all_correct(fleet, count):
 def own_cpu(*processes):
     """Return the CPU seconds that the processes have used, not counting their children."""
     return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
-
-
-class Cost(NamedTuple):
-    seconds: float
-    cpu: float
-    output: str
-
-
-def _machine_cpu_without(excluded):
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system + times.irq + times.softirq - own_cpu(*excluded)
-
-
-def cost_of(argv, **options):
-    """Run a command and return its Cost.
-
-    Its CPU time is the whole machine's, minus that of this process and the model server, because `wait4` would miss
-    orphaned descendants.
-    """
-    excluded = [psutil.Process(), *psutil.Process().children()]
-    before, started = _machine_cpu_without(excluded), time.monotonic()
-    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return Cost(time.monotonic() - started, _machine_cpu_without(excluded) - before, done.stdout)

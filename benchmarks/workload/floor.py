@@ -1,6 +1,6 @@
-"""The floor: the least work that a rollout needs. It starts the agent, sends the prompt and reads the reply.
+"""The floor: the least work that a rollout needs. It starts the agent, sends each prompt and reads the reply.
 
-It prints the number of correct answers.
+It prints the number of correct answers, and the number of words of filler in the replies.
 
 Usage: floor.py TASKS.jsonl CONCURRENCY AGENT...
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 _, TASKS, CONCURRENCY, *AGENT = sys.argv
 
 
-async def is_solved(task):
+async def solve(task):
     agent, said = await asyncio.create_subprocess_exec(*AGENT, stdin=-1, stdout=-1, limit=2**24), []
 
     async def request(method, params):
@@ -26,11 +26,11 @@ async def is_solved(task):
 
     await request("initialize", {"protocolVersion": 1})
     session = await request("session/new", {"cwd": str(Path.cwd()), "mcpServers": []})
-    prompt = [{"type": "text", "text": task["prompt"]}]
-    await request("session/prompt", {"sessionId": session["sessionId"], "prompt": prompt})
+    for text in [task["prompt"], *task.get("followups", [])]:
+        await request("session/prompt", {"sessionId": session["sessionId"], "prompt": [{"type": "text", "text": text}]})
     agent.stdin.close()
     await agent.wait()
-    return "".join(said).endswith(f" {task['answer']}")
+    return (replies := "".join(said)).endswith(f" {task['answer']}"), replies.count("word ")
 
 
 async def main():
@@ -41,9 +41,10 @@ async def main():
     tasks = map(json.loads, Path(TASKS).read_text().splitlines())
 
     async def lane():
-        return sum([await is_solved(task) for task in tasks])
+        return [await solve(task) for task in tasks]
 
-    print(sum(await asyncio.gather(*(lane() for _ in range(int(CONCURRENCY))))))
+    lanes = await asyncio.gather(*(lane() for _ in range(int(CONCURRENCY))))
+    print(*map(sum, zip(*(result for results in lanes for result in results), strict=True)))
 
 
 asyncio.run(main())

@@ -20,21 +20,25 @@ VERIFIERS = ROOT / ".venv-verifiers"
 class Sides:
     """The programs being compared. Each method runs all the tasks with one, checks the answers and returns the Cost."""
 
-    def __init__(self, folder, url, agent, count, concurrency, turns=1, chunks=0):
+    def __init__(self, folder, url, agent, count, concurrency, turns=1, chunks=0, preset=None):
+        """With `preset`, rollstream runs that in place of the command `agent`."""
         self._project, self._url, self._agent = Project(folder), url, agent
         self._count, self._concurrency = count, concurrency
         self._filler = count * turns * max(0, chunks - 4)
         """How many words of filler the replies must have in all. Each is a chunk, so this shows that none was lost."""
-        configure(self._project, sums(count, turns, chunks=chunks), url, agent, concurrency=concurrency)
+        configure(self._project, sums(count, turns, chunks=chunks), url, agent, preset=preset, concurrency=concurrency)
 
     def _run(self, argv, **env):
         return cost_of(argv, cwd=self._project.path, env=self._project.env | {"TMPDIR": str(self._project.path)} | env)
 
-    def floor(self):
+    def floor(self, **env):
         argv = [sys.executable, WORKLOAD / "floor.py", "run.jsonl", self._concurrency, *self._agent]
-        cost = self._run(argv, OPENAI_BASE_URL=self._url, OPENAI_API_KEY="none")
+        cost = self._run(argv, OPENAI_BASE_URL=self._url, OPENAI_API_KEY="none", **env)
         assert list(map(int, cost.output.split())) == [self._count, self._filler]
         return cost
+
+    def floor_sharing_a_cache(self):
+        return self.floor(NODE_COMPILE_CACHE=str(self._project.path / "node-cache"))
 
     def rollstream(self):
         cost = self._run([ROLLSTREAM, "run", "run.toml", "--fresh"])
@@ -66,17 +70,17 @@ class Sides:
 
 
 @contextlib.contextmanager
-def sides(count, concurrency, agent=AGENT, **shape):
+def sides(count, concurrency, agent=AGENT, **options):
     with tempfile.TemporaryDirectory() as folder, model() as url:
-        yield Sides(Path(folder), url, agent, count, concurrency, **shape)
+        yield Sides(Path(folder), url, agent, count, concurrency, **options)
 
 
-def _measure(names, count, concurrency, rounds, agent=AGENT, **shape):
+def _measure(names, count, concurrency, rounds, **options):
     """Return each side's median CPU seconds per rollout and rollouts per second.
 
     The sides alternate, so that a change in the machine's load affects them equally.
     """
-    with sides(count, concurrency, agent, **shape) as run:
+    with sides(count, concurrency, **options) as run:
         costs = zip(*([getattr(run, name)() for name in names] for _ in range(rounds)), strict=True)
     figures = {}
     for name, its_costs in zip(names, costs, strict=True):
@@ -120,8 +124,13 @@ def streamed(sessions=60, turns=8, chunks=200, rounds=3, peer_rounds=1):
     _report_against_floor(figures, 1.2)
 
 
-def pi(rollouts=24, rounds=3):
-    """CPU cost and throughput with a heavy agent, Pi, 4 rollouts at once."""
-    _measure(
-        ["floor", "rollstream", "verifiers"], rollouts, 4, rounds, [str(WORKLOAD / "pi.sh"), str(Pi.packages.folder)]
-    )
+def pi(rollouts=24, rounds=3, peer_rounds=1):
+    """CPU cost and throughput of the `pi` preset, with its compile cache, against Pi started plainly; 4 at once."""
+    assert Pi.packages.compile_caches(), "run `rollstream harness install pi`, which makes the compile cache"
+    how = {"agent": [str(WORKLOAD / "pi.sh"), str(Pi.packages.folder)], "preset": "pi"}
+    figures = _measure(["floor", "rollstream", "floor_sharing_a_cache"], rollouts, 4, rounds, **how)
+    if peer_rounds:
+        _measure(["verifiers"], rollouts, 4, peer_rounds, **how)
+    _report_against_floor(figures, 1.0)
+    ratio = figures["rollstream"][0] / figures["floor_sharing_a_cache"][0]
+    report("against a floor whose rollouts all write to one compile cache", f"{ratio:.2f} x")

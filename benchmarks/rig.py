@@ -62,9 +62,10 @@ def sums(count, turns=1, padding=0, chunks=0):
     return [task(number) for number in range(count)]
 
 
-def configure(project, tasks, url, command=AGENT, client=None, **more):
+def configure(project, tasks, url, command=AGENT, client=None, preset=None, **more):
     """Write run.jsonl and run.toml. `metadata.grace` is 0, since verifiers does not wait for late updates either."""
-    seat = {"model": "adder", "client": {"base_url": url, **(client or {})}, "harness": {"command": command}}
+    harness = {"id": preset, "command": None} if preset else {"command": command}
+    seat = {"model": "adder", "client": {"base_url": url, **(client or {})}, "harness": harness}
     project.config(tasks, agent=seat, **{"rewards": {"correct": {"fn": "numeric"}}} | more)
 
 

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Usage: pi.sh INSTALL_FOLDER. Starts Pi against $OPENAI_BASE_URL, in the same way for every program compared.
+# Usage: pi.sh INSTALL_FOLDER. Starts Pi against $OPENAI_BASE_URL, with a fresh HOME.
+# Pi keeps a compile cache under TMPDIR, which is fresh too. NODE_COMPILE_CACHE can name one that outlasts it.
 set -eu
 HOME=$(mktemp -d)
 export HOME TMPDIR="$HOME" PATH="$1:$PATH" PI_ACP_PI_COMMAND="$1/node_modules/.bin/pi" PI_OFFLINE=1 PI_TELEMETRY=0

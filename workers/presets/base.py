@@ -14,7 +14,8 @@ from ...configs.registry import PRESETS
 from ..failures import NotInstalled, Unsupported
 from ..harnesses.acp import PLAIN, AcpSession, Dialect
 from ..harnesses.base import Harness, HarnessSession, SessionContext
-from ..runtimes.base import Needs
+from ..runtimes.base import Needs, Runtime
+from .compile_cache import preload_script
 from .packages import Packages
 
 PresetConfigT = TypeVar("PresetConfigT", bound=PresetConfig)
@@ -29,6 +30,8 @@ class LaunchContext:
     """The values that `Preset.declare` needs: the model, the gateway's address and key, and paths in the box."""
 
     context: SessionContext
+    compile_caches: Mapping[str, Path] = field(default_factory=dict)
+    """By program, the compile caches that this session uses."""
 
     @property
     def model(self) -> str:
@@ -127,8 +130,15 @@ class Preset(Harness[PresetConfigT]):
         """Return the command that runs one of the agent's programs in the box."""
         if installation := self.installation:
             box = launch.context.box
-            return [box.host_program(str(installation.interpreter)), box.host_path(str(installation.script(program)))]
+            interpreter, script = str(installation.interpreter), str(installation.script(program))
+            options = [f"--require={launch.path(_preload_of(program))}"] if program in launch.compile_caches else []
+            return [box.host_program(interpreter), *options, box.host_path(script)]
         return [self.own_copy or program] if program == self.program else [program]
+
+    def _compile_caches(self, box: Runtime) -> dict[str, Path]:
+        """Node finds a module's entry by its path, so a cache is of no use in a box that has the agent at another."""
+        caches = self.installation.compile_caches() if self.installation else {}
+        return {program: cache for program, cache in caches.items() if box.host_path(str(cache)) == str(cache)}
 
     def script(self, launch: LaunchContext, program: str) -> str:
         """Return a shell script that runs the command of `argv`, for an agent that needs a single executable path."""
@@ -142,17 +152,24 @@ class Preset(Harness[PresetConfigT]):
         self.check_host()
         if self.needs_bash and (await context.box.run(["sh", "-c", "command -v bash"])).exit_code:
             raise NotInstalled(f"{self.config.id} runs its commands in bash, which the box lacks; add it to the image")
-        plan = self.declare(LaunchContext(context))
+        launch = LaunchContext(context, self._compile_caches(context.box))
+        plan = self.declare(launch)
         files = {name: item if isinstance(item, str) else json.dumps(item) for name, item in plan.files.items()}
+        for program, cache in launch.compile_caches.items():
+            files[_preload_of(program)] = preload_script(cache, launch.path(_preload_of(program)))
         await context.box.write_files(context.box.home, files)
         servers = () if plan.mcp_in_config else context.mcp_servers
         context = replace(context, env={**plan.env, **context.env}, mcp_servers=servers)
-        argv = [*self.argv(LaunchContext(context), self.program), *plan.args, *self.config.args]
+        argv = [*self.argv(replace(launch, context=context), self.program), *plan.args, *self.config.args]
         return await self.start(context, plan.dialect, argv)
 
     async def start(self, context: SessionContext, dialect: Dialect, argv: Sequence[str]) -> HarnessSession:
         """Launch the agent and return its session. A preset overrides this if it needs its own session class."""
         return await AcpSession(context, self.config, dialect).start(argv)
+
+
+def _preload_of(program: str) -> str:
+    return f".rollstream/{program}.cjs"
 
 
 def default_preset(name: str) -> Preset[PresetConfig]:

@@ -21,7 +21,14 @@ class GeminiCli(Preset[AskingPresetConfig]):
     program = "gemini"
     skills_folder = ".gemini/skills"
     needs_bash = True
-    packages = Npm("gemini-cli", "0.72.0", ["@google/gemini-cli@0.72.0"], as_of="2026-12-25")
+    packages = Npm(
+        "gemini-cli",
+        "0.72.0",
+        ["@google/gemini-cli@0.72.0"],
+        as_of="2026-12-25",
+        # The entry point imports the main module dynamically, under a name that each version changes.
+        compiled={program: [".bin/gemini", "@google/gemini-cli/bundle/gemini-WZWZZYPL.js"]},
+    )
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         settings = {

@@ -10,7 +10,13 @@ from .packages import Npm
 class KimiCode(Preset[AskingPresetConfig]):
     config_type = AskingPresetConfig
     program = "kimi"
-    packages = Npm("kimi-code", "2.1.0", ["@moonshot-ai/kimi-code@2.1.0"], as_of="2026-12-25")
+    packages = Npm(
+        "kimi-code",
+        "2.1.0",
+        ["@moonshot-ai/kimi-code@2.1.0"],
+        as_of="2026-12-25",
+        compiled={program: [f".bin/{program}"]},
+    )
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:
         return LaunchPlan(

@@ -4,8 +4,8 @@ import shutil
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...configs.errors import UsageError
@@ -13,6 +13,7 @@ from ...configs.paths import cache_folder
 from ..host.cache import exclusively
 from ..host.reaper import remove_tree
 from ..redaction import tail
+from .compile_cache import compile_modules
 
 FINISHED = "installed"
 """The marker file of a complete install. It is written last, so that an interrupted install is never used."""
@@ -39,6 +40,8 @@ class Packages(ABC):
         """Install the packages. Return False if they were already installed. Raises UsageError."""
         with exclusively(self.folder.name) as lock:
             if self.installed:
+                # An earlier release, or another version of the interpreter, may have made the install.
+                self._compile()
                 return False
             if self.folder.exists():
                 remove_tree(str(self.folder))
@@ -50,12 +53,21 @@ class Packages(ABC):
                 if done.returncode:
                     output = tail((done.stdout + done.stderr).decode(errors="replace"), 2000).strip()
                     raise UsageError(f"cannot install {self.name}; fix this error and try again:\n{output}")
+            self._compile()
             (self.folder / FINISHED).touch()
             return True
 
     def warning(self) -> str | None:
         """Return why an install on this host would not get the tested dependencies, or None."""
         return None
+
+    def compile_caches(self) -> dict[str, Path]:
+        """Return the folder of Node's compile cache for each program that has one."""
+        return {}
+
+    def _compile(self) -> None:
+        """Make the caches that are missing."""
+        return
 
     @property
     @abstractmethod
@@ -74,6 +86,9 @@ class Npm(Packages):
     """A day on which the agent was tested, as YYYY-MM-DD. npm ignores what was published after it began, in UTC."""
     node: tuple[int, int] = (22, 19)
     """The oldest version of Node.js that the agent supports."""
+    compiled: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each program that is to have a compile cache, globs under `node_modules` of the ES modules that it starts
+    with. Their static imports are compiled too."""
 
     @property
     def interpreter(self) -> Path:
@@ -81,6 +96,17 @@ class Npm(Packages):
 
     def script(self, program: str) -> Path:
         return (self.folder / "node_modules" / ".bin" / program).resolve()
+
+    def compile_caches(self) -> dict[str, Path]:
+        return {program: cache for program in self.compiled if (cache := self._cache_of(program)).is_dir()}
+
+    def _cache_of(self, program: str) -> Path:
+        return self.folder / "compile-cache" / program
+
+    def _compile(self) -> None:
+        for program, globs in self.compiled.items():
+            modules = [path for glob in globs for path in self.folder.glob(f"node_modules/{glob}")]
+            compile_modules(self.interpreter, modules, self._cache_of(program))
 
     def warning(self) -> str | None:
         if not _npm_has_cutoff():

@@ -6,6 +6,8 @@ from ...configs.presets import PiConfig
 from .base import KEY_VARIABLE, PROVIDER, LaunchContext, LaunchPlan, Preset, merged
 from .packages import Npm
 
+_BUNDLE = "@earendil-works/pi-coding-agent/dist/bundle"
+
 
 def models_file(launch: LaunchContext, config: PiConfig, key: str) -> dict[str, Any]:
     """Return the content of Pi's `models.json`, pointing at the gateway. Agents derived from Pi use it too."""
@@ -20,7 +22,16 @@ class Pi(Preset[PiConfig]):
     config_type = PiConfig
     program = "pi-acp"
     skills_folder = ".agents/skills"
-    packages = Npm("pi", "1.10.0", ["pi-acp@0.0.34", "@earendil-works/pi-coding-agent@1.10.0"], as_of="2026-12-25")
+    packages = Npm(
+        "pi",
+        "1.10.0",
+        ["pi-acp@0.0.34", "@earendil-works/pi-coding-agent@1.10.0"],
+        as_of="2026-12-25",
+        compiled={
+            "pi-acp": [".bin/pi-acp"],
+            "pi": [f"{_BUNDLE}/cli-runtime.js", f"{_BUNDLE}/chunks/openai-completions-*.js"],
+        },
+    )
     tested = "run in CI"
 
     def declare(self, launch: LaunchContext) -> LaunchPlan:

@@ -10,7 +10,7 @@ BENCHMARKS = {
         *(peers.single, peers.overhead, peers.streamed, peers.pi),
         *(sessions.live, sessions.updates, sessions.latency, sessions.gateway, sessions.translation),
         *(stages.throughput, stages.object_store, stages.submit, stages.submit_parquet),
-        *(growth.growth, growth.workers),
+        *(growth.growth, growth.turns, growth.workers),
         *(commands.commands, commands.reports, search.search),
         *(fleet.sharing, fleet.recovery, boxes.boxes),
         *(capacity.streaming_fleet, capacity.waiting_fleet, capacity.idle),

@@ -1,5 +1,7 @@
 """Measures how cost grows with the amount of work, and throughput with the number of workers."""
 
+import urllib.request
+
 import psutil
 
 from . import rig
@@ -39,6 +41,45 @@ def growth():
         for name, shapes in pairs.items():
             small, large = (_fleet_cost(url, **shape) for shape in shapes)
             report(f"10 x the {name}", f"{large / small:.1f} x the CPU", "at most 12", large <= 12 * small)
+
+
+def _traffic(url):
+    with urllib.request.urlopen(f"{url}/traffic") as response:
+        return int(response.read())
+
+
+def _session_cost(url, agent, count, **shape):
+    """Run `count` rollouts, and return the session worker's CPU seconds and the bytes of the model calls, for one."""
+    with rig.fleet() as fleet:
+        configure(fleet, sums(count, **shape), url, agent)
+        worker, *_ = serving(fleet, concurrency=2)
+        cpu, traffic = own_cpu(worker), _traffic(url)
+        fleet.run("submit", "run.toml")
+        wait_all_correct(fleet, count)
+        return (own_cpu(worker) - cpu) / count, (_traffic(url) - traffic) / count
+
+
+def turns(calls=3000):
+    """How the session worker's CPU cost grows from 50 to 500 turns, beside the bytes that pass through its gateway."""
+    cases = {
+        "short turns": (rig.AGENT, False),
+        "short turns, with reasoning that the agent drops": (rig.AGENT, True),
+        "10 KB a turn": (rig.STREAMING_AGENT, False),
+        "10 KB a turn, with reasoning that the agent drops": (rig.STREAMING_AGENT, True),
+    }
+    with rig.model() as url:
+        # A rollout's own start and end are taken out too, since they would make the growth look smaller.
+        first_cpu, _ = _session_cost(url, rig.AGENT, 200)
+        for name, (agent, thinks) in cases.items():
+            costs = []
+            for length in (50, 500):
+                count = max(1, calls // length // (1 if agent is rig.AGENT else 3))
+                cpu, traffic = _session_cost(url, agent, count, turns=length, thinks=thinks)
+                costs.append((cpu := (cpu - first_cpu) * length / (length - 1), traffic))
+                report(f"{name}, {length} turns", f"{cpu / length * 1000:.2f} ms a turn; {traffic / 1e6:.1f} MB in all")
+            cpu, traffic = (large / small for small, large in zip(*costs, strict=True))
+            figure = f"{cpu:.1f} x the CPU, for {traffic:.0f} x the bytes"
+            report("10 x the turns", figure, "no faster than the bytes", cpu <= traffic)
 
 
 def workers(delay=4, lanes=8, waves=5):

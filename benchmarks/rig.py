@@ -52,8 +52,9 @@ def fleet():
         yield fleet
 
 
-def sums(count, turns=1, padding=0, chunks=0):
+def sums(count, turns=1, padding=0, chunks=0, thinks=False):
     form = f" Pad with {padding} bytes." * bool(padding) + f" Stream {chunks} chunks." * bool(chunks)
+    form += " Think first." * thinks
 
     def task(number):
         prompts = [f"Add {number} and {turn}.{form}" for turn in range(turns)]

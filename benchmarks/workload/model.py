@@ -2,18 +2,21 @@
 
 It answers "Add 2 and 3." with "The sum is 5". If the prompt says "Pad with N bytes.", N bytes of filler come first.
 If it says "Stream N chunks.", filler makes the answer N chunks long, and they are written one by one, 50 a second.
+If it says "Think first.", the streamed answer has reasoning. GET /v1/traffic gives the bytes of all calls and streams.
 """
 
 import asyncio
 import re
 import socket
 import sys
+from collections import Counter
 
 import msgspec
 from aiohttp import web
 
 DELAY = float(sys.argv[1])
 SECONDS_PER_CHUNK = 0.02
+traffic = Counter()
 
 
 def pieces(prompt, count):
@@ -46,18 +49,25 @@ async def complete(request):
     if not asked.get("stream"):
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "".join(words)}}
         return web.json_response({**common, "object": "chat.completion", "choices": [choice], "usage": usage})
-    deltas = [{"role": "assistant"}, *({"content": word} for word in words), {}]
+    thought = {"reasoning_content": "It is a sum."} if "Think first." in prompt else {}
+    deltas = [{"role": "assistant", **thought}, *({"content": word} for word in words), {}]
     chunks = [{"choices": [{"index": 0, "delta": it, "finish_reason": None if it else "stop"}]} for it in deltas]
     chunks.append({"choices": [], "usage": usage})
     events = [*(msgspec.json.encode({**common, "object": "chat.completion.chunk", **it}) for it in chunks), b"[DONE]"]
     events = [b"data: %s\n\n" % event for event in events]
+    traffic.update(requests=request.content_length, answers=sum(map(len, events)))
     if paced:
         return await write_slowly(request, events)
     return web.Response(body=b"".join(events), content_type="text/event-stream")
 
 
+async def tell_traffic(_):
+    return web.json_response(traffic.total())
+
+
 app = web.Application(client_max_size=2**26)
 app.router.add_post("/v1/chat/completions", complete)
+app.router.add_get("/v1/traffic", tell_traffic)
 listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
 print(listener.getsockname()[1], flush=True)
 web.run_app(app, sock=listener, backlog=4096, access_log=None, print=None)

@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from rollstream.pipeline.tasks.answers import marks, numbers
 from rollstream.schemas import WireTrace
 from rollstream.schemas.encoding import decode, encode
+from rollstream.schemas.messages import Message
+from rollstream.workers.gateway.apis.known import CHAT
 from rollstream.workers.gateway.history import History
+from rollstream.workers.gateway.opaque import OpaqueStore
 from rollstream.workers.gateway.server import APIS
 from rollstream.workers.gateway.tree import MessageTree
 from rollstream.workers.recording import SizeLimit
@@ -37,6 +40,7 @@ def test_requests_that_grow_shrink_and_fork_are_read_as_if_each_were_the_first(c
         assert request == decode(body)
         assert decode(history.encode(request | {"model": "other"})) == decode(encode(request | {"model": "other"}))
         assert quick.add_prompt(history.read(api, request), None) == plain.add(api.read_prompt(request))
+        assert history.neutral_messages() == api.read_messages(request)
     assert quick.nodes == plain.nodes
 
 
@@ -51,6 +55,30 @@ def test_skipping_prose_never_changes_the_number_that_is_read(reply):
     quick = numbers.given_number(reply), marks.marks_in(reply)
     with patch.object(numbers, "_without_far_prose", str), patch.object(marks, "_PARTS_OF_WORDS", ("",)):
         assert (numbers.given_number(reply), marks.marks_in(reply)) == quick
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 99, 99]), st.text("ab", max_size=3), st.booleans()), max_size=8))
+def test_reasoning_is_put_back_as_if_each_request_were_the_first(changes):
+    def store_of(answers):
+        store = OpaqueStore()
+        for answer in answers:
+            store.keep(*answer)
+        return store
+
+    def answer(text):
+        return Message(role="assistant", content=text), ({"reasoning": f"thought {len(answers)}"}, [])
+
+    answers, messages, history = [], [], History()
+    for text in "ab":
+        answers.append(answer(text))
+    quick = store_of(answers)
+    for kept, added, has_tools in changes:
+        messages = messages[:kept] + [{"role": "assistant", "content": text} for text in added]
+        history.read(CHAT, {"messages": messages})
+        (fresh := History()).read(CHAT, {"messages": messages})
+        assert quick.restore(CHAT, history, has_tools) == store_of(answers).restore(CHAT, fresh, has_tools)
+        answers.append(answer(added[:1] or "a"))
+        quick.keep(*answers[-1])
 
 
 def is_refused(read, line):

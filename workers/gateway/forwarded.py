@@ -21,7 +21,7 @@ def forwarded_exchange(route: Route, call: Call, request: web.Request) -> Exchan
     api, asked, pieces = call.endpoint_api, call.request, route.history.pieces
 
     def body_with(changed: dict[int, Any]) -> Json:
-        body = api.with_prompt(asked, [changed.get(at, it) for at, it in enumerate(pieces)]) if changed else asked
+        body = api.with_prompt(asked, list(map(changed.get, range(len(pieces)), pieces))) if changed else asked
         return api.with_sampling(body, route.sampling) | {"model": route.model}
 
     def without_opaque() -> Json:

@@ -27,8 +27,12 @@ class History:
         self._api: Api | None = None
         self.pieces: list[Any] = []
         """The latest request's prompt, as `Api.split_prompt` gave it."""
-        self._neutral: list[list[PromptMessage]] = []
-        self._recorded: list[list[Message]] = []
+        self.first_messages: list[PromptMessage | None] = []
+        """The first message of each of `pieces`."""
+        self._neutral: list[PromptMessage] = []
+        self._recorded: list[Message] = []
+        self._counts = [0]
+        """At index n, how many messages the first n pieces hold."""
 
     def decode(self, body: bytes) -> Any:
         """Parse a request's body. The values are shared between requests, so the caller must not change them."""
@@ -61,14 +65,13 @@ class History:
         pieces = api.split_prompt(request)
         kept = common_length(self.pieces, pieces) if api is self._api else 0
         neutral = list(map(api.read_piece, pieces[kept:]))
-        self._recorded[kept:] = [[message.record() for message in messages] for messages in neutral]
-        self._api, self.pieces, self._neutral[kept:] = api, pieces, neutral
-        return list(itertools.chain.from_iterable(self._recorded))
+        added, count = list(itertools.chain.from_iterable(neutral)), self._counts[kept]
+        self._recorded[count:] = [message.record() for message in added]
+        self._api, self.pieces, self._neutral[count:] = api, pieces, added
+        self._counts[kept:] = itertools.accumulate(map(len, neutral), initial=count)
+        self.first_messages[kept:] = [messages[0] if messages else None for messages in neutral]
+        return self._recorded.copy()
 
     def neutral_messages(self) -> list[PromptMessage]:
         """Return the messages of the request that `read` was last given. The caller must not change them."""
-        return list(itertools.chain.from_iterable(self._neutral))
-
-    def first_messages(self) -> list[PromptMessage | None]:
-        """Return the first message of each of `pieces`."""
-        return [messages[0] if messages else None for messages in self._neutral]
+        return self._neutral.copy()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...schemas.messages import Message, ToolCall
@@ -34,6 +35,21 @@ def _keys(text: str, calls: Sequence[ToolCall]) -> list[Hashable]:
     return [content] if text.strip() else []
 
 
+@dataclass
+class _Search:
+    """What was found for the latest request. A request that only adds messages to it goes on from there."""
+
+    messages: list[PromptMessage | None] = field(default_factory=list)
+    found: dict[int, Any] = field(default_factory=dict)
+    counts: dict[int, int] = field(default_factory=dict)
+    """By the `id` of a list of kept answers, how many of the messages matched it."""
+    is_final: bool = True
+    """False if more messages matched a list than it has answers, since a later answer would change what they get."""
+    restored_for: tuple[EndpointApi, bool] | None = None
+    pieces: list[Any] = field(default_factory=list)
+    changed: dict[int, Any] = field(default_factory=dict)
+
+
 class OpaqueStore:
     """The opaque fields of one route's answers."""
 
@@ -42,6 +58,7 @@ class OpaqueStore:
         """For each key, what was kept of each answer with that key, in order. It is None for a plain answer."""
         self._has_any = False
         self._refusals = 0
+        self._search = _Search()
         # Each request repeats the messages of the one before as the same objects, so work on them is cached by `id`.
         # The caches hold the objects too, so that no `id` is used again.
         self._matches: dict[int, tuple[PromptMessage, list[Any] | None]] = {}
@@ -59,24 +76,35 @@ class OpaqueStore:
 
         A model may give the same answer twice. The second such message gets what was kept for the second such answer.
         """
-        found, seen, earlier, self._matches = {}, {}, self._matches, {}
-        for position, message in enumerate(messages if self._has_any else ()):
+        if not self._has_any:
+            return {}
+        search, earlier = self._search, self._matches
+        if not search.is_final or messages[: len(search.messages)] != search.messages:
+            search = self._search = _Search()
+            self._matches = {}
+        for position, message in enumerate(messages[len(search.messages) :], len(search.messages)):
             if message and message.role == "assistant":
                 _, kept = self._matches[id(message)] = earlier.get(id(message)) or (message, self._match(message))
                 if kept:
-                    count = seen[id(kept)] = seen.get(id(kept), 0) + 1
+                    count = search.counts[id(kept)] = search.counts.get(id(kept), 0) + 1
+                    search.is_final &= count <= len(kept)
                     if (opaque := kept[min(count, len(kept)) - 1]) is not None:
-                        found[position] = opaque
-        return found
+                        search.found[position] = opaque
+            search.messages.append(message)
+        return search.found.copy()
 
     def _match(self, message: PromptMessage) -> list[Any] | None:
         return next(filter(None, map(self._kept.get, _keys(message.text, message.calls))), None)
 
     def restore(self, api: EndpointApi, history: History, has_tools: bool) -> dict[int, Any]:
         """Return the pieces of the latest request that lack something, with it put back, by their positions."""
-        firsts, changed, earlier, self._restored = history.first_messages(), {}, self._restored, {}
-        for position, opaque in self.find(firsts).items():
-            first, piece = firsts[position], history.pieces[position]
+        if not (found := self.find(history.first_messages)):
+            return {}
+        search, earlier, changed = self._search, self._restored, {}
+        if search.restored_for != (api, has_tools) or history.pieces[: len(search.pieces)] != search.pieces:
+            search.restored_for, search.pieces, search.changed, self._restored = (api, has_tools), [], {}, {}
+        for position in filter(found.__contains__, range(len(search.pieces), len(history.pieces))):
+            first, piece, opaque = history.first_messages[position], history.pieces[position], found[position]
             # Without tools, no provider asks for the reasoning that led to a plain reply, and some refuse it.
             if has_tools or (first and first.calls):
                 cached = earlier.get(id(first))
@@ -86,7 +114,8 @@ class OpaqueStore:
                 self._restored[id(first)] = cached
                 if cached[2] is not None:
                     changed[position] = cached[2]
-        return changed
+        search.pieces, search.changed = history.pieces, search.changed | changed
+        return search.changed
 
     def note_refusal(self) -> None:
         """Forget what is kept, because the provider refused it and answered without it.
@@ -94,5 +123,5 @@ class OpaqueStore:
         A signature stops being valid when the agent rewrites the earlier messages, so new answers are still kept. After
         a second refusal they are not: this provider does not want its own fields back.
         """
-        self._kept, self._matches, self._has_any = {}, {}, False
+        self._kept, self._matches, self._search, self._has_any = {}, {}, _Search(), False
         self._refusals += 1

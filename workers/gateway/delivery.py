@@ -127,7 +127,8 @@ class Delivery(Listener, ABC):
 
     async def finish(self, sent: bytes, body: bytes | None) -> None:
         if self._route.trains:
-            self._call.tokens = await tokens.read_tokens(self._route.provider, sent, body, self._route.keeps_experts)
+            parsed = self._call.answer.body
+            self._call.tokens = await tokens.read_tokens(self._route.provider, sent, parsed, self._route.keeps_experts)
             self._call.sampling = tokens.sampling_in(self._exchange.body, self._route.sampling)
         self._call.left_out.update(it.field for it in self._exchange.adjustments if not it.new_name)
         if self._exchange.opaque_refusal:
@@ -135,6 +136,8 @@ class Delivery(Listener, ABC):
             self._call.left_out.add("reasoning")
         self._exchange.keep_answer()
         rest = self._rest(body)
+        # The call is in a reference cycle, so the garbage collector would otherwise go over each token's objects.
+        self._call.answer.body = None
         # The call is recorded before the agent gets the answer's end, because the agent may end its turn at once.
         self._route.end(self._call, said=rest.said)
         if rest.events:

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ...schemas.encoding import decode, dig, encode
+from ...schemas.encoding import dig, encode
 from ..failures import Failure, ProviderUnavailable
 from . import tokens
 from .apis.answer import Answer
@@ -78,7 +78,7 @@ class Forwarded(Delivery):
         if body is None:
             return Rest(said, events=self._take_lines(len(self._lines)) + b"\n")
         if self._route.trains:
-            completion = tokens.without_tokens(decode(body), asked)
+            completion = tokens.without_tokens(answer.body, asked)
             if asked.get("stream"):
                 return Rest(said, events=CHAT.write_completion(asked, completion))
             return Rest(said, body=encode(completion))

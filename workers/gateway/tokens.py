@@ -49,7 +49,8 @@ class Tokens:
         if usage and usage.input_tokens != len(self.prompt):
             return f"a call gave {len(self.prompt)} ids for its prompt, and a usage of {usage.input_tokens} tokens"
         # vLLM writes minus infinity as -9999.
-        if not all(isinstance(it, int | float) and math.isfinite(it) and it > -9999 for it in self.logprobs):
+        are_numbers = set(map(type, self.logprobs)) <= {int, float}
+        if not (are_numbers and all(map(math.isfinite, self.logprobs)) and min(self.logprobs, default=0) > -9999):
             return "a call gave a logprob that is not a finite number"
         return None
 
@@ -75,13 +76,13 @@ def explain_rejection(failure: Failure) -> Failure:
 
 def _ids(*candidates: Any) -> list[int] | None:
     """Return the first candidate that is a list of integers, or None."""
-    return next((it for it in candidates if isinstance(it, list) and all(type(token) is int for token in it)), None)
+    return next((it for it in candidates if isinstance(it, list) and set(map(type, it)) <= {int}), None)
 
 
-async def read_tokens(provider: Provider, request: bytes, body: bytes | None, keeps_experts: bool) -> Tokens:
-    """Return the token ids and logprobs of a chat completion. Raises a Failure if the server gives none."""
+async def read_tokens(provider: Provider, request: bytes, answer: Any, keeps_experts: bool) -> Tokens:
+    """Return the token ids and logprobs of a parsed chat completion. Raises a Failure if the server gives none."""
     try:
-        tokens = await _read_tokens(provider, request, answer := decode(body or b""))
+        tokens = await _read_tokens(provider, request, answer)
         fed = len(tokens.prompt) + len(tokens.completion) - 1
         return replace(tokens, experts=read_experts(answer, fed)) if keeps_experts else tokens
     except MALFORMED as error:

@@ -109,6 +109,8 @@ class Answer(ABC):
         self.cost: float | None = None
         """In dollars. It is set when the request has ended, if the price is known."""
         self.raw_finish_reason: str | None = None
+        self.body: Any = None
+        """The parsed body, unless the answer was streamed. It is kept because a body with token ids is large."""
         self.was_accepted = False
         """Whether the provider has begun a response with the status 200."""
         self.is_over = False
@@ -141,7 +143,8 @@ class Answer(ABC):
 
     def add_body(self, data: bytes) -> None:
         try:
-            self._add_body(decode(data))
+            self.body = decode(data)
+            self._add_body(self.body)
         except MALFORMED:
             raise self._malformed(data) from None
         self.is_over = True

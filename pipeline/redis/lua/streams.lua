@@ -124,8 +124,8 @@ end
 -- Returns how many bytes the stream's slowest consumer group has not acknowledged, as of the last trim.
 local function lag(run, stream) return number(run, stream .. '_bytes') - number(run, stream .. '_acknowledged') end
 
--- Appends events, each given as {seq, type, turn, data, rollout, attempt}, and trims the stream. Their bytes are counted
--- several events at a time, which halves the cost of an event.
+-- Appends events, each given as {seq, type, turn, data, rollout, attempt}, and trims the stream. Their bytes are
+-- counted several events at a time, which halves the cost of an event.
 local function append_events(run, events)
   local stream, step, first, bytes = key(run, 'events'), number(run, 'mark_bytes'), nil, 0
   for i, event in ipairs(events) do

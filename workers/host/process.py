@@ -164,11 +164,21 @@ class Process(LiveProcess, asyncio.SubprocessProtocol):
 
         The two callbacks receive its output in chunks of bytes. Call `close` when you are done with it.
         """
-        return cls(on_stdout, on_stderr).adopt(starter(argv, env, cwd)())
+        ChildTransport(starter(argv, env, cwd)(), process := cls(on_stdout, on_stderr))
+        return process
 
-    def adopt(self, child: Popen[bytes]) -> Self:
-        """Take charge of a child from `starter`."""
-        ChildTransport(child, self)
+    async def adopt(self, starting: Awaitable[Popen[bytes]]) -> Self:
+        """Take charge of a child from `starter` that another thread starts. A cancellation kills it."""
+
+        async def connect() -> None:
+            ChildTransport(await starting, self)
+
+        try:
+            await uninterrupted(connect())
+        except asyncio.CancelledError:
+            if hasattr(self, "pid"):
+                await uninterrupted(self.close())
+            raise
         return self
 
     @property

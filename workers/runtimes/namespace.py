@@ -85,10 +85,10 @@ class Namespace:
         echoed, stderr = asyncio.get_running_loop().create_future(), Tail(1000)
         env, thread = {"PATH": os.environ["PATH"]}, None if "--user" in command else namespace_thread()
         if thread:
-            child = thread.run_in_new(starter([command[0], "--mount-proc", *_FIRST_PROCESS], env, "/"))
+            start = starter([command[0], "--mount-proc", *_FIRST_PROCESS], env, "/")
+            holder = await Process(echoed.set_result, stderr).adopt(thread.run_in_new(start))
         else:
-            child = starter(command, env, "/")()
-        holder = Process(echoed.set_result, stderr).adopt(child)
+            holder = await Process.spawn(command, env, "/", echoed.set_result, stderr)
         try:
             # The first process is `cat`, so the namespace is ready once this line is echoed.
             holder.write(b"\n")
@@ -124,8 +124,8 @@ class Namespace:
             # If the kernel refuses the file, `nsenter` does as a shell would: it runs a script that has no `#!` line,
             # and reports any other cause on stderr.
             with contextlib.suppress(OSError):
-                child = self._thread.run_in(pidfd, starter(argv, env, cwd))
-                return _DirectProcess(on_stdout, on_stderr).adopt(child)
+                starting = self._thread.run_in(pidfd, starter(argv, env, cwd))
+                return await _DirectProcess(on_stdout, on_stderr).adopt(starting)
         return await _NsenterProcess.spawn([*self._enter, f"--wd={cwd}", "--", *argv], env, cwd, on_stdout, on_stderr)
 
     async def close(self) -> None:

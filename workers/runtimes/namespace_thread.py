@@ -4,6 +4,7 @@ That saves the start of `nsenter`, and two processes that would wait for each bo
 thread's namespaces, so one thread moves to a box's, starts the program, and moves back.
 """
 
+import asyncio
 import ctypes
 import os
 from collections.abc import Callable
@@ -25,19 +26,27 @@ class NamespaceThread:
         try:
             # A thread may change its mount namespace only once it has a working directory of its own.
             self._thread.submit(self._call, "unshare", CLONE_FS).result()
-            self.run_in(self._own, lambda: None)
+            self._thread.submit(self._call, "setns", self._own, CLONE_NEWPID | CLONE_NEWNS).result()
         except OSError:
             os.close(self._own)
             self._thread.shutdown()
             raise
 
-    def run_in(self, pidfd: int, start: Callable[[], T]) -> T:
+    async def run_in(self, pidfd: int, start: Callable[[], T]) -> T:
         """Call `start` in the namespaces of that process."""
-        return self._thread.submit(self._visit, start, "setns", pidfd, CLONE_NEWPID | CLONE_NEWNS).result()
+        # The event loop closes a pidfd when its process exits, and the number may then pass to another's.
+        copy = os.dup(pidfd)
+        try:
+            return await self._run(start, "setns", copy, CLONE_NEWPID | CLONE_NEWNS)
+        finally:
+            os.close(copy)
 
-    def run_in_new(self, start: Callable[[], T]) -> T:
+    async def run_in_new(self, start: Callable[[], T]) -> T:
         """Call `start` so that its child is the first process of a new PID namespace."""
-        return self._thread.submit(self._visit, start, "unshare", CLONE_NEWPID).result()
+        return await self._run(start, "unshare", CLONE_NEWPID)
+
+    async def _run(self, start: Callable[[], T], function: str, *arguments: int) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._visit, start, function, *arguments)
 
     def _visit(self, start: Callable[[], T], function: str, *arguments: int) -> T:
         self._call(function, *arguments)

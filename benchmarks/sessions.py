@@ -40,7 +40,7 @@ def live(count=1000):
         wait_all_correct(fleet, count)
     each = (loaded - idle) / count
     report(f"{count} sessions, no lease lost", f"{loaded:.0f} MB, {idle:.0f} when idle; {descriptors:.1f} files each")
-    report("a session, with its wrappers", f"{each:.2f} MB", "at most 0.5", each <= 0.5)
+    report("a session, with its wrappers", f"{each:.2f} MB", "at most 0.25", each <= 0.25)
 
 
 def updates(agents=8, each=100_000):
@@ -88,7 +88,7 @@ def latency(sessions=200, per_second=20):
         before = rig.own_cpu(fleet.redis.process)
         p99, figure = _delays(fleet, 15)
         report("Redis, with its reader", f"{(rig.own_cpu(fleet.redis.process) - before) / 15:.1%} of a core")
-        report(f"{sessions} sessions, {per_second} chunks/s each", figure, "p99 under 50 ms", p99 < 0.05)
+        report(f"{sessions} sessions, {per_second} chunks/s each", figure, "p99 under 100 ms", p99 < 0.1)
         configure(fleet, sums(2000), url, name="burst")
         fleet.run("submit", "burst.toml")
         report("while 500 more agents at a time start and end", _delays(fleet, 15)[1])

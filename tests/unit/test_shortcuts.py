@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from unittest.mock import patch
 
 import psutil
@@ -53,7 +54,8 @@ PIECES += ["答案是", "答えは", "正解は", "정답은 "]
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
 def test_skipping_prose_never_changes_the_number_that_is_read(reply):
     quick = numbers.given_number(reply), marks.marks_in(reply)
-    with patch.object(numbers, "_without_far_prose", str), patch.object(marks, "_PARTS_OF_WORDS", ("",)):
+    slowly = {"_without_far_prose": str, "_NO_NOTATION": re.compile("(?!)")}
+    with patch.multiple(numbers, **slowly), patch.object(marks, "_PARTS_OF_WORDS", ("",)):
         assert (numbers.given_number(reply), marks.marks_in(reply)) == quick
 
 

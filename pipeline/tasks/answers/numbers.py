@@ -55,6 +55,7 @@ _STEPS = Substitutions(
 _DIGITS = r"(?:\d{1,3}(?:(?:,\d\d)*,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _NUMBER = lazy_pattern(
     rf"""
+    (?= [-\d\\.] )   # this only makes the search quick
     (?P<sign> (?<![^\W{UNSPACED}]) (?<![)}}]) - )?   # after a word or a digit, a dash is not a minus sign
     (?:
         (?: (?P<whole>\d+) [ ]? )?? \\[dtc]?frac [ ]?
@@ -109,7 +110,9 @@ _LEADS_TO_RESULT = lazy_pattern(
     r"\A(?:(?! and | or )[^,;])*= ?\Z|\. [A-Z]|(?:[^\W\d]+\W+){4}"
     r"|\b(?:is|are|was|be|has|have|equals|gives|gets?|mak(?:es|ing)|leav(?:es|ing)|so|thus|therefore|total)\b"
 )
-_PROSE = lazy_pattern(r"(?:[A-Za-z',.:;!?]++ )*+")
+_PLAIN_WORDS = r"(?:(?!to the power )[A-Za-z',.:;!?]++(?<![Nn]egative) )*+"
+_PROSE = lazy_pattern(_PLAIN_WORDS)
+_NO_NOTATION = lazy_pattern(_PLAIN_WORDS + r"[0-9]+\.?")
 _CONTEXT = 40
 _MOST_NUMBERS = 4
 
@@ -256,11 +259,11 @@ def _last(text: str) -> _Found | None:
 def _without_far_prose(line: str) -> str:
     """Drop the line's first words, if they are plain and far from any notation. They cannot change what it means."""
     prose = _PROSE.match(line)
-    return line[line.rfind(" ", 0, max(0, prose.end() - 3 * _CONTEXT)) + 1 :] if prose else line
+    return line[line.rfind(" ", 0, max(0, prose.end() - _CONTEXT - 8)) + 1 :] if prose else line
 
 
 def _plain(text: str) -> str:
-    return _STEPS.apply(text.translate(_CHARACTERS))
+    return text if _NO_NOTATION.fullmatch(text) else _STEPS.apply(text.translate(_CHARACTERS))
 
 
 def _numbers(plain: str, only_last: bool = False) -> list[_Found]:

@@ -127,6 +127,10 @@ class SessionClient(WorkerClient):
     def __init__(self, store: Store, queue: str, lease: float = DEFAULT_LEASE, only: str | None = None) -> None:
         super().__init__(store, lease, only)
         self.queue = queue
+        self._taking: str | None = None
+        self._later_takes: dict[str, bool] = {}
+        """The requests for jobs that the latest renewal's list cannot have."""
+        self._ending: set[Job] = set()
 
     async def take(self, count: int, suspect: bool = True, job: str | None = None) -> tuple[list[Job], Job | None]:
         """Start up to `count` jobs, or only the RQ job `job`. Returns the jobs, and the suspect among them, if any.
@@ -134,10 +138,14 @@ class SessionClient(WorkerClient):
         A suspect is a rollout that is on its last attempt after its worker died. It may have caused that crash. With
         `suspect=False`, no suspect is started.
         """
-        request = secrets.token_hex(12)
-        suspected, found = await self._transition(
-            "take", queue=self.queue, count=count, suspect=suspect, job=job, request=request
-        )
+        self._taking = secrets.token_hex(12)
+        self._later_takes[self._taking] = True
+        try:
+            suspected, found = await self._transition(
+                "take", queue=self.queue, count=count, suspect=suspect, job=job, request=self._taking
+            )
+        finally:
+            self._taking = None
         jobs = [_job(fields) for fields in found]
         return jobs, jobs[0] if jobs and jobs[0].rollout == suspected.decode() else None
 
@@ -145,10 +153,14 @@ class SessionClient(WorkerClient):
         self, jobs: Sequence[Job], unanswered: Container[Job] = ()
     ) -> list[Literal["held", "cancelled", "handed_back", "lost"]]:
         """`unanswered` has the jobs to which no model has answered yet."""
-        if await self._transition("renew", sum=str(sum(map(_checksum, jobs))), runs={job.run for job in jobs}):
+        self._later_takes = {self._taking: True} if self._taking else {}
+        checksum = sum(_checksum(job) for job in jobs if job not in self._ending)
+        changing = {"taking": self._taking, "ending": [(job.run, job.rollout, job.token) for job in self._ending]}
+        if await self._transition("renew", sum=str(checksum), runs={job.run for job in jobs}, **changing):
             return ["held"] * len(jobs)
         claims = [_claim(job) | ({"is_unanswered": True} if job in unanswered else {}) for job in jobs]
-        return [verdict.decode() for verdict in await self._transition("renew_each", jobs=claims)]
+        verdicts = await self._transition("renew_each", jobs=claims, later_takes=self._later_takes)
+        return [verdict.decode() for verdict in verdicts]
 
     async def coming_groups(self, run: str, uid: str, rollouts: int) -> list[str]:
         """Return the groups of the rollouts in the RQ queue, and of that many more that wait behind them."""
@@ -208,11 +220,11 @@ class SessionClient(WorkerClient):
         trace = seats[0]
         error: Error | None = trace.errors[-1] if remedy else None
         sent = b"\n".join(lines) if lines and not job.may_pack else to_lines(seats, job.may_pack)
-        verdict = await self._transition(
+        verdict = await self._end(
             "commit",
-            [sent, *(event.data for event in events)],
-            **_claim(job, events),
-            **self._accounts(),
+            job,
+            events,
+            sent,
             remedy=remedy,
             version=as_text(first_version(trace.calls, trace.rollout.policy_version)),
             error=error and encode(error.model_dump()).decode(),
@@ -223,7 +235,15 @@ class SessionClient(WorkerClient):
         return verdict.decode()
 
     async def hand_back(self, job: Job, events: Sequence[Event]) -> None:
-        await self._transition("hand_back", [event.data for event in events], **_claim(job, events), **self._accounts())
+        await self._end("hand_back", job, events)
+
+    async def _end(self, transition: str, job: Job, events: Sequence[Event], *trace: bytes, **arguments: Any) -> Any:
+        payloads = [*trace, *(event.data for event in events)]
+        self._ending.add(job)
+        try:
+            return await self._transition(transition, payloads, **_claim(job, events), **self._accounts(), **arguments)
+        finally:
+            self._ending.discard(job)
 
 
 @dataclass(frozen=True, eq=False)
@@ -339,9 +359,12 @@ class SinkClient(WorkerClient):
         """Every run that is not done, by name, as of the last survey that looked at it."""
         self._surveyed_at, self._turns = 0, itertools.count()
 
-    async def survey(self, again: Iterable[str] = ()) -> list[OpenRun]:
-        """Bring `runs` up to date. Return those that may need a sink, those named in `again`, and a few others."""
-        again = {*again, *(run.name for run in self.runs.values() if run.has_work)}
+    async def survey(self, again: Iterable[str] = (), busy: Container[str] = ()) -> list[OpenRun]:
+        """Bring `runs` up to date. Return those that may need a sink, those named in `again`, and a few others.
+
+        `busy` has the uids of the runs that the sink is working on, and so need not ask about.
+        """
+        again = {*again, *(run.name for run in self.runs.values() if run.has_work and run.uid not in busy)}
         known = {"epoch": self.epoch.decode(), "since": self._surveyed_at, "turn": next(self._turns)}
         self.epoch, self._surveyed_at, found, others = await self._transition("survey", again=again, **known)
         runs = [

@@ -109,6 +109,40 @@ async def test_renewing_costs_the_same_for_many_sessions_as_for_one(pipe):
     assert await commands(pipe, lambda: pipe.session.renew(jobs)) == one
 
 
+async def test_a_renewal_that_crosses_a_take_or_a_commit_lists_nothing(pipe, monkeypatch):
+    await pipe.submit(3)
+    jobs, transition, sent = await pipe.take(2), Store.transition, []
+
+    async def between_renewals(store, name, payloads=(), /, **arguments):
+        sent.append(name)
+        if name not in ("take", "commit"):
+            return await transition(store, name, payloads, **arguments)
+        await pipe.session.renew(jobs)
+        reply = await transition(store, name, payloads, **arguments)
+        await pipe.session.renew(jobs)
+        return reply
+
+    monkeypatch.setattr(Store, "transition", between_renewals)
+    jobs += await pipe.take()
+    await pipe.commit(jobs[0])
+    assert sent == ["take", "renew", "renew", "commit", "renew", "renew"]
+
+
+async def test_a_job_that_is_taken_while_the_worker_lists_its_attempts_stays_under_its_lease(pipe, monkeypatch):
+    await pipe.submit(3)
+    (kept, dropped), transition = await pipe.take(2), Store.transition
+
+    async def take_meanwhile(store, name, payloads=(), /, **arguments):
+        reply = await transition(store, name, payloads, **arguments)
+        if name == "renew":
+            await pipe.take()
+        return reply
+
+    monkeypatch.setattr(Store, "transition", take_meanwhile)
+    await pipe.session.renew([kept])
+    assert await pipe.store.redis.zrange("rollstream:.leases", 0, -1) == [f"run:{dropped.rollout}".encode()]
+
+
 async def test_an_attempt_that_a_live_worker_has_dropped_runs_again_and_its_others_go_on(pipe):
     await pipe.submit(2)
     worker = pipe.new_session(lease=0.3)
@@ -134,7 +168,7 @@ async def test_the_gap_between_events_grows_with_the_load_and_shrinks_again(pipe
         return await pipe.session.publish({job: []})
 
     assert await gap_after(100_000) == 0.04
-    assert 0.1 < await gap_after(1_000_000) <= 0.2
+    assert 0.2 < await gap_after(1_000_000) < 0.3
     assert (await gap_after(10**9), await gap_after(0)) == (2, 0.04)
 
 

@@ -48,7 +48,8 @@ class SinkWorker(Worker[SinkClient]):
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(RUNS_AT_ONCE)
         self._held: set[str] = set()
-        self._passed_over: set[str] = set()
+        self._passed_over: dict[str, str] = {}
+        """By uid, the names of the runs that changed while their tasks were going."""
         self._renewed_at: dict[str, float] = {}
         self._epoch = b""
 
@@ -65,7 +66,8 @@ class SinkWorker(Worker[SinkClient]):
         # What the survey says of a run is out of date if that run's task was still going when it was made.
         for key in [key for key, task in self._tasks.items() if task.done()]:
             self._tasks.pop(key).result()
-        surveyed, self._passed_over = await self.client.survey(self._passed_over), set()
+        again = [self._passed_over.pop(uid) for uid in self._passed_over.keys() - self._tasks.keys()]
+        surveyed = await self.client.survey(again, self._tasks)
         runs = self.client.runs.values()
         self._held = {run.name for run in runs if run.holder == self.client.name}
         for uid in self._writers.keys() - {run.uid for run in runs} - self._tasks.keys():
@@ -76,7 +78,7 @@ class SinkWorker(Worker[SinkClient]):
             if run.uid not in self._writers:
                 self._writers[run.uid] = RunWriter(RunFolder(self._out / run.name), run.name, run.uid)
             if run.uid in self._tasks:
-                self._passed_over.add(run.name)
+                self._passed_over[run.uid] = run.name
             elif (run.name in self._held or not run.holder) and time.monotonic() >= self._writers[run.uid].resume_at:
                 self._start(run.uid, self._try_to_serve(run, self._writers[run.uid]))
         ours = (self._writers[run.uid] for run in runs if run.holder in ("", self.client.name))

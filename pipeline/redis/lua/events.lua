@@ -5,7 +5,7 @@
 
 local events = {
   SHORTEST_GAP = 40, LONGEST_GAP = 2000, -- milliseconds
-  BUDGET = 20000, -- attempts that publish in a second, over the fleet
+  BUDGET = 14000, -- attempts that publish in a second, over the fleet
   REQUEST_COST = 10, -- a request costs as much as this many attempts in it
 }
 

@@ -33,27 +33,45 @@ function leases.remove(worker, run, rollout, token)
   end
 end
 
-function leases.agrees(a) return (call('HGET', leases.key(a.worker), '.sum') or '0') == a.sum end
+-- Returns whether the worker's checksum, `a.sum`, is right. It leaves out the attempts of requests that are on their
+-- way: those that it is ending, `a.ending`, and those that it is taking with the request `a.taking`.
+function leases.agrees(a)
+  local sum, changing = tonumber(call('HGET', leases.key(a.worker), '.sum')) or 0, a.ending
+  local taken = a.taking and cjson.decode(call('GET', taken_key(a.worker)) or '{}')
+  for _, job in ipairs(taken and taken.request == a.taking and taken.jobs or {}) do changing[#changing + 1] = job end
+  for _, job in ipairs(changing) do
+    local is_held = call('HGET', leases.key(a.worker), job[1] .. ':' .. job[2]) == job[3]
+    sum = sum - (is_held and leases.checksum(job[3]) or 0)
+  end
+  return sum == tonumber(a.sum)
+end
 
 -- Makes the worker list its attempts at its next renewal, by spoiling the checksum. So it learns of a cancellation.
 function leases.ask(worker)
   if call('EXISTS', leases.key(worker)) == 1 then call('HINCRBY', leases.key(worker), '.sum', 1) end
 end
 
--- Gives each of the worker's attempts a lease of its own, which ends when the worker's would. Those in the set `except`
--- get none.
-function leases.split(worker, except)
-  local expiry = call('ZSCORE', leases.HOLDERS, worker) or now
+-- Takes attempts out of the worker's lease, and gives each one of its own, which ends when the worker's would. Those
+-- for which `stays(RUN:ROLLOUT, token)` is true are left, and returned as a table of the same two.
+function leases.split(worker, stays)
+  local expiry, left, sum = call('ZSCORE', leases.HOLDERS, worker) or now, {}, 0
   for held, token in pairs(as_table(call('HGETALL', leases.key(worker)))) do
-    if held ~= '.sum' and not except[held .. ':' .. token] then call('ZADD', LEASES, expiry, held) end
+    if held ~= '.sum' and stays(held, token) then
+      left[held], sum = token, sum + leases.checksum(token)
+    elseif held ~= '.sum' then
+      call('ZADD', LEASES, expiry, held)
+      call('HDEL', leases.key(worker), held)
+    end
   end
-  call('DEL', leases.key(worker))
+  call('HSET', leases.key(worker), '.sum', string.format('%.0f', sum))
+  return left
 end
 
 -- Returns some of the RUN:ROLLOUT whose lease has expired.
 function leases.overdue()
   for _, worker in ipairs(call('ZRANGEBYSCORE', leases.HOLDERS, 0, now, 'LIMIT', 0, 8)) do
-    leases.split(worker, {})
+    leases.split(worker, function() return false end)
+    call('DEL', leases.key(worker))
     call('ZREM', leases.HOLDERS, worker)
   end
   return call('ZRANGEBYSCORE', LEASES, 0, now, 'LIMIT', 0, 1000)

@@ -216,20 +216,23 @@ function transitions.renew(a)
   return 1
 end
 
--- Renews a worker's lease, which from now on covers the attempts `a.jobs` (SessionClient.renew). Returns, for each job,
--- 'held', 'cancelled' if the worker should stop the agent, 'handed_back' if it should hand the job back, or 'lost' if
--- the job's token is no longer current.
+-- Renews a worker's lease, which from now on covers the attempts `a.jobs`, and those of the requests in the set
+-- `a.later_takes` (SessionClient.renew). Returns, for each job, 'held', 'cancelled' if the worker should stop the
+-- agent, 'handed_back' if it should hand the job back, or 'lost' if the job's token is no longer current.
 function transitions.renew_each(a)
   proceed_when_full()
   local verdicts, to_free, listed = {}, {}, {}
   for _, job in ipairs(a.jobs) do listed[job.run .. ':' .. job.rollout .. ':' .. job.token] = true end
-  leases.split(a.worker, listed)
+  local covered = leases.split(a.worker, function(held, token)
+    return listed[held .. ':' .. token] or a.later_takes[string.match(token, '^%x+')]
+  end)
   leases.extend(a.worker, a.lease)
   for i, job in ipairs(a.jobs) do
     to_free[job.run] = to_free[job.run] or sweep.sessions_to_free(job.run)
     verdicts[i] = 'lost'
-    if holds(job) then
-      leases.add(a, job.run, job.rollout, job.token)
+    local is_covered = covered[job.run .. ':' .. job.rollout] == job.token
+    if is_covered or holds(job) then
+      if not is_covered then leases.add(a, job.run, job.rollout, job.token) end
       verdicts[i] = note(job.run, job.rollout, 'cancel') and 'cancelled' or verdict_on(job.run) or 'held'
       -- An attempt that has had no answer from its model loses nothing that was paid for.
       if verdicts[i] == 'held' and job.is_unanswered and to_free[job.run] > 0 then

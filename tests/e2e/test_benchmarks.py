@@ -49,7 +49,7 @@ def test_the_math_example_on_its_sample(project, model):
     assert [trace["reward"] for trace in traces] == [1, 1, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.data
 @pytest.mark.parametrize(("shift", "right"), [(0, 500), (1, 3)], ids=["own answer", "next row's answer"])
 def test_all_of_math_500(project, model, shift, right):
     rows = read_jsonl(data := shared("data/math500/test.jsonl"))

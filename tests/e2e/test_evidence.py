@@ -42,7 +42,7 @@ def run_humaneval(project, model, data, body):
     return [trace["reward"] for trace in project.traces("humaneval").values()]
 
 
-@pytest.mark.slow
+@pytest.mark.data
 @pytest.mark.parametrize(("body", "reward"), [(None, 1), ("    pass", 0)], ids=["canonical", "pass"])
 def test_all_of_humaneval(project, model, body, reward):
     assert run_humaneval(project, model, shared("data/humaneval/HumanEval.jsonl"), body) == [reward] * 164

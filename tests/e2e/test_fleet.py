@@ -20,14 +20,10 @@ from ..support.world import ROOT, shared, wait_for
 OK = "say('ok')"
 
 
+@pytest.mark.data
 @pytest.mark.parametrize(
     ("solver", "right"),
-    [
-        pytest.param("6b_finetuning", 286, marks=pytest.mark.data),
-        pytest.param("6b_verification", 515, marks=pytest.mark.data),
-        pytest.param("175b_finetuning", 458, marks=pytest.mark.data),
-        pytest.param("175b_verification", 742, marks=pytest.mark.slow),
-    ],
+    [("6b_finetuning", 286), ("6b_verification", 515), ("175b_finetuning", 458), ("175b_verification", 742)],
 )
 def test_all_of_gsm8k_gives_the_published_score(fleet, model, solver, right):
     rows = read_jsonl(shared("data/gsm8k/example_model_solutions.jsonl"))

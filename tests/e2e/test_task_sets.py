@@ -269,7 +269,7 @@ def in_prose(row):
     return f"A first try:\n```python\nraise SystemExit(1)\n```\nThis one works:\n\n```python\n{row['code']}\n```\nDone."
 
 
-@pytest.mark.slow
+@pytest.mark.data
 def test_all_of_mbpp(project, model):
     assert run_mbpp(project, model, shared("data/mbpp/mbpp.jsonl"), in_prose) == [1] * 500
 

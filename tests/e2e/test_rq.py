@@ -1,5 +1,6 @@
 """Our Lua writes RQ's keys itself. These tests hold it to what RQ's own code reads."""
 
+import functools
 import pickle
 import sys
 from pathlib import Path
@@ -46,6 +47,10 @@ def test_rq_info_shows_our_jobs_and_workers_truthfully(fleet, queue):
     [worker] = Worker.all(connection=queue.connection)
     running = Job.fetch_many(queue.started_job_registry.get_job_ids(), queue.connection, serializer="json")
     assert {(job.get_status(), job.worker_name) for job in running} == {("started", worker.name)}
+
+    expiries = functools.partial(queue.connection.zrange, queue.started_job_registry.key, 0, -1, withscores=True)
+    before = dict(expiries())
+    wait_for(lambda: [expiry > before[job] for job, expiry in expiries()] == [True, True])
 
     session.kill()
     wait_for(lambda: "0 executing" in (text := rq_info(fleet)) and "worker " not in text)

@@ -7,7 +7,8 @@
 
 local leases = {HOLDERS = 'rollstream:.holders'} -- sorted set: worker's name, by when its lease expires
 
--- A hash of each RUN:ROLLOUT that the worker's lease covers to its token. The field `.sum` is their checksum.
+-- A hash of each RUN:ROLLOUT that the worker's lease covers to its token. Its field `.sum` is their checksum, and
+-- `.shown` is when they expire in RQ's registry.
 function leases.key(worker) return 'rollstream:.held:' .. worker end
 
 -- A token is a random hex number, a dot, and the number of the start. This must match `_checksum` in clients.py.
@@ -18,7 +19,8 @@ function leases.extend(worker, duration) call('ZADD', leases.HOLDERS, now + dura
 -- Puts an attempt under the lease of `a.worker`. Workers of earlier releases see only the leases in LEASES, so the
 -- attempts of a run that they can serve have those.
 function leases.add(a, run, rollout, token)
-  local held = run .. ':' .. rollout
+  local held, shown = run .. ':' .. rollout, tonumber(call('HGET', leases.key(a.worker), '.shown')) or 0
+  rq.renew(run, rollout, token, math.max(shown, now + a.lease))
   if get(run, 'v') ~= VERSION then return call('ZADD', LEASES, now + a.lease, held) end
   call('ZREM', LEASES, held)
   call('HSET', leases.key(a.worker), held, token)
@@ -31,6 +33,18 @@ function leases.remove(worker, run, rollout, token)
   if worker and call('HDEL', leases.key(worker), held) == 1 then
     call('HINCRBY', leases.key(worker), '.sum', string.format('%.0f', 0 - leases.checksum(token)))
   end
+end
+
+-- Keeps the worker's attempts in RQ's registry, so that `rq info` shows them for as long as the worker lives. RQ has an
+-- expiry for each, so a worker with more attempts sets them further ahead, and less often.
+function leases.show_in_rq(a)
+  if (tonumber(call('HGET', leases.key(a.worker), '.shown')) or 0) > now + a.lease * 0.75 then return end
+  local expiry = now + a.lease * math.max(1, math.ceil(call('HLEN', leases.key(a.worker)) / 64))
+  for held, token in pairs(as_table(call('HGETALL', leases.key(a.worker)))) do
+    local run, rollout = string.match(held, '(.*):(.*)')
+    if run and get(run, 'uid') then rq.renew(run, rollout, token, expiry) end
+  end
+  call('HSET', leases.key(a.worker), '.shown', expiry)
 end
 
 -- Returns whether the worker's checksum, `a.sum`, is right. It leaves out the attempts of requests that are on their
@@ -56,9 +70,10 @@ end
 function leases.split(worker, stays)
   local expiry, left, sum = call('ZSCORE', leases.HOLDERS, worker) or now, {}, 0
   for held, token in pairs(as_table(call('HGETALL', leases.key(worker)))) do
-    if held ~= '.sum' and stays(held, token) then
+    local is_attempt = string.sub(held, 1, 1) ~= '.'
+    if is_attempt and stays(held, token) then
       left[held], sum = token, sum + leases.checksum(token)
-    elseif held ~= '.sum' then
+    elseif is_attempt then
       call('ZADD', LEASES, expiry, held)
       call('HDEL', leases.key(worker), held)
     end

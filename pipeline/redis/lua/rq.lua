@@ -17,8 +17,8 @@ end
 
 function rq.queue_key(queue) return RQ .. 'queue:' .. queue end
 
--- Undoes a failure that RQ recorded. `rq info` marks a job as failed when it looks overdue on the caller's clock, as
--- one of a plain `rq worker` or of an earlier release can.
+-- Undoes a failure that RQ recorded. `rq info` marks a job as failed when it looks overdue on the caller's clock,
+-- but only our own leases decide whether a job is lost.
 local function clear_failure(queue, id)
   if call('ZREM', RQ .. 'failed:' .. queue, id) == 1 then
     call('DEL', RQ .. 'results:' .. id)
@@ -38,12 +38,17 @@ function rq.enqueue(run, rollout, push)
   call(push, rq.queue_key(queue), id)
 end
 
+-- Records the attempt in RQ's registry of started jobs, until `expiry`.
+function rq.renew(run, rollout, token, expiry)
+  local queue, id = get(run, 'queue'), rq.job_id(run, rollout)
+  clear_failure(queue, id)
+  call('ZADD', RQ .. 'wip:' .. queue, math.ceil(expiry / 1000), id .. ':' .. token)
+end
+
 -- Marks the job as started. `stock` means that a plain `rq worker` dequeued the job, and will delete it when it ends.
--- The attempt never expires in RQ's registry of started jobs, since only our own leases decide whether a job is lost.
-function rq.start(run, rollout, token, worker, stock)
+function rq.start(run, rollout, worker, stock)
   local queue, id = get(run, 'queue'), rq.job_id(run, rollout)
   call('LREM', rq.queue_key(queue), 1, id)
-  call('ZADD', RQ .. 'wip:' .. queue, '+inf', id .. ':' .. token)
   call('HSET', RQ .. 'job:' .. id, 'status', 'started', 'started_at', STAMP, 'worker_name', worker)
   if stock then call('HSET', RQ .. 'job:' .. id, 'rollstream_stock', 1) end
 end

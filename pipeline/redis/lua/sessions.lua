@@ -34,7 +34,7 @@ local function start(run, rollout, a)
   join_pool(run .. ':' .. rollout, get(run, 'pool'))
   call('ZADD', OPEN, place, run)
   endpoint.note_start(run)
-  rq.start(run, rollout, token, a.worker, a.job)
+  rq.start(run, rollout, a.worker, a.job)
   leases.add(a, run, rollout, token)
   announce(run, rollout, 'rollout.started', cjson.encode({worker = a.worker}))
   return {run, rollout, token}
@@ -213,6 +213,7 @@ function transitions.renew(a)
   end
   if has_news or not leases.agrees(a) then return 0 end
   leases.extend(a.worker, a.lease)
+  leases.show_in_rq(a)
   return 1
 end
 
@@ -240,6 +241,7 @@ function transitions.renew_each(a)
       end
     end
   end
+  leases.show_in_rq(a)
   return verdicts
 end
 

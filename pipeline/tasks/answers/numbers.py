@@ -285,6 +285,8 @@ def _numbers(plain: str, only_last: bool = False) -> list[_Found]:
 
 def _is_in_argument(before: str) -> bool:
     """Return whether the text leaves open the argument of a function, a power, a matrix or a LaTeX command."""
+    if "(" not in before and "{" not in before:
+        return False
     opened: list[bool] = []
     before = re.sub(r"\\end\{.?matrix\}", ")", before)
     for bracket in _BRACKET.finditer(before):

@@ -4,10 +4,11 @@ import re
 from bisect import bisect_left
 
 _NAME = r"(?:(?:(?!end_)[a-z]{1,12}[:_])?think(?:ing)?|thoughts?|reasoning)"
+_MARK_STARTS = "<[◁"  # Most replies have none of these, which `in` finds out far sooner than a search.
 # A group's name is the kind of mark and its family. Only a mark of the same family closes a block.
 _MARK = re.compile(
     rf"""
-    (?=[<\[◁]) (?:
+    (?=[{re.escape(_MARK_STARTS)}]) (?:
       (?P<open_reasoning> <reasoning> ) | (?P<close_reasoning> </reasoning> )
     | (?P<open_think> <\|?{_NAME}\|?> | ◁think▷ | (?-i:\[THINK\]) | <\|(?:begin_of_thought|start_thinking)\|> )
     | (?P<close_think> <\|?/{_NAME}\|?> | ◁/think▷ | (?-i:\[/THINK\]) | <\|(?:end_of_thought|end_thinking)\|> )
@@ -80,7 +81,8 @@ def without_thinking(text: str) -> str:
     one ends a block that began with the text, since many chat templates put the opening mark in the prompt. A mark
     that is only being quoted, as in the answer's code, is text.
     """
-    if not _MARK.search(text) and not _BARE_CHANNELS.match(text):
+    has_mark = any(start in text for start in _MARK_STARTS) and _MARK.search(text)
+    if not has_mark and not _BARE_CHANNELS.match(text):
         return text
     kept: list[str] = []
     family, position = None, bare.end() if (bare := _BARE_CHANNELS.match(text)) else 0

@@ -26,7 +26,7 @@ from .keys import journal_key, run_key
 from .likeness import first_call_likeness
 from .specs import SpecCache
 from .status import Stage, WorkerInfo
-from .store import Store, as_text
+from .store import Payloads, Store, as_text
 
 DEFAULT_LEASE = 30.0
 ATTEMPTS_IN_A_BATCH = 1000  # Lua passes at most 8,000 values to one command.
@@ -102,7 +102,7 @@ class WorkerClient:
     def _accounts(self) -> dict[str, Any]:
         return {"accounts": self.unreported_accounts() or None, "stage": self.stage}
 
-    async def _transition(self, transition: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
+    async def _transition(self, transition: str, payloads: Payloads = (), /, **arguments: Any) -> Any:
         unreadable = self.specs.unreadable or None
         return await self.store.transition(transition, payloads, unreadable=unreadable, **(self._identity | arguments))
 
@@ -303,7 +303,8 @@ class ScorerClient(WorkerClient):
             | ({"usd": usd} if (usd := sum(it.cost or 0 for it in seats)) else {})
             for job, seats in results
         ]
-        lines = [trace.to_json() for _, seats in results for trace in seats]
+        # redis-py passes a memoryview on as it is, but copies bytes into large new buffers, which is slow.
+        lines = [memoryview(trace.to_json()) for _, seats in results for trace in seats]
         deferred = await self._transition("publish_results", lines, results=described, **self._accounts())
         return {run.decode() for run in deferred}
 

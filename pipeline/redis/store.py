@@ -22,6 +22,7 @@ from .connections import open_pool, public_url
 from .scripts import script_of
 
 T = TypeVar("T")
+Payloads = Iterable[bytes | memoryview]
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.2
@@ -46,7 +47,7 @@ def _is_full(error: Exception) -> bool:
     return isinstance(error, exceptions.OutOfMemoryError) or "OOM command not allowed" in str(error)
 
 
-def _words(name: str, payloads: Iterable[bytes], arguments: dict[str, Any]) -> tuple[Any, ...]:
+def _words(name: str, payloads: Payloads, arguments: dict[str, Any]) -> tuple[Any, ...]:
     """Return what follows the script in EVAL. `lua/common.lua` describes it."""
     encoded = msgspec.json.encode({key: value for key, value in arguments.items() if value is not None})
     stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
@@ -178,7 +179,7 @@ class Store:
         except exceptions.NoPermissionError:
             return None
 
-    async def transition(self, name: str, payloads: Iterable[bytes] = (), /, **arguments: Any) -> Any:
+    async def transition(self, name: str, payloads: Payloads = (), /, **arguments: Any) -> Any:
         """Run one transition of `lua/`. Arguments that are None are left out."""
         words = _words(name, payloads, arguments)
         return await self.attempt(lambda: _run_script(self.redis.execute_command, words))

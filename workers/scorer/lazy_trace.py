@@ -43,6 +43,12 @@ def _adapter(field: str) -> TypeAdapter[Any]:
     return TypeAdapter(list[_FIELDS[field].annotation])  # pyright: ignore[reportInvalidTypeForm]
 
 
+def _as_plain(field: str, value: Any) -> Any:
+    if not value or isinstance(value, str | int | float):
+        return value
+    return _adapter(field).serializer.to_python([value])[0]
+
+
 class LazyTrace(WireTrace):
     """A WireTrace for the scorer only. Serialise it only with `to_json`. Reading a field may raise ValueError."""
 
@@ -65,7 +71,7 @@ class LazyTrace(WireTrace):
         if field not in _FIELDS:
             raise AttributeError(field)
         if (stored := self.stored.get(field)) is not None:
-            return vars(self).setdefault(field, _adapter(field).validate_json(b"[%s]" % stored)[0])
+            return vars(self).setdefault(field, _adapter(field).validator.validate_json(b"[%s]" % stored)[0])
         return vars(self).setdefault(field, _FIELDS[field].get_default(call_default_factory=True))
 
     def __setattr__(self, field: str, value: Any) -> None:
@@ -79,6 +85,5 @@ class LazyTrace(WireTrace):
         return self.calls if "calls" in vars(self) else _decode_costs(self.stored.get("calls", b"[]"))
 
     def to_json(self) -> bytes:
-        read = {field: value for field, value in vars(self).items() if field not in _READ_ONLY}
-        dumped = {field: _adapter(field).dump_python([value])[0] if value else value for field, value in read.items()}
-        return encode(self.stored | dumped)
+        read = {field: _as_plain(field, value) for field, value in vars(self).items() if field not in _READ_ONLY}
+        return encode(self.stored | read)

@@ -69,6 +69,7 @@ class ScorerWorker(Worker[ScorerClient]):
         self._concurrency = concurrency
         self._scoring = Scoring(processes, client.calls)
         self._held: dict[Completed, asyncio.Task[list[WireTrace] | None]] = {}
+        self._starting = asyncio.Lock()
         self._isolation = CrashIsolation()
         self._caught_up, self._took_at = False, 0.0
 
@@ -92,13 +93,13 @@ class ScorerWorker(Worker[ScorerClient]):
         # The stream was empty at the last poll, so skip this poll and take a larger batch next time.
         skip_poll = finished and self._caught_up and time.monotonic() - self._took_at <= POLL_SECONDS
         entries, suspect = await self._take(finished) if take_more and not skip_poll else ([], None)
-        # Score the new batch while Redis stores the finished one. If the new batch has an entry that may crash this
-        # worker, store the finished one first.
-        starting = None if suspect else asyncio.create_task(self._start(entries))
+        # Score the new batch while Redis stores the finished one and hands out the next. If the new batch has an entry
+        # that may crash this worker, store the finished one first.
+        self._start([] if suspect else entries)
         try:
             await self._publish(finished)
         finally:
-            await (starting or self._start(entries))
+            self._start(entries if suspect else [])
         if finished:
             self.wake_next_stage()
         return False
@@ -113,13 +114,10 @@ class ScorerWorker(Worker[ScorerClient]):
         self._isolation.begin(suspect)
         return entries, suspect
 
-    async def _start(self, entries: list[Completed]) -> None:
+    def _start(self, entries: list[Completed]) -> None:
         for entry in entries:
             self._held[entry] = asyncio.create_task(self._score(entry))
             self._held[entry].add_done_callback(lambda _: self.wake())
-            # Yield after each entry: a large request to Redis is sent in pieces, one in each iteration of the event
-            # loop.
-            await asyncio.sleep(0)
 
     async def renew(self) -> None:
         if self._held:
@@ -145,6 +143,9 @@ class ScorerWorker(Worker[ScorerClient]):
         run for another reason.
         """
         job = entry.job
+        # Entries start in separate iterations of the event loop, so that requests to Redis go on between them.
+        async with self._starting:
+            await asyncio.sleep(0)
         try:
             if not (spec := await self.client.specs.get(job.run, job.uid, job.spec_version)):
                 return None

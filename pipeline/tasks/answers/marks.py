@@ -172,7 +172,7 @@ def _argument(text: str, start: int) -> tuple[str, int]:
 def _tags(text: str) -> list[Mark]:
     """Return the last answer tag that holds something. It may be left open, since its end is often a stop sequence."""
     end = len(text)
-    for tag in reversed(deque(_TAG.finditer(text), MOST_MARKS)):
+    for tag in reversed(deque(_TAG.finditer(text) if "<" in text or "[" in text else (), MOST_MARKS)):
         is_closing = tag[1] or tag[2]
         content = text[tag.end() : end].strip()[-LONGEST_ENCLOSED:]
         is_whole = end < len(text) or len(content.split()) <= 3

@@ -37,6 +37,8 @@ class AccountState(msgspec.Struct):
     usd_left: float | None = None
     signal: int = 0
     """How often the run has been paused or unpaused."""
+    resumes: int = 0
+    """How often the run has been resumed after a halt."""
     aborts: bool = False
     """Whether the pause drops the calls in flight."""
     policy_version: int | None = None

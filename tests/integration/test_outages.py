@@ -6,7 +6,10 @@ import time
 
 import pytest
 
+from rollstream.pipeline.redis.call_reports import AccountReport
+from rollstream.pipeline.redis.clients import SessionClient
 from rollstream.pipeline.redis.control import cancel_run, set_paused
+from rollstream.pipeline.spend import Spend
 from rollstream.workers.gateway import delivery
 from rollstream.workers.gateway.endpoints import caller
 
@@ -115,6 +118,20 @@ async def test_a_run_that_cannot_go_on_stops_with_no_result_for_the_rest_and_res
     await workers.submit(tasks, gateway=gateway)
     assert [reward for reward, _ in await workers.results()] == [1] * 30
     assert (await workers.status()).stopped_because == ""
+
+
+async def test_a_run_that_is_resumed_before_a_worker_hears_of_its_stop_has_its_whole_patience_again(workers, service):
+    service.fail_after(1)
+    tasks, gateway = [asking(0, calls=2)], {"retries": 1, "patience": 2}
+    await workers.submit(tasks, gateway=gateway)
+    held = await workers.until(lambda status: "outage" in status.hold)
+    await asyncio.sleep(1)
+    other_worker = SessionClient(workers.store, "rollouts")
+    await other_worker.calls.sync([AccountReport("other", "run", held.uid, Spend(), [], "Its patience ran out.")], [])
+    resumed_at = time.monotonic()
+    await workers.submit(tasks, gateway=gateway)
+    stopped = await workers.until(lambda status: status.halt)
+    assert ("gateway.patience" in stopped.halt, time.monotonic() - resumed_at >= 2) == (True, True)
 
 
 async def test_one_denied_request_does_not_stop_the_run(workers, service):

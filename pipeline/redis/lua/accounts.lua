@@ -86,7 +86,7 @@ local function describe_account(account, stage)
   local cap = sweep.cap(run)
   local state = {answered = get(run, 'answered') or '', usd_left = cap > 0 and cap - sweep.spent(run) or nil}
   local is_over = get(run, 'uid') ~= account.uid or get(run, 'stop') or get(run, 'done')
-  state.signal = number(run, 'signal')
+  state.signal, state.resumes = number(run, 'signal'), number(run, 'resumes')
   if stage ~= 'scorer' then
     -- The agents of a run that is over are about to be stopped.
     state.is_paused = (is_over or get(run, 'paused')) and true or nil

@@ -213,6 +213,7 @@ local function reopen(run)
   call('SADD', RUNS, run)
   call('ZADD', OPEN, 'NX', 0, run)
   unset(run, 'done', 'stop', 'fatal', 'viable', 'likeness', 'alike', 'alike_tasks')
+  if get(run, 'halt') then add(run, 'resumes', 1) end
   clear_halt(run)
   set(run, 'unpriced_before', number(run, 'unpriced_calls'))
   enforce_cap(run)

@@ -58,6 +58,14 @@ class Account(Shared):
             self._changed.clear()
             await self._changed.wait()
 
+    async def refresh(self) -> None:
+        """Wait for the next state from Redis, and ask for it now."""
+        asked_at = time.monotonic()
+        while self._sync and (self._heard_at or 0) <= asked_at:
+            self._sync()
+            self._changed.clear()
+            await self._changed.wait()
+
     @property
     def paused_seconds(self) -> float | None:
         return self._paused_at and time.monotonic() - self._paused_at

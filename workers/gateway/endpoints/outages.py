@@ -96,9 +96,16 @@ async def watch(checker: Caller) -> None:
     """
     endpoint, queue, account = checker.endpoint, checker.endpoint.queue, checker.account
     patience = checker.patience if checker.endpoint_has_answered else min(checker.patience, FIRST_ANSWER_SECONDS)
+    resumes = account.state.resumes
+
+    def is_waiting() -> bool:
+        state = account.state
+        has_ended = account.stopped_because or state.is_paused or state.is_closed or state.resumes > resumes
+        return bool(queue.hold) and not has_ended
+
     try:
         async with asyncio.timeout(patience):
-            while queue.hold and not (account.stopped_because or account.state.is_paused or account.state.is_closed):
+            while is_waiting():
                 if turn := await queue.wait(Ticket(LAST, account, checker.limits, lambda: 0)):
                     queue.release(turn, 0)
                     try:
@@ -108,7 +115,9 @@ async def watch(checker: Caller) -> None:
                         queue.end_probe(turn)
                 await asyncio.sleep(REST_SECONDS)
     except TimeoutError:
-        if queue.hold:
+        # Another worker may have stopped the run a moment ago. If it is already resumed, its patience starts again.
+        await account.refresh()
+        if queue.hold and is_waiting():
             waited = f"{patience:g} s" + (" (gateway.patience)" if patience == checker.patience else "")
             account.stop(f"{endpoint.name} has not answered for {waited}: {queue.hold.reason}")
 

@@ -95,11 +95,13 @@ class ScorerWorker(Worker[ScorerClient]):
         entries, suspect = await self._take(finished) if take_more and not skip_poll else ([], None)
         # Score the new batch while Redis stores the finished one and hands out the next. If the new batch has an entry
         # that may crash this worker, store the finished one first.
-        self._start([] if suspect else entries)
+        if not suspect:
+            self._start(entries)
         try:
             await self._publish(finished)
         finally:
-            self._start(entries if suspect else [])
+            if suspect:
+                self._start(entries)
         if finished:
             self.wake_next_stage()
         return False

@@ -98,14 +98,13 @@ async def watch(checker: Caller) -> None:
     patience = checker.patience if checker.endpoint_has_answered else min(checker.patience, FIRST_ANSWER_SECONDS)
     resumes = account.state.resumes
 
-    def is_waiting() -> bool:
+    def run_is_waiting() -> bool:
         state = account.state
-        has_ended = account.stopped_because or state.is_paused or state.is_closed or state.resumes > resumes
-        return bool(queue.hold) and not has_ended
+        return not (account.stopped_because or state.is_paused or state.is_closed or state.resumes > resumes)
 
     try:
         async with asyncio.timeout(patience):
-            while is_waiting():
+            while queue.hold and run_is_waiting():
                 if turn := await queue.wait(Ticket(LAST, account, checker.limits, lambda: 0)):
                     queue.release(turn, 0)
                     try:
@@ -117,7 +116,7 @@ async def watch(checker: Caller) -> None:
     except TimeoutError:
         # Another worker may have stopped the run a moment ago. If it is already resumed, its patience starts again.
         await account.refresh()
-        if queue.hold and is_waiting():
+        if queue.hold and run_is_waiting():
             waited = f"{patience:g} s" + (" (gateway.patience)" if patience == checker.patience else "")
             account.stop(f"{endpoint.name} has not answered for {waited}: {queue.hold.reason}")
 
